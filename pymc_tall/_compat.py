@@ -1,0 +1,131 @@
+"""Every difference between PyMC 5.28 and 6, and every use of a private PyMC or PyTensor name."""
+
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+import pytensor
+from numba import types
+from pymc.step_methods.compound import BlockedStep
+from pytensor.compile.builders import OpFromGraph
+from pytensor.graph.basic import Apply, Variable
+from pytensor.tensor import special, subtensor
+from rich.progress import TextColumn
+from rich.table import Column
+
+_PYTENSOR_3 = int(pytensor.__version__.split(".")[0]) >= 3
+
+SOLVE = import_module(f"pytensor.tensor.{'linalg' if _PYTENSOR_3 else 'slinalg'}").SolveBase
+
+
+def _classes(module: Any, *names: str) -> tuple[type, ...]:
+    """The op classes among ``names`` that this version has."""
+    return tuple(getattr(module, name) for name in names if hasattr(module, name))
+
+
+LOG_SUM_EXP = _classes(special, "LogSumExp")
+LOG_ADD_EXP = _classes(special, "LogAddExp")
+GET_ITEM = _classes(subtensor, "Subtensor", "AdvancedSubtensor", "AdvancedSubtensor1")
+SET_ITEM = _classes(subtensor, "IncSubtensor", "AdvancedIncSubtensor", "AdvancedIncSubtensor1")
+
+
+def infer_shape(node: Apply, input_shapes: list) -> list:
+    """Return the symbolic shapes of a node's outputs."""
+    if _PYTENSOR_3:
+        return node.op.infer_shape(node, input_shapes)
+    return node.op.infer_shape(None, node, input_shapes)
+
+
+def index_of(node: Apply) -> tuple:
+    """Return the index of a get or set operation: a tuple of slices and variables."""
+    inputs = node.inputs[2 if isinstance(node.op, SET_ITEM) else 1 :]
+    idx_list = getattr(node.op, "idx_list", None)
+    return tuple(inputs if idx_list is None else subtensor.indices_from_subtensor(inputs, idx_list))
+
+
+def join_parts(node: Apply, value: Callable[[Variable], Any]) -> tuple[int, Sequence[Variable]]:
+    """Return the axis and the arrays of a concatenation."""
+    if hasattr(node.op, "axis"):
+        return node.op.axis, node.inputs
+    return int(value(node.inputs[0])) % node.outputs[0].ndim, node.inputs[1:]
+
+
+def inner_graph(op: OpFromGraph) -> tuple[list[Variable], list[Variable]]:
+    """Return the inputs and outputs of a graph that is wrapped as one op, as an ordinary graph."""
+    fgraph = op.fgraph.unfreeze() if hasattr(op.fgraph, "unfreeze") else op.fgraph
+    return list(fgraph.inputs), list(fgraph.outputs)
+
+
+class FunctionPointer(types.WrapperAddressProtocol):
+    """A function that PyTensor compiled with numba, in the form that a kernel can call."""
+
+    def __init__(self, function: Any, signature: Any) -> None:
+        self._function, self._signature = function, signature
+        dispatcher = function.vm.jit_fn
+        arguments = (types.Tuple(signature.args),)  # it takes *args
+        dispatcher.compile(arguments)
+        compiled = dispatcher.overloads[arguments]
+        returned = compiled.signature.return_type
+        if len(returned) != len(signature.return_type) or any(
+            (array.dtype, array.ndim) != (types.float64, 1) for array in returned
+        ):
+            raise TypeError(f"PyTensor's function returns {returned}, not {signature.return_type}")
+        name = compiled.fndesc.llvm_cfunc_wrapper_name
+        self._address = compiled.library.get_pointer_to_function(name)
+
+    def __wrapper_address__(self) -> int:
+        return self._address
+
+    def signature(self) -> Any:
+        """Tell numba the function's type."""
+        return self._signature
+
+    def __reduce__(self) -> tuple:
+        # An address means nothing in another process: compile there, from PyTensor's cache.
+        return FunctionPointer, (self._function, self._signature)
+
+
+class Step(BlockedStep):
+    """PyMC's step class, with one hook for the start of a chain and our progress columns."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> "Step":
+        # PyMC's own __new__ keeps the model, and so all its data, to be pickled for each worker.
+        step = object.__new__(cls)
+        step._declare_stats(cls.stats_dtypes_shapes)
+        return step
+
+    def _declare_stats(self, stats: dict[str, tuple]) -> None:
+        self.stats_dtypes_shapes = stats
+        self.stats_dtypes = [{name: dtype for name, (dtype, _) in stats.items()}]
+
+    def _start_chain(self, rng: np.random.Generator) -> None:
+        raise NotImplementedError
+
+    def setup_chain(self, rng: np.random.Generator, tune: int, draws: int) -> None:
+        """Start a chain. PyMC 6 calls this."""
+        self._start_chain(rng)
+
+    def set_rng(self, rng: np.random.Generator) -> None:
+        """Start a chain. PyMC 5 calls this."""
+        self._start_chain(np.random.default_rng(rng))
+
+    @staticmethod
+    def _progressbar_config(n_chains: int = 1) -> tuple[list, dict]:
+        columns = [
+            TextColumn("{task.fields[rows_read]:,.0f}", table_column=Column("Rows read", ratio=1)),
+            TextColumn("{task.fields[accepted]:.2f}", table_column=Column("Accepted", ratio=1)),
+        ]
+        return columns, {"rows_read": [0] * n_chains, "accepted": [0.0] * n_chains}
+
+    @staticmethod
+    def _make_progressbar_update_functions() -> tuple[Callable[[dict], dict]]:
+        recent: dict[str, float] = {}
+
+        def update(stats: dict) -> dict:
+            # Single draws jump between no rows and a pass, so show a moving average.
+            for name in ("rows_read", "accepted"):
+                recent[name] = 0.99 * recent.get(name, stats[name]) + 0.01 * stats[name]
+            return recent | {"failing": bool(stats.get("diverging") or stats.get("warning"))}
+
+        return (update,)

@@ -1,0 +1,1 @@
+"""Algorithms on plain arrays, one to a file. Nothing here knows PyMC."""

@@ -1,0 +1,180 @@
+"""The proxy posterior: base, exact rows and proxy. Its cost does not depend on the number of rows.
+
+PyTensor compiles the base and the coefficients. They arrive here as function pointers, so the
+kernels that use a density are compiled once for all models.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba import types
+from numba.experimental import structref
+from numba.typed import List
+
+from pymc_tall.kernels.jit import add_scaled, dot, inner_jit, jit
+from pymc_tall.kernels.predictors import Batch, Design, add_gradient, predictors
+from pymc_tall.kernels.program import Program, run
+
+_IN, _OUT = types.float64[::1], types.float64[:]
+# (θ, constants) -> φ
+COEFFICIENTS_SIGNATURE = types.UniTuple(_OUT, 1)(_IN, _IN)
+# (θ, v, constants) -> the base, and the gradient in θ of base + v·φ
+BASE_SIGNATURE = types.UniTuple(_OUT, 2)(_IN, _IN, _IN)
+
+
+class Polynomial(NamedTuple):
+    """The proxy, less its constant: g·h + ½ hᵀHh + Σ_k cubic_k e_k³, with h = φ − anchor.
+
+    e = h − loadings·(whitening·h) is the part of an indexed coefficient that the dense ones do not
+    predict. Without indexed coefficients there is no cubic, and those arrays are empty.
+    """
+
+    anchor: np.ndarray
+    gradient: np.ndarray
+    starts: np.ndarray  # H, in compressed sparse rows
+    neighbours: np.ndarray
+    curvatures: np.ndarray
+    damping: np.ndarray  # proposals see H − diag(damping)
+    cubic: np.ndarray
+    flattening: np.ndarray  # proposals see e³ / √(1 + flattening e²), which has no false mode
+    whitening: np.ndarray  # (factors, coefficients)
+    loadings: np.ndarray  # the same shape
+
+
+class ExactRows(NamedTuple):
+    """Rows of one term that are read at every evaluation, each ``weights`` times over."""
+
+    gradient: Program  # outputs the log-likelihood, then its derivative in each predictor
+    design: Design
+    batch: Batch
+    weights: np.ndarray
+
+
+@structref.register
+class _DensityType(types.StructRef):
+    """Passing one reference to a kernel is far quicker than passing its many arrays."""
+
+
+class Density(structref.StructRefProxy):
+    """A handle on the compiled proxy posterior; see ``new_density``."""
+
+
+structref.define_proxy(
+    Density, _DensityType, ["coefficients", "base", "constants", "polynomial", "exact", "power"]
+)
+
+
+@jit
+def new_density(
+    coefficients: Any,
+    base: Any,
+    constants: np.ndarray,
+    polynomial: Polynomial,
+    no_rows: ExactRows,
+    power: float,
+) -> Density:
+    """Return (base + exact rows + proxy) × power, as yet without exact rows."""
+    exact = List()
+    exact.append(no_rows)  # numba takes the list's type from it
+    return Density(coefficients, base, constants, polynomial, exact, power)
+
+
+@jit
+def add_exact_rows(density: Density, rows: ExactRows) -> None:
+    """Make ``rows`` a part of ``density``."""
+    density.exact.append(rows)
+
+
+@jit
+def split_displacement(
+    whitening: np.ndarray, loadings: np.ndarray, h: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Write h as loadings·u + e, and return u and e."""
+    u, e = np.empty(len(whitening)), h.copy()
+    for f in range(len(u)):
+        u[f] = dot(whitening[f], h)
+        add_scaled(e, -u[f], loadings[f])
+    return u, e
+
+
+@jit
+def proxy(p: Polynomial, phi: np.ndarray, gradient: np.ndarray) -> tuple[float, float]:
+    """Return the proxy, and the version that proposals see, whose gradient is written out."""
+    h = phi.copy()
+    add_scaled(h, -1.0, p.anchor)
+    value = change = 0.0
+    for k in range(len(h)):
+        pull = 0.0
+        for entry in range(p.starts[k], p.starts[k + 1]):
+            pull += p.curvatures[entry] * h[p.neighbours[entry]]
+        value += h[k] * (p.gradient[k] + 0.5 * pull)
+        change -= 0.5 * p.damping[k] * h[k] * h[k]
+        gradient[k] = p.gradient[k] + pull - p.damping[k] * h[k]
+    if len(p.cubic):
+        e = split_displacement(p.whitening, p.loadings, h)[1]
+        slope = np.empty(len(e))
+        for k in range(len(e)):
+            squared = e[k] * e[k]
+            shrink = 1 / math.sqrt(1 + p.flattening[k] * squared)
+            value += p.cubic[k] * squared * e[k]
+            change += p.cubic[k] * squared * e[k] * (shrink - 1)
+            slope[k] = p.cubic[k] * squared * shrink * (2 + shrink * shrink)
+        add_scaled(gradient, 1.0, slope)
+        for f in range(len(p.whitening)):
+            add_scaled(gradient, -dot(p.loadings[f], slope), p.whitening[f])
+    return value, value + change
+
+
+@inner_jit
+def add_rows(rows: ExactRows, phi: np.ndarray, gradient: np.ndarray) -> float:
+    """Return the rows' weighted log-likelihood, and add its gradient in φ to ``gradient``."""
+    outputs = run(rows.gradient, rows.batch.columns, predictors(rows.design, rows.batch, phi))
+    for j in range(1, len(outputs)):
+        for i in range(outputs.shape[1]):
+            outputs[j, i] *= rows.weights[i]
+    add_gradient(rows.design, rows.batch, outputs[1:], gradient)
+    return dot(outputs[0], rows.weights)
+
+
+@jit
+def coefficients_at(density: Density, theta: np.ndarray) -> np.ndarray:
+    """Return φ(θ), or NaNs if the model's graph raised."""
+    computed = density.coefficients(theta, density.constants)[0]
+    phi = np.empty(len(density.polynomial.anchor))
+    for k in range(len(phi)):
+        phi[k] = computed[k] if len(computed) else math.nan
+    return phi
+
+
+@jit
+def add_base(
+    density: Density, theta: np.ndarray, phi_gradient: np.ndarray, gradient: np.ndarray
+) -> float:
+    """Return the base; write the gradient in θ of base + phi_gradient·φ, times the power."""
+    value, pulled_back = density.base(theta, phi_gradient, density.constants)
+    if len(value) == 0:  # the model's graph raised
+        return -math.inf
+    for k in range(len(gradient)):
+        gradient[k] = density.power * pulled_back[k]
+    return value[0]
+
+
+@jit
+def log_density(density: Density, theta: np.ndarray, gradient: np.ndarray) -> float:
+    """Return the log density that proposals see, never NaN, and write its gradient."""
+    phi = coefficients_at(density, theta)
+    phi_gradient = np.empty(len(phi))
+    value = proxy(density.polynomial, phi, phi_gradient)[1]
+    for t in range(1, len(density.exact)):
+        value += add_rows(density.exact[t], phi, phi_gradient)
+    value += add_base(density, theta, phi_gradient, gradient)
+    return density.power * value if math.isfinite(value) else -math.inf
+
+
+@jit
+def locate(density: Density, theta: np.ndarray) -> tuple[np.ndarray, float, float]:
+    """Return φ(θ) and both versions of the proxy there. No row is read."""
+    phi = coefficients_at(density, theta)
+    value, seen = proxy(density.polynomial, phi, np.empty(len(phi)))
+    return phi, value, seen

@@ -1,0 +1,73 @@
+"""L-BFGS with backtracking. SciPy's gives up at a density of zero, which models often have."""
+
+from collections import deque
+from collections.abc import Callable
+
+import numpy as np
+
+Objective = Callable[[np.ndarray], tuple[float, np.ndarray]]
+
+
+def maximise(
+    objective: Objective, x: np.ndarray, scale: np.ndarray, most_steps: int, tolerance: float = 1e-5
+) -> tuple[np.ndarray, float, bool]:
+    """Climb from ``x``, and return the last point, its value and whether that is a maximum.
+
+    ``scale`` is a guess at each coordinate's standard deviation; a coordinate with 0 stays put.
+    """
+    value, gradient = objective(x)
+    history: deque[tuple[np.ndarray, np.ndarray, float]] = deque(maxlen=20)
+    small_gains = 0
+    for _ in range(most_steps):
+        direction = _direction(scale * gradient, history)
+        slope = direction @ (scale * gradient)
+        if not slope > 0:
+            return x, value, bool(slope == 0)
+        length = 1.0
+        while True:
+            trial = x + length * scale * direction
+            new_value, new_gradient = objective(trial)
+            if new_value >= value + 1e-4 * length * slope and np.isfinite(new_gradient).all():
+                break
+            length /= 3
+            if length * slope < tolerance**2:
+                return x, value, True
+        step, change = length * direction, scale * (gradient - new_gradient)
+        if step @ change > 1e-12 * length * slope:
+            history.append((step, change, 1 / (step @ change)))
+        elif length == 1:  # no curvature here: lengthen the next step, or a plateau takes for ever
+            history.clear()
+            history.append((step, step * (slope / (3 * step @ step)), 3 / slope))
+        small_gains = small_gains + 1 if new_value - value < tolerance else 0
+        x, value, gradient = trial, new_value, new_gradient
+        if small_gains == 3:
+            return x, value, True
+    return x, value, False
+
+
+def _direction(gradient: np.ndarray, history: deque) -> np.ndarray:
+    """The two-loop recursion (Nocedal & Wright, Algorithm 7.4)."""
+    if not history:
+        return gradient / max(1.0, float(np.abs(gradient).max()))
+    q, alphas = gradient.copy(), []
+    for step, change, rho in reversed(history):
+        alphas.append(rho * (step @ q))
+        q -= alphas[-1] * change
+    _, change, rho = history[-1]
+    q /= rho * (change @ change)
+    for (step, change, rho), alpha in zip(history, reversed(alphas)):
+        q += (alpha - rho * (change @ q)) * step
+    return q
+
+
+def guess_scale(objective: Objective, x: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Return for each coordinate a distance over which the objective bends by about 1."""
+    scale, gradient = np.full(len(x), 0.01), objective(x)[1]
+    for _ in range(5):
+        probes = [objective(x + scale * rng.choice([-1.0, 1.0], len(x))) for _ in range(2)]
+        bend = np.sqrt(np.mean([(scale * (g - gradient)) ** 2 for _, g in probes], axis=0))
+        if all(np.isfinite(value) for value, _ in probes) and np.isfinite(bend).all():
+            scale = scale / np.sqrt(bend.clip(0.01, 1e6))
+        else:
+            scale = scale / 100
+    return scale

@@ -1,0 +1,119 @@
+"""Stopping rules: is the mean of a stream of values in [−S, S] above the threshold ψ?
+
+Each rule sees the values in batches, and gives a wrong answer with probability at most δ, however
+many batches it sees.
+"""
+
+import math
+from typing import Protocol
+
+import numpy as np
+
+from pymc_tall.kernels.jit import jit
+
+
+class StoppingRule(Protocol):
+    """The state of one decision."""
+
+    def next_size(self) -> int:
+        """Return how many values should have been seen at the next look."""
+
+    def look(self, values: np.ndarray) -> bool | None:
+        """Take in more values. Say whether the mean is above the threshold, or None if unsure."""
+
+
+class Betting:
+    """Bet on both sides of the threshold, and stop when one side's wealth passes 1/δ.
+
+    If the mean is at most ψ, the wealth Π(1 + λ(Z − ψ)) is a supermartingale, so by Ville's
+    inequality it ever reaches 1/δ with probability at most δ. Likewise Π(1 − λ(Z − ψ)) on the other
+    side. See Waudby-Smith & Ramdas (2024).
+    """
+
+    def __init__(self, threshold: float, limit: float, delta: float) -> None:
+        self._threshold, self._goal = threshold, -math.log(delta)
+        self._largest_bet = 0.9 / (limit + abs(threshold))  # keeps both products positive
+        self._state = np.zeros(4)  # log wealth above, log wealth below, Σ(Z − ψ), Σ(Z − ψ)²
+        self._seen = 0
+
+    def next_size(self) -> int:
+        """Look first when values of 0 would have won, as a good proxy leaves little else."""
+        if self._seen:
+            return math.ceil(1.25 * self._seen) + 4
+        gain = math.log1p(self._largest_bet * abs(self._threshold))
+        return math.ceil(min(1.1 * self._goal / (gain + 1e-12), 64))
+
+    def look(self, values: np.ndarray) -> bool | None:
+        """Take in more values. Say whether the mean is above the threshold, or None if unsure."""
+        self._seen += len(values)
+        side = _bet(values, self._threshold, self._largest_bet, self._goal, self._state)
+        return None if side == 0 else side > 0
+
+
+@jit
+def _bet(values: np.ndarray, threshold: float, largest: float, goal: float, state: np.ndarray) -> int:
+    above, below, total, squares = state[0], state[1], state[2], state[3]
+    for value in values:
+        # The best bet is about mean / mean square. It may use earlier values only.
+        bet = min(largest, abs(total) / squares) if squares > 0 else largest
+        gap = value - threshold
+        above += math.log1p(bet * gap)
+        below += math.log1p(-bet * gap)
+        if above >= goal or below >= goal:
+            return 1 if above >= goal else -1
+        total += gap
+        squares += gap * gap
+    state[0], state[1], state[2], state[3] = above, below, total, squares
+    return 0
+
+
+class Bernstein:
+    """The empirical Bernstein bound, at sample sizes that double (Bardenet et al. 2017, §4)."""
+
+    def __init__(self, threshold: float, limit: float, delta: float) -> None:
+        self._threshold, self._width, self._delta = threshold, 2 * limit, delta
+        self._looks = self._seen = 0
+        self._total = self._squares = 0.0
+
+    def next_size(self) -> int:
+        """Double the sample."""
+        return max(2 * self._seen, 32)
+
+    def look(self, values: np.ndarray) -> bool | None:
+        """Take in more values. Say whether the mean is above the threshold, or None if unsure."""
+        self._looks += 1
+        self._seen += len(values)
+        self._total += values.sum()
+        self._squares += np.square(values).sum()
+        mean = self._total / self._seen
+        sd = math.sqrt(max(self._squares / self._seen - mean**2, 0))
+        delta = self._delta / (2 * self._looks**2)  # these add up to less than δ
+        if abs(mean - self._threshold) < self._radius(self._seen, sd, delta):
+            return None
+        return bool(mean > self._threshold)
+
+    def _radius(self, t: int, sd: float, delta: float) -> float:
+        level = math.log(3 / delta)
+        return sd * math.sqrt(2 * level / t) + 3 * self._width * level / t
+
+
+class Serfling(Bernstein):
+    """The Bernstein–Serfling bound, for draws from n values without replacement.
+
+    Bardenet & Maillard (2015), Theorem 4.3. One side is enough: only one error can flip a decision.
+    """
+
+    def __init__(self, threshold: float, limit: float, delta: float, n: int) -> None:
+        super().__init__(threshold, limit, delta)
+        self._n = n
+
+    def next_size(self) -> int:
+        """Double the sample, up to all rows."""
+        return min(super().next_size(), self._n)
+
+    def _radius(self, t: int, sd: float, delta: float) -> float:
+        n, level, kappa = self._n, math.log(5 / delta), 7 / 3 + 3 / math.sqrt(2)
+        if t == n:
+            return 0.0
+        rho = 1 - (t - 1) / n if t <= n / 2 else (1 - t / n) * (1 + 1 / t)
+        return sd * math.sqrt(2 * rho * level / t) + kappa * self._width * level / t

@@ -1,0 +1,1 @@
+"""A PyMC graph in; base, terms and row formulas out. Only this folder reads graphs."""

@@ -1,0 +1,155 @@
+"""The base and the coefficients: all of logp that reads no rows, compiled by PyTensor."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import pytensor
+import pytensor.tensor as pt
+from pymc.logprob.utils import CheckParameterValue
+from pymc.pytensorf import rewrite_pregrad
+from pytensor.graph.basic import Variable
+from pytensor.tensor.type import TensorType
+
+from pymc_tall._compat import FunctionPointer
+from pymc_tall.kernels import density as kernel
+from pymc_tall.kernels.density import Density, ExactRows, Polynomial
+from pymc_tall.kernels.predictors import Batch, Design
+from pymc_tall.model.assemble import assemble
+from pymc_tall.model.graph import Graph, ancestors, inputs_read
+
+_LARGEST_CONSTANT = 1  # larger arrays are arguments, so that other data reuses the compiled code
+
+
+class Parameters:
+    """θ: the model's unconstrained value variables, as one vector."""
+
+    def __init__(self, point: Mapping[str, np.ndarray]) -> None:
+        ends = np.cumsum([value.size for value in point.values()])
+        self.blocks = {
+            name: (slice(int(end) - value.size, int(end)), value.shape, value.dtype)
+            for (name, value), end in zip(point.items(), ends)
+        }
+        self.initial = self.ravel(point)
+
+    def ravel(self, point: Mapping[str, np.ndarray]) -> np.ndarray:
+        """Return a copy of ``point`` as a vector."""
+        return np.concatenate([np.ravel(point[name]) for name in self.blocks], dtype=float)
+
+    def unravel(self, theta: np.ndarray) -> dict[str, np.ndarray]:
+        """Return a copy of ``theta`` as a point."""
+        return {
+            name: theta[where].reshape(shape).astype(dtype)
+            for name, (where, shape, dtype) in self.blocks.items()
+        }
+
+
+class Base:
+    """The compiled functions θ → base and θ → φ. They hold no rows and no reference to the model."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        parameters: Parameters,
+        parts: Sequence[Variable],
+        coefficients: Sequence[Variable],
+    ) -> None:
+        theta, constants, v = pt.dvector("theta"), pt.dvector("constants"), pt.dvector("v")
+        rebuilder = _Rebuilder(graph, parameters, theta, constants)
+        base = pt.add(np.float64(0), *(rebuilder(part).sum(dtype="float64") for part in parts))
+        pieces = [rebuilder(piece) for piece in coefficients]
+        sizes = [graph.size(piece) for piece in coefficients]
+        # With no rows there are no coefficients. Any one will do, and spares all code a special case.
+        pieces, sizes = (pieces, sizes) if pieces else ([theta[:1] * np.float64(0)], [1])
+        ends = np.cumsum(sizes)
+        pulled = pt.add(
+            np.float64(0),
+            *((piece * v[end - size : end]).sum() for piece, size, end in zip(pieces, sizes, ends)),
+        )
+        base = rewrite_pregrad(base)
+        gradient = pytensor.grad(base + pulled, theta, disconnected_inputs="ignore")
+        self.n_coefficients = int(ends[-1])
+        self._constants = np.concatenate([np.zeros(1), *rebuilder.lifted])
+        self._functions = (
+            _compile([theta, constants], [pt.concatenate(pieces)], kernel.COEFFICIENTS_SIGNATURE),
+            _compile([theta, v, constants], [base[None], gradient], kernel.BASE_SIGNATURE),
+        )
+
+    def density(
+        self, polynomial: Polynomial, exact: Sequence[ExactRows] = (), power: float = 1.0
+    ) -> Density:
+        """Return (base + exact rows + polynomial) × power, for use in this process."""
+        density = kernel.new_density(*self._functions, self._constants, polynomial, _NO_ROWS, power)
+        for rows in exact:
+            if len(rows.weights):
+                kernel.add_exact_rows(density, rows)
+        return density
+
+
+_NO_INDICES = np.empty((0, 0), np.int64)
+_NO_ROWS = ExactRows(
+    assemble([]),
+    Design(0, _NO_INDICES, _NO_INDICES),
+    Batch(np.empty((0, 0)), _NO_INDICES),
+    np.empty(0),
+)
+
+
+def _compile(inputs: list[Variable], outputs: list[Variable], signature: object) -> FunctionPointer:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Numba will use object mode")  # slower, but right
+        function = pytensor.function(inputs, outputs, mode="NUMBA", on_unused_input="ignore")
+        return FunctionPointer(function, signature)
+
+
+class _Rebuilder:
+    """Copies a graph so that its only inputs are θ and one vector of constants."""
+
+    def __init__(
+        self, graph: Graph, parameters: Parameters, theta: Variable, constants: Variable
+    ) -> None:
+        self._graph, self._constants = graph, constants
+        self.lifted: list[np.ndarray] = []
+        self._new: dict[Variable, Variable] = {}
+        for var in graph.point:
+            where, shape, _ = parameters.blocks[var.name]
+            self._new[var] = _shaped(theta, where.start, shape).astype(var.dtype)
+
+    def __call__(self, root: Variable) -> Variable:
+        if not self._graph.by_parameter(root):
+            return self._fixed(root)
+        for var in ancestors([root], self._new):
+            if self._graph.by_parameter(var) and var not in self._new:
+                self._copy(var)
+        return self._new[root]
+
+    def _copy(self, var: Variable) -> None:
+        node = var.owner
+        inputs = [self(i) for i in inputs_read(var)]
+        if len(inputs) < len(node.inputs):  # the other input only lends its shape
+            self._new[var] = pt.broadcast_to(inputs[0], self._graph.shape(var))
+        elif isinstance(node.op, CheckParameterValue):
+            valid = pt.all([pt.as_tensor(condition) for condition in inputs[1:]])
+            self._new[var] = pt.switch(valid, inputs[0], -np.inf)
+        else:
+            self._new.update(zip(node.outputs, node.op.make_node(*inputs).outputs))
+
+    def _fixed(self, var: Variable) -> Variable:
+        twin = self._graph.twin(var)
+        if twin not in self._new:
+            value = self._graph.value(var)
+            is_real = isinstance(var.type, TensorType) and var.dtype.startswith("float")
+            if is_real and value.size > _LARGEST_CONSTANT:
+                start = 1 + sum(map(len, self.lifted))
+                self.lifted.append(value.ravel().astype(float))
+                self._new[twin] = _shaped(self._constants, start, value.shape).astype(var.dtype)
+            else:
+                self._new[twin] = var.type.make_constant(value)
+        return self._new[twin]
+
+
+def _shaped(vector: Variable, start: int, shape: tuple[int, ...]) -> Variable:
+    if not shape:
+        return vector[start]
+    part = vector[start : start + int(np.prod(shape))]
+    return pt.specify_shape(part, shape) if len(shape) == 1 else part.reshape(shape)

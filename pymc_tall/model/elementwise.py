@@ -1,0 +1,140 @@
+"""PyTensor's scalar operations, written in those of ``kernels.program``."""
+
+import math
+import zlib
+from collections.abc import Callable
+from functools import partial, reduce
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+import pytensor.scalar as ps
+
+from pymc_tall.kernels.program import FOREIGN_FUNCTIONS, Op
+from pymc_tall.model import expressions as ex
+from pymc_tall.model.expressions import ONE, ZERO, Expr, make
+
+Rule = Callable[..., Expr]
+
+_less, _less_equal, _equal = (partial(ex.compare, op) for op in (Op.LESS, Op.LESS_EQUAL, Op.EQUAL))
+_exp, _floor, _sin = (partial(make, op) for op in (Op.EXP, Op.FLOOR, Op.SIN))
+
+
+def _maximum(a: Expr, b: Expr) -> Expr:
+    return ex.switch(_less(a, b), b, a)
+
+
+def _minimum(a: Expr, b: Expr) -> Expr:
+    return ex.switch(_less(b, a), b, a)
+
+
+def _truncate(a: Expr) -> Expr:
+    return ex.switch(_less(a, ZERO), -_floor(-a), _floor(a))
+
+
+def _polygamma(order: float, a: Expr) -> Expr:
+    return make(Op.POLYGAMMA, a, payload=int(order))
+
+
+# Every kink and jump is written as a comparison or a floor, which is how the bounds find them.
+_RULES: dict[type, Rule] = {
+    ps.Add: lambda *args: ex.total(args),
+    ps.Mul: lambda *args: reduce(ex.multiply, args),
+    ps.Sub: ex.subtract,
+    ps.TrueDiv: lambda a, b: a / b,
+    ps.Neg: lambda a: -a,
+    ps.Reciprocal: lambda a: 1 / a,
+    ps.Pow: ex.power,
+    ps.Sqr: partial(make, Op.SQUARE),
+    ps.Sqrt: partial(make, Op.SQRT),
+    ps.Identity: lambda a: a,
+    ps.Real: lambda a: a,
+    ps.Conj: lambda a: a,
+    ps.Exp: _exp,
+    ps.Exp2: lambda a: _exp(a * math.log(2)),
+    ps.Expm1: partial(make, Op.EXPM1),
+    ps.Log: ex.log,
+    ps.Log2: lambda a: ex.log(a) / math.log(2),
+    ps.Log10: lambda a: ex.log(a) / math.log(10),
+    ps.Log1p: ex.log1p,
+    ps.Log1mexp: partial(make, Op.LOG1MEXP),
+    ps.Sigmoid: partial(make, Op.SIGMOID),
+    ps.Softplus: partial(make, Op.SOFTPLUS),
+    ps.Tanh: lambda a: 2 * make(Op.SIGMOID, 2 * a) - 1,
+    ps.Sinh: lambda a: (_exp(a) - _exp(-a)) / 2,
+    ps.Cosh: lambda a: (_exp(a) + _exp(-a)) / 2,
+    ps.ArcTanh: lambda a: (ex.log1p(a) - ex.log1p(-a)) / 2,
+    ps.Sin: _sin,
+    ps.Cos: lambda a: _sin(a + math.pi / 2),
+    ps.Tan: lambda a: _sin(a) / _sin(a + math.pi / 2),
+    ps.ArcTan: partial(make, Op.ARCTAN),
+    ps.Erf: lambda a: make(Op.ERFC, -a) - 1,
+    ps.Erfc: partial(make, Op.ERFC),
+    ps.Erfcx: partial(make, Op.ERFCX),
+    ps.GammaLn: partial(make, Op.LGAMMA),
+    ps.Psi: partial(_polygamma, 0),
+    ps.TriGamma: partial(_polygamma, 1),
+    ps.LT: _less,
+    ps.LE: _less_equal,
+    ps.GT: lambda a, b: _less(b, a),
+    ps.GE: lambda a, b: _less_equal(b, a),
+    ps.EQ: _equal,
+    ps.NEQ: lambda a, b: 1 - _equal(a, b),
+    ps.IsNan: partial(make, Op.IS_NAN),
+    ps.IsInf: partial(make, Op.IS_INF),
+    ps.Switch: ex.choose,
+    ps.Maximum: _maximum,
+    ps.Minimum: _minimum,
+    ps.Clip: lambda a, low, high: ex.switch(_less(a, low), low, _minimum(a, high)),
+    ps.Abs: lambda a: ex.switch(_less(a, ZERO), -a, a),
+    ps.Sign: lambda a: _less(ZERO, a) - _less(a, ZERO),
+    ps.Floor: _floor,
+    ps.Ceil: lambda a: -_floor(-a),
+    ps.Trunc: _truncate,
+}
+# On integers these work bit by bit, so they are for booleans only.
+_LOGIC: dict[type, Rule] = {
+    ps.AND: ex.multiply,
+    ps.Mul: _RULES[ps.Mul],
+    ps.OR: lambda a, b: ex.switch(a, ONE, b),
+    ps.Add: lambda *args: reduce(_LOGIC[ps.OR], args),
+    ps.XOR: _RULES[ps.NEQ],
+    ps.Invert: lambda a: 1 - a,
+}
+
+
+def native_rule(scalar_op: Any, input_dtype: str, output_dtype: str) -> Rule | None:
+    """Return the rule for a scalar operation, or None if the kernels cannot do it themselves."""
+    if "complex" in input_dtype + output_dtype:
+        return None
+    if isinstance(scalar_op, ps.Cast):
+        if output_dtype == "bool":
+            return lambda a: 1 - _equal(a, ZERO)
+        return _truncate if "int" in output_dtype and "float" in input_dtype else lambda a: a
+    if output_dtype == "bool" and type(scalar_op) in _LOGIC:
+        return _LOGIC[type(scalar_op)]
+    return _RULES.get(type(scalar_op))
+
+
+def foreign_rule(scalar_op: Any, n_inputs: int) -> Rule | None:
+    """Return a rule that leaves an operation to NumPy or SciPy. It gets no bound."""
+    if n_inputs > 4 or scalar_op.nout != 1:
+        return None
+    key = register_foreign(scalar_op, n_inputs)
+    return lambda *args: make(Op.FOREIGN, *args, payload=key)
+
+
+FOREIGN_OPS: dict[int, tuple[Any, int]] = {}
+
+
+def register_foreign(scalar_op: Any, n_inputs: int) -> int:
+    """Make an operation known to this process's kernels, and return its key."""
+    key = zlib.crc32(f"{type(scalar_op).__module__}.{type(scalar_op)}.{scalar_op}".encode())
+    if spec := getattr(scalar_op, "nfunc_spec", None):
+        module, _, name = spec[0].rpartition(".")
+        function = getattr(import_module(module or "numpy"), name)
+    else:
+        function = np.vectorize(scalar_op.impl, otypes=[float])
+    FOREIGN_OPS[key] = scalar_op, n_inputs
+    FOREIGN_FUNCTIONS[key] = function, n_inputs
+    return key

@@ -1,0 +1,181 @@
+"""Facts about the variables of a PyTensor graph, found without compiling or changing it."""
+
+from collections import ChainMap, Counter
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pytensor.scalar as ps
+import pytensor.tensor as pt
+from pymc.logprob.utils import CheckParameterValue
+from pytensor.compile.builders import OpFromGraph
+from pytensor.compile.sharedvalue import SharedVariable
+from pytensor.graph.basic import Apply, Constant, Variable
+from pytensor.graph.replace import graph_replace
+from pytensor.tensor.elemwise import DimShuffle, Elemwise
+from pytensor.tensor.random.type import RandomType
+from pytensor.tensor.shape import Shape, Shape_i
+
+from pymc_tall import _compat
+
+_SMALL = 4096  # values up to this many entries are remembered
+
+
+def is_elementwise(node: Apply | None, scalar_type: type | tuple[type, ...]) -> bool:
+    """Say whether ``node`` applies a scalar operation of the given type to each entry."""
+    op = node and node.op
+    return isinstance(op, Elemwise) and isinstance(op.scalar_op, scalar_type)
+
+
+def inputs_read(var: Variable) -> Sequence[Variable]:
+    """Return the inputs whose values ``var`` reads, as opposed to their shapes."""
+    node = var.owner
+    if node is None or isinstance(node.op, (Shape, Shape_i)):
+        return []
+    return node.inputs[1:] if is_elementwise(node, ps.Second) else node.inputs
+
+
+def ancestors(roots: Sequence[Variable], known: Any = ()) -> Iterator[Variable]:
+    """Yield the variables that ``roots`` read, inputs first, and skip those in ``known``."""
+    seen: set[Variable] = set()
+    stack = [(root, False) for root in reversed(roots)]
+    while stack:
+        var, ready = stack.pop()
+        if ready:
+            yield var
+        elif var not in seen and var not in known:
+            seen.add(var)
+            stack.append((var, True))
+            stack.extend((parent, False) for parent in reversed(inputs_read(var)))
+
+
+class Graph:
+    """Shapes, values and dependence, for graphs of the parameters in ``point``."""
+
+    def __init__(self, point: Mapping[Variable, np.ndarray]) -> None:
+        self.point = dict(point)
+        self.n_parameters = sum(value.size for value in point.values())
+        self._by_parameter: dict[Variable, bool] = dict.fromkeys(point, True)
+        self._shapes: dict[Variable, tuple[int, ...]] = {v: a.shape for v, a in point.items()}
+        self._values: dict[Variable, Any] = {}
+        self._inlined: dict[Apply, list[Variable]] = {}
+        self._twins: dict[Variable, Variable] = {}
+        self._by_structure: dict[Hashable, Variable] = {}
+
+    def by_parameter(self, var: Variable) -> bool:
+        """Say whether the value of ``var`` depends on the parameters."""
+        known = self._by_parameter
+        for v in ancestors([var], known):
+            known[v] = any(known[parent] for parent in inputs_read(v))
+        return known[var]
+
+    def is_random(self, var: Variable) -> bool:
+        """Say whether ``var`` changes from one evaluation to the next."""
+        return any(isinstance(v.type, RandomType) for v in ancestors([var]))
+
+    def twin(self, var: Variable) -> Variable:
+        """Return one representative for all variables that are computed in the same way."""
+        for v in ancestors([var], self._twins):
+            key: Hashable = v
+            if isinstance(v, Constant) and isinstance(v.data, (np.ndarray, np.generic)):
+                content = v.data.tobytes() if v.data.size <= _SMALL else id(v.data)
+                key = (v.type, v.data.shape, content)
+            elif v.owner and len(inputs_read(v)) == len(v.owner.inputs):
+                key = (v.owner.op, v.index, *(self._twins[i] for i in v.owner.inputs))
+            self._twins[v] = self._by_structure.setdefault(key, v)
+        return self._twins[var]
+
+    def inlined(self, var: Variable) -> Variable:
+        """Return the output of a wrapped graph in terms of plain operations."""
+        node = var.owner
+        if node not in self._inlined:
+            inputs, outputs = _compat.inner_graph(node.op)
+            self._inlined[node] = graph_replace(outputs, dict(zip(inputs, node.inputs)), strict=False)
+        return self._inlined[node][var.index]
+
+    def shape(self, var: Variable) -> tuple[int, ...]:
+        """Return the shape of ``var``, if at all possible without computing it."""
+        if var not in self._shapes:
+            self._shapes[var] = tuple(int(length) for length in self._infer_shape(var))
+        return self._shapes[var]
+
+    def _infer_shape(self, var: Variable) -> Sequence:
+        static, node = getattr(var.type, "shape", ()), var.owner
+        if None not in static:
+            return static
+        if node is None:
+            return self.value(var).shape
+        if isinstance(node.op, Elemwise):
+            return np.broadcast_shapes(*map(self.shape, node.inputs))
+        if isinstance(node.op, DimShuffle):
+            lengths = self.shape(node.inputs[0])
+            return [1 if axis == "x" else lengths[axis] for axis in node.op.new_order]
+        if isinstance(node.op, OpFromGraph):
+            return self.shape(self.inlined(var))
+        shapes = [
+            tuple(pt.constant(np.int64(length)) for length in self.shape(i))
+            if hasattr(i.type, "shape")
+            else None
+            for i in node.inputs
+        ]
+        try:
+            lengths = _compat.infer_shape(node, shapes)[var.index]
+        except Exception:  # ops may lack the method, and refuse in several ways
+            return self.value(var).shape
+        return self.values([pt.as_tensor(length) for length in lengths])
+
+    def size(self, var: Variable) -> int:
+        """Return the number of entries of ``var``."""
+        return int(np.prod(self.shape(var), dtype=object))
+
+    def value(self, var: Variable, point: Mapping[Variable, np.ndarray] | None = None) -> Any:
+        """Compute one variable; see ``values``."""
+        return self.values([var], point)[0]
+
+    def values(
+        self, roots: Sequence[Variable], point: Mapping[Variable, np.ndarray] | None = None
+    ) -> list:
+        """Compute variables with each op's own Python code. Data comes back as a view."""
+        live = dict(self.point if point is None else point)
+        order = list(ancestors(roots, ChainMap(live, self._values)))
+        uses = Counter([*roots, *(parent for v in order for parent in inputs_read(v))])
+
+        def read(var: Variable) -> Any:
+            return live[var] if var in live else self._values[var]
+
+        for var in order:
+            with np.errstate(all="ignore"):
+                result = self._compute(var, [read(parent) for parent in inputs_read(var)])
+            keep = getattr(result, "size", 1) <= _SMALL and not self.by_parameter(var)
+            (self._values if keep else live)[var] = result
+            for parent in inputs_read(var):  # let go of whole columns as soon as possible
+                uses[parent] -= 1
+                if not uses[parent]:
+                    live.pop(parent, None)
+        return [read(root) for root in roots]
+
+    def _compute(self, var: Variable, inputs: list) -> Any:
+        node = var.owner
+        if isinstance(var, SharedVariable):
+            return var.get_value(borrow=True)
+        if node is None:
+            return var.data
+        op = node.op
+        if isinstance(op, (Shape, Shape_i)):
+            shape = np.array(self.shape(node.inputs[0]), np.int64)
+            return shape if isinstance(op, Shape) else np.asarray(shape[op.i])
+        if isinstance(op, CheckParameterValue):
+            return inputs[0] if all(inputs[1:]) else np.full(np.shape(inputs[0]), -np.inf)
+        if isinstance(op, OpFromGraph):
+            return self.value(self.inlined(var), self.point | dict(zip(node.inputs, inputs)))
+        # PyTensor's Python code for the next three loops over the entries.
+        if is_elementwise(node, ps.Second):
+            return np.broadcast_to(inputs[0], self.shape(var))
+        if is_elementwise(node, (ps.Cast, ps.Identity)):
+            return np.asarray(inputs[0], var.dtype)
+        if is_elementwise(node, ps.Softplus):
+            return np.logaddexp(0, inputs[0], dtype=var.dtype)
+        node = node.clone()  # a thunk leaves notes on its node, and the graph is the user's
+        storage = {v: [x] for v, x in zip(node.inputs, inputs)} | {v: [None] for v in node.outputs}
+        op.make_thunk(node, storage, {v: [True] for v in storage}, [], impl="py")()
+        return storage[node.outputs[var.index]][0]

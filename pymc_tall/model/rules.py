@@ -1,0 +1,168 @@
+"""How the row axis passes through sums, products, joins and changes of shape."""
+
+from functools import partial, reduce
+
+import numpy as np
+import pytensor.scalar as ps
+import pytensor.sparse.math as sparse
+import pytensor.tensor as pt
+import scipy.sparse
+from pytensor.compile.ops import ViewOp
+from pytensor.graph.basic import Variable
+from pytensor.tensor.blockwise import Blockwise
+from pytensor.tensor.elemwise import CAReduce
+from pytensor.tensor.extra_ops import CumOp
+from pytensor.tensor.reshape import JoinDims, SplitDims
+from pytensor.tensor.shape import Reshape, SpecifyShape
+from pytensor.tensor.special import LogSoftmax, Softmax
+
+from pymc_tall import _compat
+from pymc_tall._errors import NotTallError
+from pymc_tall.kernels.program import Op
+from pymc_tall.model import expressions as ex
+from pymc_tall.model.elementwise import native_rule
+from pymc_tall.model.scalarize import (
+    Scalarizer,
+    broadcast_input,
+    elementwise,
+    reduce_axes,
+    rule,
+    ties_rows,
+)
+from pymc_tall.model.sources import Pick
+
+MOST_SPARSE_ENTRIES = 64  # in one row of a sparse design
+_log_sum_exp = partial(reduce, ex.logaddexp)
+
+
+def _axes(var: Variable) -> tuple[int, ...]:
+    """The axes of its first input along which an op works."""
+    axis, ndim = var.owner.op.axis, var.owner.inputs[0].ndim
+    return tuple(range(ndim)) if axis is None else tuple(np.atleast_1d(axis) % ndim)
+
+
+@rule(SpecifyShape, ViewOp)
+def _unchanged(s: Scalarizer, var: Variable, axis: int, pick: Pick) -> np.ndarray:
+    return s.rows(var.owner.inputs[0], axis, pick)
+
+
+@rule(CAReduce, *_compat.LOG_SUM_EXP)
+def _reduction(s: Scalarizer, var: Variable, axis: int, pick: Pick) -> np.ndarray:
+    op, (x,), axes = var.owner.op, var.owner.inputs, _axes(var)
+    entries = s.rows(x, [a for a in range(x.ndim) if a not in axes][axis], pick)
+    if not isinstance(op, CAReduce):
+        return reduce_axes(_log_sum_exp, entries, axes).squeeze(axes)
+    if isinstance(op.scalar_op, ps.Add):
+        return reduce_axes(ex.total, entries, axes).squeeze(axes)
+    combine = native_rule(op.scalar_op, x.dtype, var.dtype)
+    if combine is None:
+        raise ties_rows(var, "cannot be computed row by row")
+    return reduce_axes(partial(reduce, combine), entries, axes).squeeze(axes)
+
+
+@rule(*_compat.LOG_ADD_EXP)
+def _log_add_exp(s: Scalarizer, var: Variable, axis: int, pick: Pick) -> np.ndarray:
+    inputs = (broadcast_input(s, i, var.ndim, axis, pick) for i in var.owner.inputs)
+    return elementwise(lambda *args: _log_sum_exp(args), *inputs)
+
+
+@rule(Softmax, LogSoftmax)
+def _softmax(s: Scalarizer, var: Variable, axis: int, pick: Pick) -> np.ndarray:
+    if axis in _axes(var):
+        raise ties_rows(var)
+    x = s.rows(var.owner.inputs[0], axis, pick)
+    logs = x - reduce_axes(_log_sum_exp, x, _axes(var))
+    return elementwise(partial(ex.make, Op.EXP), logs) if isinstance(var.owner.op, Softmax) else logs
+
+
+@rule(CumOp)
+def _cumulative(s: Scalarizer, var: Variable, axis: int, pick: Pick) -> np.ndarray:
+    if axis in _axes(var):
+        raise ties_rows(var)
+    accumulate = np.cumsum if var.owner.op.mode == "add" else np.cumprod
+    return accumulate(s.rows(var.owner.inputs[0], axis, pick), axis=_axes(var)[0])
+
+
+@rule(Reshape, JoinDims, SplitDims)
+def _reshape(s: Scalarizer, var: Variable, axis: int, pick: Pick) -> np.ndarray:
+    x = var.owner.inputs[0]
+    old, new = s.graph.shape(x), s.graph.shape(var)
+    for own_axis, length in enumerate(old):
+        if length == new[axis] and np.prod(old[:own_axis]) == np.prod(new[:axis]):
+            return s.rows(x, own_axis, pick).reshape(*new[:axis], 1, *new[axis + 1 :])
+    raise ties_rows(var, "mixes the row axis with another")
+
+
+@rule(pt.basic.Join)
+def _join(s: Scalarizer, var: Variable, axis: int, pick: Pick) -> np.ndarray:
+    joined, parts = _compat.join_parts(var.owner, s.graph.value)
+    if joined != axis:
+        return np.concatenate([s.rows(part, axis, pick) for part in parts], axis=joined)
+    # Stacked data sets: each row computes every part, and keeps its own.
+    positions, start, result = np.asarray(pick.positions), 0, None
+    for part in parts:
+        length = s.graph.shape(part)[axis]
+        if np.any((start <= positions) & (positions < start + length)):
+            own = s.rows(part, axis, Pick.of((positions - start).clip(0, length - 1)))
+            reached = s.source(part, positions >= start, 0, Pick.of(range(len(positions))))
+            result = own if result is None else elementwise(ex.choose, reached, own, result)
+        start += length
+    assert result is not None
+    return result
+
+
+@rule(pt.math.Dot)
+def _dot(s: Scalarizer, var: Variable, axis: int, pick: Pick) -> np.ndarray:
+    return _matmul(s, *var.owner.inputs, var.ndim, axis, pick)
+
+
+def _matmul(s: Scalarizer, a: Variable, b: Variable, ndim: int, axis: int, pick: Pick) -> np.ndarray:
+    left = s.row_free(a) if axis == ndim - 1 else broadcast_input(s, a, ndim, axis, pick)
+    right = s.row_free(b) if axis == ndim - 2 else broadcast_input(s, b, ndim, axis, pick)
+    products = left[..., :, :, None] * right[..., None, :, :]
+    return reduce_axes(ex.total, products, (products.ndim - 2,)).squeeze(-2)
+
+
+@rule(Blockwise)
+def _blockwise(s: Scalarizer, var: Variable, axis: int, pick: Pick) -> np.ndarray:
+    op = var.owner.op.core_op
+    if isinstance(op, pt.math.Dot):
+        return _matmul(s, *var.owner.inputs, var.ndim, axis, pick)
+    if isinstance(op, _compat.SOLVE):
+        a, b = var.owner.inputs
+        shape = s.graph.shape(a)
+        # Solving with a row-free matrix is multiplying by its inverse, which the base computes.
+        if axis != var.ndim - op.b_ndim and np.prod(shape[:-2]) == 1:
+            identity = pt.constant(np.eye(shape[-1]))
+            settings = {name: getattr(op, name) for name in op.__props__} | {"b_ndim": 2}
+            inverse = type(op)(**settings)(a[(0,) * (a.ndim - 2)], identity)
+            product = (b[..., None, :] * inverse).sum(-1) if op.b_ndim == 1 else inverse @ b
+            return s.rows(product, axis, pick)
+    raise ties_rows(var, "is not known to work row by row")
+
+
+@rule(sparse.StructuredDot, sparse.Dot)
+def _sparse_dot(s: Scalarizer, var: Variable, axis: int, pick: Pick) -> np.ndarray:
+    """A sparse design is a few (index, weight) pairs in each row."""
+    a, b = var.owner.inputs
+    design, table = (a, b) if axis == 0 and a.ndim == 2 else (b, a.T)
+    matrix = None if s.graph.by_parameter(design) else s.graph.value(design)
+    if not scipy.sparse.issparse(matrix):
+        raise ties_rows(var, "has no sparse matrix of data along the rows")
+    matrix = scipy.sparse.csr_array(matrix if design is a else matrix.T)
+    counts = np.diff(matrix.indptr)
+    if counts.max() > MOST_SPARSE_ENTRIES:
+        raise NotTallError(
+            f"a row of its sparse design has {counts.max()} entries, and the limit is "
+            f"{MOST_SPARSE_ENTRIES} (a dense array may have more)"
+        )
+    filled = np.arange(max(counts.max(), 1)) < counts[:, None]
+    indices, weights = np.zeros(filled.shape, matrix.indices.dtype), np.zeros(filled.shape)
+    indices[filled], weights[filled] = matrix.indices, matrix.data
+    pairs = list(zip(*(s.source(design, x, 0, pick).flat for x in (indices, weights))))
+    table, width = s.graph.twin(table), s.graph.size(table) // matrix.shape[1]
+    outputs = [
+        ex.total([w * ex.make(ex.LOOKUP, i * width + j, payload=table) for i, w in pairs])
+        for j in range(width)
+    ]
+    return np.expand_dims(np.array(outputs, object), axis) if var.ndim == 2 else np.array(outputs)

@@ -1,0 +1,86 @@
+"""A term: an observed variable or Potential that is a sum over rows."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from pymc_tall._errors import BadDataError
+from pymc_tall.kernels.density import ExactRows
+from pymc_tall.kernels.predictors import Batch, Design, predictors
+from pymc_tall.kernels.program import Program, run
+from pymc_tall.model.formula import Formula
+from pymc_tall.rows.memory import Chunk, MemoryRows
+
+_NO_ARGUMENTS = np.empty((0, 0))
+
+
+@dataclass
+class Term:
+    """The rows of a term, and how to get each row's log-likelihood from the coefficients."""
+
+    name: str
+    rows: MemoryRows
+    source_names: list[str]  # of the arrays in ``rows``; empty where the model gave none
+    source_columns: list[slice | list[int]]  # the columns of each array that are read
+    n_read: int  # their number
+    derive: Program  # the columns that are read → further columns, then indices
+    design: Design
+    formula: Formula
+
+    def batch(self, chunk: Chunk) -> Batch:
+        """Widen some rows to float64, and compute all that depends on their data alone."""
+        n_derived = self.derive.n_outputs - len(self.design.indexed)
+        columns = np.empty((self.n_read + n_derived, len(chunk.positions)))
+        start = 0
+        for array, wanted in zip(chunk.arrays, self.source_columns):
+            part = array[:, wanted].T
+            columns[start : start + len(part)] = part
+            start += len(part)
+        derived = run(self.derive, columns, _NO_ARGUMENTS)
+        columns[start:] = derived[:n_derived]
+        indices = derived[n_derived:]
+        if len(indices) and np.isnan(indices).any():
+            row = chunk.positions[np.isnan(indices).any(axis=0).argmax()]
+            raise BadDataError(
+                f"Row {row} of {self.name!r} has a group index beyond the model's groups. Correct "
+                "the index, or give the variable that it indexes more entries."
+            )
+        return Batch(columns, indices.astype(np.int64))
+
+    def log_likelihood(self, batch: Batch, phi: np.ndarray) -> np.ndarray:
+        """Return each row's log-likelihood."""
+        return run(self.formula.value(), batch.columns, predictors(self.design, batch, phi))[0]
+
+    def totals(self, phis: list[np.ndarray]) -> np.ndarray:
+        """Make one pass, and return the log-likelihood of all rows at each φ."""
+
+        def add_up(chunk: Chunk) -> np.ndarray:
+            batch = self.batch(chunk)
+            return np.array([self.log_likelihood(batch, phi).sum() for phi in phis])
+
+        return sum(self.rows.map(add_up), np.zeros(len(phis)))
+
+    def as_exact(self, batch: Batch, weights: np.ndarray) -> ExactRows:
+        """Return rows in the form in which a density reads them."""
+        return ExactRows(self.formula.gradient(), self.design, batch, weights)
+
+    def bad_row(self, chunk: Chunk, k: int) -> BadDataError:
+        """Return the error for row k of ``chunk``, whose log-likelihood is not finite."""
+        where = f"Row {chunk.positions[k]} of {self.name!r}"
+        for array, wanted, name in zip(chunk.arrays, self.source_columns, self.source_names):
+            values = array[k, wanted].astype(float)
+            if not np.isfinite(values).all():
+                column = np.arange(array.shape[1])[wanted][~np.isfinite(values)][0]
+                place = f"column {column} of " if array.shape[1] > 1 else ""
+                found = "NaN" if np.isnan(array[k, column]) else array[k, column]
+                return BadDataError(
+                    f"{where} reads {found} from {place}{repr(name) if name else 'a predictor'}. "
+                    "Drop such rows (DataFrame.dropna) or fill them in, then build the model again."
+                )
+        named = zip(chunk.arrays, self.source_names)
+        shown = ", ".join(f"{name} = {a[k, 0]}" for a, name in named if name and a.shape[1] == 1)
+        return BadDataError(
+            f"{where} has no finite log-likelihood{f' ({shown})' if shown else ''}: it lies outside "
+            "the support of the likelihood. Correct or drop such rows, or choose a likelihood that "
+            "allows them. If the support depends on a parameter, give that an initval that fits."
+        )

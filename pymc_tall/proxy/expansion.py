@@ -1,0 +1,107 @@
+"""The Taylor expansion of the rows' sum in φ, added up chunk by chunk."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import sparse
+
+from pymc_tall.kernels.density import Polynomial
+from pymc_tall.kernels.predictors import Batch, Design, add_gradient
+from pymc_tall.model.term import Term
+
+_FLATTEN_AT = 0.75  # of the quadratic: the most that the cubic may undo in a proposal
+
+
+@dataclass
+class Expansion:
+    """The sum of some rows' log-likelihoods at the anchor, with its derivatives."""
+
+    value: float
+    gradient: np.ndarray
+    hessian: sparse.csr_array
+    cubic: np.ndarray  # for indexed coefficients: the third derivative / 6
+    spread: np.ndarray  # a positive scale for each coefficient's curvature, for damping
+
+    @classmethod
+    def zero(cls, size: int) -> "Expansion":
+        """Return the expansion of no rows."""
+        zeros = np.zeros(size)
+        return cls(0.0, zeros, sparse.csr_array((size, size)), zeros, zeros)
+
+    @classmethod
+    def total(cls, parts: Iterable["Expansion"], size: int, weight: float) -> "Expansion":
+        """Add up ``parts``, times ``weight``."""
+        sums = list(vars(cls.zero(size)).values())
+        for part in parts:
+            sums = [a + b for a, b in zip(sums, vars(part).values())]
+        return cls(*(weight * total for total in sums))
+
+    def polynomial(
+        self,
+        anchor: np.ndarray,
+        damping: float = 0.0,
+        factors: tuple[np.ndarray, np.ndarray] | None = None,
+    ) -> Polynomial:
+        """Return the proxy. The cubic needs ``factors``: a region's whitening and loadings."""
+        cubic = flattening = np.empty(0)
+        whitening = loadings = np.empty((0, 0))
+        if factors is not None and self.cubic.any():
+            cubic, (whitening, loadings) = self.cubic, factors
+            quadratic = (-0.5 * self.hessian.diagonal()).clip(1e-100)
+            flattening = np.minimum(np.abs(cubic) / (_FLATTEN_AT * quadratic), 1e100) ** 2
+        return Polynomial(
+            anchor,
+            self.gradient,
+            self.hessian.indptr.astype(np.uint32),  # unsigned, so numba skips its test for −1
+            self.hessian.indices.astype(np.uint32),
+            self.hessian.data.astype(float),
+            damping * self.spread,
+            cubic,
+            flattening,
+            whitening,
+            loadings,
+        )
+
+
+def expand(term: Term, batch: Batch, derivatives: np.ndarray, size: int) -> Expansion:
+    """Carry ``derivatives``, the outputs of ``Formula.expansion``, from η over to φ."""
+    design, k, pairs = term.design, term.design.n_predictors, term.formula.pairs
+    slopes, thirds = derivatives[1 : 1 + k], derivatives[1 + k + len(pairs) :]
+    curvature = dict(zip(pairs, derivatives[1 + k :]))
+    gradient, cubic, spread = np.zeros(size), np.zeros(size), np.zeros(size)
+    add_gradient(design, batch, slopes, gradient)
+    scale = np.abs([curvature[j, j] for j in range(k)]) + slopes**2
+    add_gradient(design, Batch(batch.columns**2, batch.indices), scale, spread)
+    if len(thirds):
+        for (j, column), index in zip(design.indexed, batch.indices):
+            cubic += np.bincount(index, thirds[j] * batch.columns[column] ** 3 / 6, size)
+    hessian = _hessian(design, batch, curvature, size)
+    return Expansion(derivatives[0].sum(), gradient, hessian, cubic, spread)
+
+
+def _hessian(design: Design, batch: Batch, curvature: dict, size: int) -> sparse.csr_array:
+    """Return Σ_i Σ_jl f_jl a_ij a_ilᵀ, where a_ij holds the weights of row i's predictor j."""
+    own = [design.dense[design.dense[:, 0] == j] for j in range(design.n_predictors)]
+    dense = [(batch.columns[slots[:, 1]], slots[:, 2]) for slots in own]
+    indexed = [(j, batch.columns[c], index) for (j, c), index in zip(design.indexed, batch.indices)]
+    entries = []  # one triangle, so blocks on the diagonal count half
+
+    def add(values: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> None:
+        entries.append([a.ravel() for a in np.broadcast_arrays(values, rows, columns)])
+
+    for (j, k), f in curvature.items():
+        (x, rows), (y, columns) = dense[j], dense[k]
+        add((x * f) @ y.T * (0.5 if j == k else 1), rows[:, None], columns)
+    for q, (j, weight, index) in enumerate(indexed):
+        groups, local = np.unique(index, return_inverse=True)
+        for k, (y, columns) in enumerate(dense):
+            values = weight * curvature[min(j, k), max(j, k)]
+            by_group = sparse.csc_array((values, local, np.arange(len(local) + 1)))
+            add(by_group @ y.T, groups[:, None], columns)
+        add(np.bincount(local, weight**2 * curvature[j, j] / 2), groups, groups)
+        for k, other_weight, other_index in indexed[:q]:
+            add(weight * other_weight * curvature[min(j, k), max(j, k)], index, other_index)
+    values, rows, columns = (np.concatenate(parts) for parts in zip(*entries))
+    half = sparse.csr_array((values, (rows, columns)), shape=(size, size))
+    return half + half.T

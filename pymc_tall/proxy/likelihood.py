@@ -1,0 +1,114 @@
+"""The rows' log-likelihood during set-up: its subsample, its sum and its expansion."""
+
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+import numpy as np
+
+from pymc_tall.kernels.density import ExactRows
+from pymc_tall.kernels.predictors import Batch, predictors
+from pymc_tall.kernels.program import run
+from pymc_tall.model.split import Split
+from pymc_tall.model.term import Term
+from pymc_tall.proxy.expansion import Expansion, expand
+from pymc_tall.rows.memory import Chunk
+
+T = TypeVar("T")
+
+_SUBSAMPLE = 4000
+_SMOOTHING = 0.1  # of the distance in η over which one row's log-likelihood changes by 1
+
+
+class Likelihood:
+    """All terms together, times ``weight``. It counts the passes that it makes."""
+
+    def __init__(self, split: Split, weight: float, rng: np.random.Generator) -> None:
+        self.terms, self.weight, self.size = split.terms, weight, split.base.n_coefficients
+        self.passes = 0.0
+        self._n = split.n_rows
+        dense = sum(len(term.design.dense) for term in self.terms)
+        share = max(_SUBSAMPLE, 40 * dense) / max(self._n, 1)
+        self._batches = []
+        for term in self.terms:
+            n = term.rows.n
+            size = min(n, max(round(share * n), 200))
+            chunk = term.rows.take(np.sort(rng.choice(n, size, replace=False)))
+            self._batches.append(term.batch(chunk))
+
+    def subsample(self) -> list[ExactRows]:
+        """Return a few random rows of each term, standing for themselves alone.
+
+        Scaled up to n, a group that is seen once would swamp its prior. A tempered likelihood is
+        scaled up to what the rows are worth, since it has the information of few.
+        """
+        return [
+            term.as_exact(batch, np.full(m, min(1.0, self.weight * term.rows.n / m)))
+            for term, batch in zip(self.terms, self._batches)
+            for m in [batch.columns.shape[1]]
+        ]
+
+    def map(self, term: Term, function: Callable[[Chunk], T]) -> Iterator[T]:
+        """Make a pass over one term."""
+        self.passes += term.rows.n / self._n
+        return term.rows.map(function)
+
+    def totals(self, *phis: np.ndarray) -> np.ndarray:
+        """Return the log-likelihood at each φ."""
+        self.passes += bool(self.terms)
+        return self.weight * sum((t.totals(list(phis)) for t in self.terms), np.zeros(len(phis)))
+
+    def check_rows(self, phis: list[np.ndarray]) -> None:
+        """Raise ``BadDataError`` for a row that is impossible at every one of ``phis``."""
+        for term in self.terms:
+
+            def check(chunk: Chunk, term: Term = term) -> None:
+                batch = term.batch(chunk)
+                fine = np.any([np.isfinite(term.log_likelihood(batch, phi)) for phi in phis], 0)
+                if not fine.all():
+                    raise term.bad_row(chunk, int(fine.argmin()))
+
+            list(self.map(term, check))
+
+    def expansion(self, phi: np.ndarray) -> Expansion:
+        """Expand all rows to second order, with kinks smoothed so that they have a curvature."""
+
+        def parts(term: Term, widths: np.ndarray | None) -> Iterator[Expansion]:
+            def one(chunk: Chunk) -> Expansion:
+                batch = term.batch(chunk)
+                eta = predictors(term.design, batch, phi)
+                derivatives = run(term.formula.expansion(2), batch.columns, eta)
+                if widths is not None:
+                    _smooth(term, batch, eta, widths, derivatives)
+                derivatives[1:][~np.isfinite(derivatives[1:])] = 0
+                return expand(term, batch, derivatives, self.size)
+
+            return self.map(term, one)
+
+        widths = [_kink_widths(t, batch, phi) for t, batch in zip(self.terms, self._batches)]
+        every = (part for t, w in zip(self.terms, widths) for part in parts(t, w))
+        return Expansion.total(every, self.size, self.weight)
+
+
+def _kink_widths(term: Term, batch: Batch, phi: np.ndarray) -> np.ndarray | None:
+    """Return how far to smooth each predictor, or None if all rows take the same branches."""
+    eta = predictors(term.design, batch, phi)
+    sides = run(term.formula.comparisons(), batch.columns, eta)
+    if np.all(sides == sides[:, :1]):
+        return None
+    slopes = np.nan_to_num(run(term.formula.gradient(), batch.columns, eta)[1:], posinf=0, neginf=0)
+    return _SMOOTHING / np.sqrt((slopes**2).mean(axis=1)).clip(1e-8)
+
+
+def _smooth(
+    term: Term, batch: Batch, eta: np.ndarray, widths: np.ndarray, derivatives: np.ndarray
+) -> None:
+    """Replace second derivatives by differences of the gradient."""
+    k = len(eta)
+    steps = np.diag(widths)[:, :, None]
+    up, down = (
+        np.array([run(term.formula.gradient(), batch.columns, eta + sign * s)[1:] for s in steps])
+        for sign in (1, -1)
+    )
+    secant = (up - down) / (2 * widths[:, None, None])
+    for row, (i, j) in enumerate(term.formula.pairs, start=1 + k):
+        derivatives[row] = (secant[i, j] + secant[j, i]) / 2

@@ -1,0 +1,146 @@
+"""Get near the posterior: climb on a subsample from several starts, then take Newton steps.
+
+The mode is only where the pilot run begins. It is never the anchor: the joint mode of a
+hierarchical model can be far from all of the posterior's mass.
+"""
+
+import warnings
+from typing import NamedTuple
+
+import numpy as np
+
+from pymc_tall._errors import TallWarning
+from pymc_tall.kernels.density import Density, add_base, coefficients_at
+from pymc_tall.kernels.optimise import Objective, guess_scale, maximise
+from pymc_tall.kernels.proposal import State
+from pymc_tall.model.split import Split
+from pymc_tall.proxy.expansion import Expansion
+from pymc_tall.proxy.likelihood import Likelihood
+
+_DAMPINGS = (0, 1e-3, 1e-2, 0.1, 1, 10, 100, 1e4)
+_MOST_NEWTON_STEPS = 12
+
+
+class Mode(NamedTuple):
+    """A point near the mode, and an expansion around ``anchor`` that is good there."""
+
+    theta: np.ndarray
+    anchor: np.ndarray
+    expansion: Expansion
+
+
+def objective(density: Density) -> Objective:
+    """Return ``density`` as a function of θ."""
+    return lambda theta: State.at(density, theta)[1:]
+
+
+class ModeSearch:
+    """The search, for one model."""
+
+    def __init__(self, split: Split, likelihood: Likelihood, rng: np.random.Generator) -> None:
+        self._base, self._likelihood, self._rng = split.base, likelihood, rng
+        self._initial = split.parameters.initial
+        nothing = Expansion.zero(likelihood.size).polynomial(np.zeros(likelihood.size))
+        self._prior = split.base.density(nothing)
+        self._subsample = split.base.density(nothing, likelihood.subsample())
+        self._free = self._read_by_rows()
+
+    def _phi(self, theta: np.ndarray) -> np.ndarray:
+        return coefficients_at(self._prior, theta)
+
+    def _read_by_rows(self) -> np.ndarray:
+        """Mark the parameters on which φ depends. The rest stay put: a group scale would go to 0."""
+        theta = self._initial + self._rng.normal(0, 0.1, len(self._initial))
+        pulls = self._rng.normal(0, 1e6, self._likelihood.size)
+        with_pull, without = np.zeros((2, len(theta)))
+        add_base(self._prior, theta, pulls, with_pull)
+        add_base(self._prior, theta, 0 * pulls, without)
+        return with_pull != without
+
+    def run(self) -> Mode:
+        """Return the best mode found, and warn if the starts found several."""
+        if State.at(self._prior, self._initial).logp == -np.inf:
+            raise ValueError(
+                "The priors, or a term of few rows, have no finite log-density at the model's "
+                "initial point. Run model.debug() to see which, and give it a valid initval or data."
+            )
+        starts = self._starts(8 if len(self._initial) <= 100 else 2)
+        ends = [self._climb(self._subsample, start) for start in starts]
+        if self._disagree(ends):
+            ends += [self._climb(self._subsample, start) for start in self._starts(16)]
+            warnings.warn(
+                "Searches from different starts ended in different modes. All chains will sample "
+                "around the best one, so R-hat cannot reveal the others. If the modes mirror each "
+                "other, as with a mixture's labels, add an ordering constraint; otherwise compare "
+                "with NUTS or pm.sample_smc on a subset of the rows.",
+                TallWarning,
+                stacklevel=6,
+            )
+        return self._newton(max(ends, key=lambda end: end[1])[0])
+
+    def _starts(self, count: int) -> list[np.ndarray]:
+        """Return mirrored pairs around the initial point, drawn in where the rows overflow."""
+        jitters = self._rng.uniform(-1, 1, (count // 2, len(self._initial))) * self._free
+        middle, starts = State.at(self._subsample, self._initial).logp, []
+        for jitter in np.vstack([jitters[:1] * 1e-6, jitters, -jitters]):
+            for shrink in (1, 0.1, 1e-2, 1e-3, 1e-5):
+                theta = self._initial + shrink * jitter
+                if State.at(self._subsample, theta).logp > middle - 100 * abs(middle):
+                    starts.append(theta)
+                    break
+        return starts or [self._feasible(self._initial)]
+
+    def _feasible(self, theta: np.ndarray) -> np.ndarray:
+        """Return a point at which every row is possible, or raise ``BadDataError``."""
+        jitters = self._rng.normal(size=(3, len(theta))) * np.array([[1e-3], [0.1], [1]])
+        between = [self._initial + share * (theta - self._initial) for share in (0.9, 0.5, 0)]
+        points = [*between, *(self._initial + jitters)]
+        phis = [self._phi(point) for point in points]
+        for point, total in zip(points, self._likelihood.totals(*phis)):
+            if np.isfinite(total + State.at(self._prior, point).logp):
+                return point
+        self._likelihood.check_rows(phis)
+        self._likelihood.check_rows([self._phi(self._initial)])
+        return self._initial
+
+    def _climb(self, density: Density, theta: np.ndarray) -> tuple[np.ndarray, float, bool]:
+        for _ in range(3):  # scales change on the way up, so measure them again
+            scale = guess_scale(objective(density), theta, self._rng) * self._free
+            theta, value, converged = maximise(objective(density), theta, scale, 60)
+            if converged:
+                break
+        return theta, value, converged
+
+    def _disagree(self, ends: list[tuple[np.ndarray, float, bool]]) -> bool:
+        """Whether a valley lies between the best end and another."""
+        best = max(ends, key=lambda end: end[1])[0]
+        for theta, value, converged in ends:
+            line = (theta + share * (best - theta) for share in (0.03, 0.1, 0.3, 0.5, 0.7))
+            if converged and any(State.at(self._subsample, x).logp < value - 1 for x in line):
+                return True
+        return False
+
+    def _newton(self, theta: np.ndarray) -> Mode:
+        """Maximise base + proxy, with more damping each time that all rows reject the result."""
+        expansion = self._likelihood.expansion(self._phi(theta))
+        if not np.isfinite(expansion.value):
+            theta = self._feasible(theta)
+            expansion = self._likelihood.expansion(self._phi(theta))
+        for _ in range(_MOST_NEWTON_STEPS):
+            mode = Mode(theta, self._phi(theta), expansion)
+            start = State.at(self._prior, theta).logp
+            for damping in _DAMPINGS:
+                density = self._base.density(expansion.polynomial(mode.anchor, damping))
+                theta, value, _ = self._climb(density, mode.theta)
+                if (promised := value - start) < 0.1:
+                    return mode
+                rows = self._likelihood.totals(self._phi(theta))[0] - expansion.value
+                if (gained := State.at(self._prior, theta).logp - start + rows) > 0.1 * promised:
+                    break
+            else:
+                return mode
+            # An error of ε after a step of ρ sds leaves the mode about 3ε/ρ sds away.
+            if not damping and abs(gained - promised) < 0.1 * np.sqrt(2 * promised):
+                return mode._replace(theta=theta)
+            expansion = self._likelihood.expansion(self._phi(theta))
+        return Mode(theta, self._phi(theta), expansion)

@@ -1,0 +1,159 @@
+"""The trust region, and how far a row's predictors can move within it.
+
+A displacement h = φ − anchor is written as loadings·u + e. The factors u are whitened, and hold the
+dense coefficients and the few directions in which indexed ones move together. e is what is left of
+each indexed coefficient. Row i's predictor then moves by at most
+
+    s_i0 ρ_0 + Σ_k s_ik ρ_k,   with ρ_0 = |u| / √len(u) and ρ_k = |e_k| / sd(e_k),
+
+where k runs over the row's own groups. Every radius ρ is about 1 in the posterior. This holds for
+any whitening and loadings, so a poor pilot run makes the bounds loose, never wrong.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from scipy import stats
+
+from pymc_tall.kernels.density import split_displacement
+from pymc_tall.kernels.jit import dot
+from pymc_tall.kernels.predictors import Batch, Design
+
+_MOST_SHARED_DIRECTIONS = 24
+
+
+class Position(NamedTuple):
+    """Where a point lies in the region."""
+
+    u: np.ndarray  # divided by √len(u)
+    e: np.ndarray
+    radii: np.ndarray  # one for each stratum: ρ_0, then each ρ_k if any coefficient is indexed
+    inside: bool
+
+
+@dataclass
+class Region:
+    """The points whose radii are all within ``limits``."""
+
+    anchor: np.ndarray
+    whitening: np.ndarray  # (factors, coefficients): u = whitening·h
+    loadings: np.ndarray  # the same shape
+    sd: np.ndarray  # of each e_k; empty if no coefficient is indexed
+    limits: np.ndarray
+    watched: np.ndarray  # 1 / sd, or 0 where only exact rows, or none, read a coefficient
+    frozen: np.ndarray  # the coefficients that never moved in the pilot run, and must not
+
+    @classmethod
+    def around(cls, phis: np.ndarray, is_dense: np.ndarray, escape: float, slack: float) -> "Region":
+        """Fit a region to draws of φ. A point falls outside with probability about ``escape``.
+
+        It is ``slack`` times wider still, for proposals that are wider than the draws.
+        """
+        n, size = phis.shape
+        moves = np.ptp(phis, axis=0) > 0
+        anchor = np.where(moves, phis.mean(axis=0), phis[0])
+        h, dense, indexed = phis - anchor, is_dense & moves, ~is_dense & moves
+        whitening, loadings = np.zeros((2, dense.sum(), size))
+        whitening[:, dense], loadings[:, dense] = _whiten(h[:, dense])
+        if indexed.any():
+            whitening, loadings = _add_indexed(h, indexed, whitening, loadings)
+        u = h @ whitening.T
+        r = max(len(whitening), 1)
+        # Draws look smaller than they are in a whitening that was fitted to them.
+        typical = np.sqrt(stats.chi2.isf(escape, r) / r / (1 - r / n))
+        limits = np.array([max(typical, 1.1 * np.linalg.norm(u, axis=1).max() / np.sqrt(r))])
+        sd = watched = np.empty(0)
+        if not is_dense.all():
+            e = (h - u @ loadings) * indexed
+            sd = np.maximum(np.sqrt((e**2).mean(axis=0)), 1e-6 * h.std(axis=0) * indexed)
+            watched = np.divide(1, sd, out=np.zeros(size), where=indexed)
+            typical = stats.norm.isf(escape / (2 * max(indexed.sum(), 1)))
+            limits = np.append(limits, np.maximum(typical, 1.2 * np.abs(e * watched).max(axis=0)))
+        return cls(anchor, whitening, loadings, sd, slack * limits, watched, np.flatnonzero(~moves))
+
+    def locate(self, phi: np.ndarray) -> Position:
+        """Return the position of φ."""
+        h = phi - self.anchor
+        u, e = split_displacement(self.whitening, self.loadings, h)
+        u /= np.sqrt(max(len(u), 1))
+        radii = self.radii(u, e)
+        inside = (radii <= self.limits).all() and not (len(self.frozen) and h[self.frozen].any())
+        return Position(u, e, radii, bool(inside))
+
+    def radii(self, u: np.ndarray, e: np.ndarray) -> np.ndarray:
+        """Return the radii of a displacement."""
+        radii = np.empty(len(self.limits))
+        radii[0] = dot(u, u) ** 0.5
+        if len(self.watched):
+            radii[1:] = np.abs(e) * self.watched
+        return radii
+
+    def holds(self, phis: np.ndarray) -> bool:
+        """Say whether new draws are centred on the anchor and as spread as expected."""
+        positions = [self.locate(phi) for phi in phis]
+        if np.mean([not p.inside for p in positions]) > 0.01:
+            return False
+        blocks = [np.array([p.u for p in positions]) * np.sqrt(len(self.whitening))]
+        if self.watched.any():
+            blocks.append(np.array([p.e * self.watched for p in positions])[:, self.watched > 0])
+        return all(
+            np.mean(z.mean(axis=0) ** 2) < 0.1 and 0.5 < np.mean(z**2) < 1.6
+            for z in blocks
+            if z.size
+        )
+
+    def reach(self, design: Design, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
+        """Return s_i0 for each predictor, and s_ik for each indexed slot. Rows are the last axis."""
+        shared = np.empty((design.n_predictors, batch.columns.shape[1]))
+        for j in range(design.n_predictors):
+            _, columns, coefficients = design.dense[design.dense[:, 0] == j].T
+            along_factors = self.loadings[:, coefficients] @ batch.columns[columns]
+            for (owner, column), index in zip(design.indexed, batch.indices):
+                if owner == j:
+                    along_factors += self.loadings.take(index, axis=1) * batch.columns[column]
+            shared[j] = np.einsum("fi,fi->i", along_factors, along_factors)
+        own = np.abs(batch.columns[design.indexed[:, 1]]) * self.sd[batch.indices]
+        return np.sqrt(len(self.loadings) * shared), own
+
+
+def _whiten(h: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return a square whitening of the draws ``h``, and the loadings that undo it."""
+    if h.shape[1] == 0:
+        return np.empty((0, 0)), np.empty((0, 0))
+    sd = h.std(axis=0)
+    _, spreads, directions = np.linalg.svd(h / sd, full_matrices=False)
+    # Coefficients that are functions of each other leave directions that are thin and long-tailed.
+    longest = np.abs(h / sd @ directions.T).max(axis=0)
+    spreads = np.maximum(spreads / np.sqrt(len(h)), np.maximum(longest / 4.5, 1e-7))[:, None]
+    return directions / sd / spreads, directions * sd * spreads
+
+
+def _add_indexed(
+    h: np.ndarray, indexed: np.ndarray, whitening: np.ndarray, loadings: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Take out of the indexed coefficients what they share with the dense ones and each other.
+
+    An intercept and its group effects are each far less certain than their sum.
+    """
+    n, x, u = len(h), h[:, indexed], h @ whitening.T
+    slopes = np.linalg.lstsq(u, x, rcond=1e-3)[0]
+    rest = x - u @ slopes
+    sd = np.maximum(rest.std(axis=0), 1e-6 * x.std(axis=0))
+    z = rest / sd
+    variances, scores = np.linalg.eigh(z @ z.T / n if n < z.shape[1] else z.T @ z / n)
+    noise = (1 + np.sqrt(3 * z.shape[1] / n)) ** 2  # the largest that chance gives, in slow chains
+    kept = np.flatnonzero(variances > 1.5 * noise)[-_MOST_SHARED_DIRECTIONS:]
+    directions = scores[:, kept].T @ z if n < z.shape[1] else scores[:, kept].T
+    directions /= np.linalg.norm(directions, axis=1, keepdims=True)
+    weights = directions / sd / np.sqrt(variances[kept])[:, None]
+    more = -(weights @ slopes.T) @ whitening
+    more[:, indexed] += weights
+    whitening = np.vstack([whitening, more])
+    loadings = np.vstack([loadings, np.zeros_like(more)])
+
+    u = h @ whitening.T
+    slopes = np.linalg.lstsq(u, x, rcond=1e-3)[0]
+    error = (x - u @ slopes).std(axis=0) / np.sqrt(n)
+    loadings[:, indexed] = slopes * (np.abs(slopes) > 4 * error)  # noise would only add to s_i0
+    return whitening, loadings

@@ -1,0 +1,185 @@
+"""A chain's access to the rows' residuals: subsamples with their bounds, and full passes."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pymc_tall.kernels.acceptance import Bound, Move
+from pymc_tall.kernels.density import locate
+from pymc_tall.kernels.jit import dot
+from pymc_tall.kernels.predictors import Batch, predictors
+from pymc_tall.kernels.program import run
+from pymc_tall.kernels.proposal import State
+from pymc_tall.model.term import Term
+from pymc_tall.proxy.bounds import path_factors, point_factors
+from pymc_tall.proxy.region import Position
+from pymc_tall.proxy.setup import Proxy
+
+_ROUNDING = 1e-7  # by this much, times 1 + |ℓ_i|, a residual may pass its bound
+
+
+@dataclass(slots=True)
+class Point:
+    """A value of θ, with all that is known about it without reading a row."""
+
+    state: State
+    phi: np.ndarray
+    polynomial: float
+    known: float  # base + exact rows + proxy
+    position: Position
+    inside: bool
+    total: float | None = None  # of all residuals, once a pass has found it
+
+
+@dataclass(slots=True)
+class Sample:
+    """Rows from any of the terms, in the order in which they were drawn."""
+
+    positions: np.ndarray  # among the rows of all terms, end to end
+    bounds: np.ndarray | None
+    parts: list[tuple[Term, Any, Batch]]  # for each term: its places in the sample, and its rows
+
+
+class Residuals:
+    """Implements ``kernels.acceptance.Residuals``, and counts what it reads."""
+
+    def __init__(self, proxy: Proxy, power: float = 1.0) -> None:
+        self.proxy, self.power = proxy, power
+        self.density = proxy.density(power)
+        self.n = proxy.split.n_rows
+        self.rows_read = self.full_passes = 0
+        self._terms = proxy.split.terms
+        self._starts = np.cumsum([0] + [term.rows.n for term in self._terms])
+        if proxy.weighted is not None:
+            zeros = np.zeros(len(proxy.region.limits))
+            self._by_stratum = sum((rows.totals for rows in proxy.weighted), zeros)
+            self._heaviest = max((rows.heaviest for rows in proxy.weighted), default=0.0)
+
+    def point(self, state: State) -> Point:
+        """Return the point for a state of ``self.density``."""
+        phi, polynomial, seen = locate(self.density, state.theta)
+        position = self.proxy.region.locate(phi)
+        known = state.logp / self.power - seen + polynomial
+        inside = position.inside and self.proxy.weighted is not None
+        return Point(state, phi, polynomial, known, position, inside)
+
+    def _bound(self, factors: np.ndarray) -> Bound:
+        return Bound(dot(self._by_stratum, factors), self._heaviest * factors.max(), factors)
+
+    def point_bound(self, point: Point) -> Bound:
+        """Bound each residual at one point of the trust region."""
+        return self._bound(point_factors(point.position.radii, self.proxy.degree))
+
+    def region_bound(self) -> Bound | None:
+        """Bound each residual at all points of the trust region."""
+        if self.proxy.weighted is None:
+            return None
+        return self._bound(point_factors(self.proxy.region.limits, self.proxy.degree))
+
+    def move_bound(self, move: Move) -> Bound | None:
+        """Bound the change in each residual: from the two ends, or along a short move."""
+        if not (move.current.inside and move.proposed.inside):
+            return None
+        a, b = (point.position for point in move[:2])  # type: ignore[attr-defined]
+        degree = self.proxy.degree
+        step = self.proxy.region.radii(b.u - a.u, b.e - a.e).max()
+        from_ends = point_factors(a.radii, degree) + point_factors(b.radii, degree)
+        along = path_factors(a.radii, b.radii, step, degree)
+        return self._bound(along if dot(self._by_stratum, along - from_ends) < 0 else from_ends)
+
+    def draw(self, bound: Bound, size: int, rng: np.random.Generator) -> Sample:
+        """Draw rows with replacement, in proportion to their bounds."""
+        assert self.proxy.weighted is not None
+        masses = np.concatenate([rows.totals * bound.factors for rows in self.proxy.weighted])
+        cumulative = masses.cumsum()
+        drawn = cumulative.searchsorted(cumulative[-1] * rng.random(size), side="right")
+        terms, strata = np.divmod(drawn, len(bound.factors))
+        sample = Sample(np.empty(size, int), np.empty(size), [])
+        for t, places in self._places(terms):
+            chunk, weights = self.proxy.weighted[t].draw(strata[places], rng)
+            self._add(sample, t, places, chunk, weights.bounds(bound.factors))
+        return sample
+
+    def take(self, positions: np.ndarray, bound: Bound | None = None) -> Sample:
+        """Fetch the rows at ``positions``."""
+        sample = Sample(positions.copy(), None if bound is None else np.empty(len(positions)), [])
+        for t, places in self._places(self._starts.searchsorted(positions, side="right") - 1):
+            own = positions[places] - self._starts[t]
+            if bound is None or self.proxy.weighted is None:
+                self._add(sample, t, places, self._terms[t].rows.take(own), None)
+            else:
+                chunk, weights = self.proxy.weighted[t].take(own)
+                self._add(sample, t, places, chunk, weights.bounds(bound.factors))
+        return sample
+
+    def _places(self, terms: np.ndarray) -> list[tuple[int, Any]]:
+        if len(self._terms) == 1:
+            return [(0, slice(None))] if len(terms) else []
+        return [(t, terms == t) for t in np.unique(terms)]
+
+    def _add(self, sample: Sample, t: int, places: Any, chunk: Any, bounds: Any) -> None:
+        sample.positions[places] = chunk.positions + self._starts[t]
+        if sample.bounds is not None:
+            sample.bounds[places] = bounds
+        sample.parts.append((self._terms[t], places, self._terms[t].batch(chunk)))
+
+    def _evaluate(self, sample: Sample, points: tuple[Any, ...]) -> np.ndarray:
+        """Return (points, 2, rows): each residual, and the log-likelihood that it came from."""
+        proxy, anchor = self.proxy, self.proxy.region.anchor
+        self.rows_read += len(sample.positions)
+        results = np.empty((len(points), 2, len(sample.positions)))
+        for term, places, batch in sample.parts:
+            design, k = term.design, term.design.n_predictors
+            arguments = np.zeros((3 * k, batch.columns.shape[1]))
+            arguments[:k] = predictors(design, batch, anchor)
+            for result, point in zip(results, points):
+                arguments[k : 2 * k] = predictors(design, batch, point.phi - anchor)
+                if proxy.degree == 3:
+                    arguments[2 * k :] = 0
+                    for (j, column), index in zip(design.indexed, batch.indices):
+                        own = batch.columns[column] * point.position.e[index]
+                        arguments[2 * k + j] += own * own * own
+                result[:, places] = run(term.formula.residual(proxy.degree), batch.columns, arguments)
+        return results if proxy.weight == 1 else proxy.weight * results
+
+    def at(self, sample: Sample, *points: Point) -> np.ndarray:
+        """Return the residuals at each point, as (points, rows), checked against their bounds."""
+        return np.array([self._checked(sample, *result) for result in self._evaluate(sample, points)])
+
+    def change(self, sample: Sample, move: Move) -> np.ndarray:
+        """Return the change in each row's residual, checked against its bound."""
+        before, after = self._evaluate(sample, move[:2])
+        return self._checked(sample, after[0] - before[0], after[1])
+
+    def _checked(self, sample: Sample, residuals: np.ndarray, logp: np.ndarray) -> np.ndarray:
+        bounds = sample.bounds
+        if bounds is None or (np.abs(residuals) <= bounds).all():
+            return residuals
+        residuals = np.where(bounds > 0, residuals, 0)  # exact rows are counted elsewhere
+        fine = np.abs(residuals) <= bounds + _ROUNDING * (1 + np.abs(np.nan_to_num(logp, neginf=0)))
+        if not (fine | (bounds == 0)).all():
+            k = int((fine | (bounds == 0)).argmin())
+            t = self._starts.searchsorted(sample.positions[k], side="right") - 1
+            raise RuntimeError(
+                f"Row {sample.positions[k] - self._starts[t]} of {self._terms[t].name!r} has a "
+                f"residual of {residuals[k]:.3g}, beyond its bound of {bounds[k]:.3g}, so the "
+                "draws cannot be trusted. If you changed the data in place, build the step again. "
+                "Otherwise use DelayedAcceptanceMH or NUTS, and please report this model as a bug."
+            )
+        return residuals.clip(-bounds, bounds)
+
+    def totals(self, *points: Point) -> list[float]:
+        """Return the sum of all residuals at each point. It costs a full pass, once a point."""
+        proxy, new = self.proxy, [point for point in points if point.total is None]
+        if new:
+            self.rows_read += self.n
+            self.full_passes += 1
+            phis = [point.phi for point in new]
+            sums = proxy.weight * sum((t.totals(phis) for t in self._terms), np.zeros(len(new)))
+            for point, total in zip(new, sums):
+                for term, rows in zip(self._terms, proxy.exact):
+                    total -= dot(term.log_likelihood(rows.batch, point.phi), rows.weights)
+                total -= proxy.constant + point.polynomial
+                point.total = float(total) if np.isfinite(total) else -np.inf
+        return [point.total for point in points]  # type: ignore[misc]

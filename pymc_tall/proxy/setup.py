@@ -1,0 +1,184 @@
+"""Set-up: from a split model to a frozen proxy, with its exact rows, bounds and trust region.
+
+Pilot runs and surveys alternate until a pilot on the surveyed proxy lands where the survey assumed.
+It uses a fixed seed, so that ``random_seed`` alone fixes the draws.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from pymc_tall.kernels.density import Density, ExactRows, Polynomial, proxy
+from pymc_tall.kernels.proposal import State
+from pymc_tall.model.split import ModelReader, Split
+from pymc_tall.proxy.expansion import Expansion
+from pymc_tall.proxy.likelihood import Likelihood
+from pymc_tall.proxy.mode import ModeSearch
+from pymc_tall.proxy.pilot import Pilot, begin, run_pilot
+from pymc_tall.proxy.region import Region
+from pymc_tall.proxy.survey import Survey, survey
+from pymc_tall.rows.weighted import WeightedRows
+
+_MOST_PILOTS, _MOST_SURVEYS = 12, 4
+_ESCAPE_ROWS = 30  # the rows a draw that leaving the trust region may cost, on average
+
+
+@dataclass
+class Proxy:
+    """Everything that set-up leaves for the chains. None of it changes afterwards.
+
+    weight × Σ_i ℓ_i(φ) = constant + polynomial(φ) + exact rows + the sum of the residuals.
+    """
+
+    split: Split
+    weight: float  # 1 / temperature
+    degree: int  # 2; 3 with a cubic for indexed coefficients; 0 for no proxy
+    constant: float
+    polynomial: Polynomial
+    exact: list[ExactRows]
+    n_exact: int  # before identical rows are merged
+    region: Region
+    weighted: list[WeightedRows] | None  # for each term; None if there are no bounds
+    pilot: Pilot
+    passes: float
+
+    def density(self, power: float = 1.0) -> Density:
+        """Return the proxy posterior, for use in this process."""
+        return self.split.base.density(self.polynomial, self.exact, power)
+
+    @property
+    def n_merged(self) -> int:
+        """The rows that one evaluation of the density reads."""
+        return sum(len(rows.weights) for rows in self.exact)
+
+
+def set_up(
+    reader: ModelReader,
+    *,
+    taylor: bool,
+    bounds: bool,
+    temperature: float,
+    report: Callable[[str], None],
+) -> Proxy:
+    """Build the proxy. Without ``bounds`` there are no exact rows either."""
+    report("splitting and compiling the model")
+    return _SetUp(reader, reader.split(), 1 / temperature, report).run(taylor, bounds)
+
+
+class _SetUp:
+    def __init__(
+        self, reader: ModelReader, split: Split, weight: float, report: Callable[[str], None]
+    ) -> None:
+        self._reader, self._split, self._report = reader, split, report
+        self._rng = np.random.default_rng(0)
+        self._likelihood = Likelihood(split, weight, self._rng)
+        self._is_dense = np.full(self._likelihood.size, not split.terms)
+        for term in split.terms:
+            self._is_dense[term.design.dense[:, 2]] = True
+        self._draws = int(np.clip(20 * self._is_dense.sum(), 400, 4000))
+
+        report("finding the mode")
+        self._mode = ModeSearch(split, self._likelihood, self._rng).run()
+        self._anchor, self._expansion = self._mode.anchor, self._mode.expansion
+        self._survey: Survey | None = None
+        self._damping = 0.0
+
+    def run(self, taylor: bool, bounds: bool) -> Proxy:
+        pilot = self._settle(bounds)
+        self._verify(pilot)
+        if bounds and not taylor:
+            self._take_survey(self._region(pilot), 0, None)
+        elif not taylor:
+            self._expansion = replace(Expansion.zero(len(self._anchor)), value=self._expansion.value)
+        found, terms, weighted = self._survey, self._split.terms, None
+        region = found.region if found else replace(self._region(pilot), anchor=self._anchor)
+        if found and found.weights is not None:
+            n_strata = len(region.limits)
+            weighted = [WeightedRows(t.rows, w, n_strata) for t, w in zip(terms, found.weights)]
+        return Proxy(
+            split=self._split,
+            weight=self._likelihood.weight,
+            degree=found.degree if found else 2 * taylor,
+            constant=self._expansion.value,
+            polynomial=self._polynomial(),
+            exact=found.exact if found else [],
+            n_exact=sum(map(len, found.exact_positions)) if found else 0,
+            region=region,
+            weighted=weighted,
+            pilot=pilot,
+            passes=self._likelihood.passes,
+        )
+
+    def _polynomial(self) -> Polynomial:
+        region = self._survey.region if self._survey else None
+        factors = (region.whitening, region.loadings) if region else None
+        return self._expansion.polynomial(self._anchor, self._damping, factors)
+
+    def _density(self) -> Density:
+        return self._split.base.density(self._polynomial(), self._survey.exact if self._survey else [])
+
+    def _region(self, pilot: Pilot) -> Region:
+        escape = min(0.003, _ESCAPE_ROWS / max(self._split.n_rows, 1))
+        slack = (1 - 0.5 / np.sqrt(pilot.thetas.shape[1])) ** -0.5  # for the lowest power β
+        return Region.around(pilot.phis, self._is_dense, escape, slack)
+
+    def _take_survey(self, region: Region, degree: int, kept: list[np.ndarray] | None) -> None:
+        self._report("bounding the rows")
+        self._survey = survey(self._likelihood, region, degree, kept)
+        self._anchor, self._expansion, self._damping = region.anchor, self._survey.expansion, 0.0
+
+    def _settle(self, bounds: bool) -> Pilot:
+        """Move the anchor to the proxy posterior's mean, and return a pilot on the last proxy."""
+        pilot, surveys = begin(self._density(), self._mode.theta, self._rng), 0
+        centre = pilot.phis[0]
+        for left in reversed(range(_MOST_PILOTS)):
+            self._report("running a pilot on the proxy")
+            density = self._density()
+            if State.at(density, pilot.thetas[-1]).logp == -np.inf:  # new exact rows rule it out
+                pilot = begin(density, self._mode.theta, self._rng)
+            new = run_pilot(density, pilot, self._draws, self._rng)
+            mean = new.phis.mean(axis=0)
+            error = self._error_at(mean, centre)
+            if not error < 100 + 10 * len(mean):  # the proxy is improper, or blind to a wall
+                self._damping = max(100 * self._damping, 1e-2)
+                continue
+            pilot, centre = new, mean
+            if self._survey and (surveys == _MOST_SURVEYS or self._survey.region.holds(new.phis)):
+                break
+            if self._survey is None and abs(error) > 1 + 0.02 * len(mean) and left > _MOST_SURVEYS:
+                # Still far off. A survey now would make far too many rows exact.
+                self._anchor, self._expansion = mean, self._likelihood.expansion(mean)
+                self._damping = 0.0
+            elif not bounds or not left:
+                break
+            else:
+                # The first survey rests on a pilot that knew no exact rows. Later ones only add.
+                kept = self._survey.exact_positions if self._survey and surveys > 1 else None
+                self._take_survey(self._region(new), 2 if self._is_dense.all() else 3, kept)
+                surveys += 1
+        if len(pilot.thetas) == 1:
+            raise RuntimeError(
+                "No proxy posterior near the mode is proper, so the posterior itself may be "
+                "improper. Give every parameter a proper prior, or use NUTS."
+            )
+        return pilot
+
+    def _error_at(self, phi: np.ndarray, trusted: np.ndarray) -> float:
+        """Return the proxy less the truth at φ. Near a trusted point that is not worth a pass."""
+        step = phi - trusted
+        if abs(step @ (self._expansion.hessian @ step)) < 1 + 0.05 * len(phi):
+            return 0.0
+        claimed = self._expansion.value + proxy(self._polynomial(), phi, np.empty(len(phi)))[0]
+        for term, rows in zip(self._split.terms, self._survey.exact if self._survey else []):
+            claimed += term.log_likelihood(rows.batch, phi) @ rows.weights
+        return claimed - self._likelihood.totals(phi)[0]
+
+    def _verify(self, pilot: Pilot) -> None:
+        self._report("checking the split against the model")
+        size = self._likelihood.size
+        prior = self._split.base.density(Expansion.zero(size).polynomial(np.zeros(size)))
+        thetas, phis = pilot.thetas[[0, -1]], pilot.phis[[0, -1]]
+        rows = self._likelihood.totals(*phis) / self._likelihood.weight
+        self._reader.verify(thetas, rows + [State.at(prior, theta).logp for theta in thetas])
+        self._likelihood.passes += len(thetas)

@@ -1,0 +1,144 @@
+"""The pass that fixes the proxy: it bounds each row, picks the exact rows and expands the rest."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from pymc_tall.kernels.density import ExactRows
+from pymc_tall.kernels.predictors import Batch, predictors
+from pymc_tall.kernels.program import run
+from pymc_tall.model.term import Term
+from pymc_tall.proxy.bounds import Boxes, point_factors
+from pymc_tall.proxy.expansion import Expansion, expand
+from pymc_tall.proxy.likelihood import Likelihood
+from pymc_tall.proxy.region import Region
+from pymc_tall.rows.memory import Chunk
+from pymc_tall.rows.weighted import Weights
+
+# A row is exact if its residual this many sds from the anchor is larger than this. With fewer exact
+# rows the proxy's tails are too light, and chains miss the true tails with a healthy R-hat.
+_PROBE_SDS, _LARGEST_RESIDUAL = 4.0, 0.01
+_HEAVIEST_WEIGHT = 0.1  # a heavier row costs more in tests than it would at every leapfrog step
+_NEGLIGIBLE_TOTAL = 2.0  # of the weights: tests are then so short that tighter bounds gain nothing
+
+
+@dataclass
+class Survey:
+    """What one pass found. The lists have an entry for each term."""
+
+    region: Region
+    degree: int
+    expansion: Expansion  # of the rows that are not exact
+    exact: list[ExactRows]  # identical rows are merged
+    exact_positions: list[np.ndarray]
+    weights: list[Weights] | None  # None if a formula has no bound
+
+
+class _Part(NamedTuple):
+    """What one chunk adds."""
+
+    expansion: Expansion
+    exact: Batch
+    exact_positions: np.ndarray
+    weights: Weights
+    read: np.ndarray  # for each coefficient: whether a row that is not exact indexes it
+
+
+def survey(
+    likelihood: Likelihood, region: Region, degree: int, already_exact: list[np.ndarray] | None
+) -> Survey:
+    """Survey all rows, for a proxy of the given degree around the region's anchor."""
+    terms, size = likelihood.terms, likelihood.size
+    bounded = not any(term.formula.unbounded_ops for term in terms)
+    read, expansions, exact, positions, weights = np.zeros(size, bool), [], [], [], []
+    for t, term in enumerate(terms):
+        n, n_indexed = term.rows.n, len(term.design.indexed)
+        kept = already_exact[t] if already_exact else np.empty(0, int)
+        visit = partial(_survey_chunk, term, region, degree, likelihood.weight, kept, bounded)
+        all_weights = Weights(np.empty((1 + n_indexed, n), "f4"), np.empty((n_indexed, n), "i4"))
+        expansion, batches, rows, start = Expansion.zero(size), [], [], 0
+        for part in likelihood.map(term, visit):
+            expansion = Expansion.total([expansion, part.expansion], size, 1.0)
+            batches.append(part.exact)
+            rows.append(part.exact_positions)
+            read |= part.read
+            stop = start + part.weights.values.shape[1]
+            for whole, piece in zip(all_weights, part.weights):
+                whole[:, start:stop] = piece
+            start = stop
+        batch, counts = _merge(batches)
+        expansions.append(expansion)
+        exact.append(term.as_exact(batch, likelihood.weight * counts))
+        positions.append(np.concatenate(rows))
+        weights.append(all_weights)
+    if len(region.watched):
+        region = replace(region, watched=region.watched * read)
+    total = Expansion.total(expansions, size, likelihood.weight)
+    return Survey(region, degree, total, exact, positions, weights if bounded else None)
+
+
+def _survey_chunk(
+    term: Term,
+    region: Region,
+    degree: int,
+    weight: float,
+    already_exact: np.ndarray,
+    bounded: bool,
+    chunk: Chunk,
+) -> _Part:
+    batch, size, k = term.batch(chunk), len(region.anchor), term.design.n_predictors
+    eta = predictors(term.design, batch, region.anchor)
+    derivatives = run(term.formula.expansion(max(degree, 2)), batch.columns, eta)
+    boxes = Boxes(term, batch, eta, region)
+    exact = ~np.isfinite(derivatives).all(axis=0)
+    start, stop = chunk.positions[0], chunk.positions[-1] + 1
+    exact[already_exact[slice(*already_exact.searchsorted([start, stop]))] - start] = True
+
+    weights = np.zeros((1 + len(batch.indices), len(exact)))
+    suspects = np.flatnonzero(~exact)
+    if bounded:
+        negligible = _NEGLIGIBLE_TOTAL / (weight * term.rows.n)
+        weights = weight * boxes.weights(degree, derivatives[-k:], negligible)
+        row_weights = weights.sum(axis=0)
+        exact |= ~(row_weights < (_HEAVIEST_WEIGHT if degree else np.inf))
+        at_probe = row_weights * point_factors(np.array(_PROBE_SDS), degree)
+        suspects = np.flatnonzero(~exact & (at_probe > _LARGEST_RESIDUAL))
+    if degree and len(suspects):
+        exact[suspects] = ~(weight * _probe(boxes, suspects, region, degree) <= _LARGEST_RESIDUAL)
+
+    rows = np.flatnonzero(exact)
+    derivatives[:, rows] = weights[:, rows] = 0
+    read = np.zeros(size, bool)
+    read[batch.indices[:, ~exact]] = True
+    if degree:
+        expansion = expand(term, batch, derivatives, size)
+    else:
+        expansion = replace(Expansion.zero(size), value=derivatives[0].sum())
+    stored = Weights(weights * (1 + 1e-6), 1 + batch.indices)  # float32 must not round them down
+    return _Part(expansion, batch.select(rows), start + rows, stored, read)
+
+
+def _probe(boxes: Boxes, rows: np.ndarray, region: Region, degree: int) -> np.ndarray:
+    """Return the largest residual that each row has when one predictor moves by a few sds."""
+    columns, eta, own = boxes.batch.select(rows).columns, boxes.eta[:, rows], boxes.own[:, rows]
+    own_variance = np.zeros_like(eta) + boxes.by_predictor(own**2)
+    sd = np.sqrt(boxes.shared[:, rows] ** 2 / max(len(region.whitening), 1) + own_variance)
+    largest = np.zeros(len(rows))
+    for direction in np.vstack([np.eye(len(eta)), -np.eye(len(eta))]):
+        shift = _PROBE_SDS * direction[:, None] * sd
+        cubes = (shift * own_variance / sd.clip(1e-150) ** 2) ** 3
+        arguments = np.ascontiguousarray(np.vstack([eta, shift, cubes]))
+        residuals = run(boxes.term.formula.residual(degree), columns, arguments)[0]
+        largest = np.maximum(largest, np.abs(residuals))
+    return largest
+
+
+def _merge(batches: list[Batch]) -> tuple[Batch, np.ndarray]:
+    """Join batches, and return each distinct row once, with its count."""
+    whole = Batch(*(np.concatenate(arrays, axis=1) for arrays in zip(*batches)))
+    table = np.ascontiguousarray(np.vstack(whole).T)
+    as_bytes = table.view(f"V{table.shape[1] * table.itemsize}").ravel()
+    _, first, counts = np.unique(as_bytes, return_index=True, return_counts=True)
+    return whole.select(first), counts

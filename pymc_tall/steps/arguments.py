@@ -1,0 +1,45 @@
+"""Checks of the arguments that users pass, made before any work starts."""
+
+import math
+from collections.abc import Sequence
+from numbers import Integral, Real
+from typing import Any
+
+import pymc as pm
+from pymc.util import get_value_vars_from_user_vars
+
+
+def number(name: str, value: Any, below: float = math.inf, zero: bool = False) -> float:
+    """Return ``value`` if it is a number above 0, or 0 where ``zero`` allows, and below ``below``."""
+    is_real = isinstance(value, Real) and not isinstance(value, bool)
+    if not (is_real and (value > 0 or (zero and value == 0)) and value < below):
+        limit = f" and below {below:g}" if below < math.inf else ""
+        lowest = "of at least 0" if zero else "above 0"
+        raise ValueError(f"{name} must be a number {lowest}{limit}, not {value!r}.")
+    return float(value)
+
+
+def count(name: str, value: Any, least: int = 1) -> int:
+    """Return ``value`` if it is a whole number of at least ``least``."""
+    if not isinstance(value, Integral) or isinstance(value, bool) or value < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    return int(value)
+
+
+def choice(name: str, value: Any, options: Sequence) -> Any:
+    """Return ``value`` if it is among ``options``."""
+    if not isinstance(value, (str, bool, type(None))) or value not in options:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}; not {value!r}.")
+    return value
+
+
+def all_variables(variables: Any, model: pm.Model) -> list:
+    """Return the model's value variables, if ``variables`` is None or names them all."""
+    if variables is not None:
+        given = get_value_vars_from_user_vars(variables, model)
+        if missing := [var.name for var in model.value_vars if var not in given]:
+            raise ValueError(
+                f"vars must be all the free variables, but it lacks {missing}. PyMC would sample "
+                "those with a method that reads every row. Leave vars out."
+            )
+    return list(model.value_vars)

@@ -1,0 +1,231 @@
+"""The life of a chain, which is the same for every step method."""
+
+import time
+import warnings
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+import numpy as np
+import pymc as pm
+from pymc.stats.convergence import SamplerWarning, WarningType
+from rich.console import Console
+
+from pymc_tall._compat import Step
+from pymc_tall._errors import TallWarning
+from pymc_tall.kernels.adaptation import blas_threads, steps_needed
+from pymc_tall.model.split import ModelReader
+from pymc_tall.proxy.setup import Proxy, set_up
+from pymc_tall.steps import arguments
+from pymc_tall.steps.forecast import Trial, describe, doubts, trial_run
+from pymc_tall.steps.handover import Handover
+from pymc_tall.steps.plan import Plan
+
+STATS: dict[str, tuple[Any, Any]] = {
+    "rows_read": (np.int64, []),
+    "full_passes": (np.int64, []),
+    "accepted": (np.float64, []),
+    "step_size": (np.float64, []),
+    "n_steps": (np.int64, []),
+    "warning": (SamplerWarning, None),
+}
+_TARGET_CORRELATION = 0.45  # between draws: an ESS near 1,500 from 4 × 1,000
+
+
+class Chain(Protocol):
+    """What a method does for one chain. It starts out tuning."""
+
+    @property
+    def theta(self) -> np.ndarray:
+        """The current θ."""
+
+    def advance(self, steps: int) -> dict[str, Any]:
+        """Take some steps, and return the stats of the draw that they make."""
+
+    def stop_tuning(self) -> None:
+        """Freeze all settings."""
+
+
+class TallStep(Step):
+    """Set-up, starts, thinning, warnings and pickling. A method supplies its ``Chain``."""
+
+    stats_dtypes_shapes = STATS
+    default_tune_steps = 500  # set-up has done most of the tuning
+
+    # What a subclass may change, on the class or before it calls __init__.
+    _taylor = True  # whether there is a proxy
+    _bounds = True  # whether there are bounds, exact rows and a trust region
+    _most_steps = 1000  # that tuning may choose for a draw
+
+    def __init__(
+        self,
+        vars: Any = None,
+        *,
+        model: pm.Model | None = None,
+        rng: Any = None,
+        data: Mapping[str, Any] | None = None,
+        steps_per_draw: int | None = None,
+        temperature: float = 1.0,
+        disperse: bool = True,
+    ) -> None:
+        started = time.perf_counter()
+        model = pm.modelcontext(model)
+        self.vars = arguments.all_variables(vars, model)
+        if steps_per_draw is not None:
+            steps_per_draw = arguments.count("steps_per_draw", steps_per_draw)
+        self._fixed_steps = steps_per_draw
+        self._disperse = arguments.choice("disperse", disperse, (True, False))
+        temperature = arguments.number("temperature", temperature)
+        if data is not None:
+            raise NotImplementedError("data= is not available yet; give the model all its rows.")
+        self._handover: Handover | None = None
+
+        name = type(self).__name__
+        with (
+            Console(stderr=True).status(f"{name}: reading the model") as status,
+            blas_threads().limit(limits=1),  # our passes bring their own threads
+            np.errstate(all="ignore"),  # searches stray into overflow, and check for it
+        ):
+            self._reader: ModelReader | None = ModelReader(model)
+            self._proxy: Proxy = set_up(
+                self._reader,
+                taylor=self._taylor,
+                bounds=self._bounds,
+                temperature=temperature,
+                report=lambda stage: status.update(f"{name}: {stage}"),
+            )
+            status.update(f"{name}: making a trial run")
+            fixed = np.random.default_rng(0)
+            self._prepare(fixed)
+            # It also loads every kernel, once, before PyMC forks.
+            chain = self._new_chain(self._proxy.pilot.thetas[-1], fixed)
+            trial = trial_run(chain, steps_per_draw or self._first_steps(), self._proxy)
+        self._plan = Plan(
+            rows=self._proxy.split.n_rows,
+            exact_rows=self._proxy.n_exact,
+            passes=self._proxy.passes + trial.passes,
+            seconds=time.perf_counter() - started,
+            rows_per_draw=trial.rows_per_draw,
+            guarantee=self._guarantee(),
+            _title=name,
+            _details=(*describe(self._proxy), *self._details()),
+        )
+        if message := self._doubts(trial):
+            warnings.warn(message, TallWarning, stacklevel=len(type(self).__mro__) - 5)
+        self._start_chain(np.random.default_rng(rng))
+
+    @property
+    def plan(self) -> Plan:
+        """What set-up found, what a draw will cost, and the guarantee that holds. Print it."""
+        return self._plan
+
+    def _prepare(self, rng: np.random.Generator) -> None:
+        """Finish set-up, once ``self._proxy`` exists."""
+
+    def _new_chain(self, theta: np.ndarray, rng: np.random.Generator) -> Chain:
+        raise NotImplementedError
+
+    def _first_steps(self) -> int:
+        """Return the steps a draw with which tuning begins."""
+        return 1
+
+    def _guarantee(self) -> str:
+        raise NotImplementedError
+
+    def _details(self) -> list[tuple[str, str]]:
+        """Return the method's own lines of the plan."""
+        return []
+
+    def _doubts(self, trial: Trial) -> str | None:
+        """Return why this model gains little from this step, if so."""
+        return doubts(self._proxy, trial)
+
+    def _check_data(self) -> None:
+        if self._reader is not None and (changed := self._reader.changed_data()):
+            raise ValueError(
+                f"pm.set_data has changed {changed} since this step was built, and its proxy "
+                f"describes the old data. Build a new one: step={type(self).__name__}()."
+            )
+
+    def _start_chain(self, rng: np.random.Generator) -> None:
+        """Forget the last chain. PyMC reuses one step for chains that run one after another."""
+        self._check_data()
+        self.rng, self.tune = rng, True
+        self._chain: Chain | None = None
+        self._steps = self._fixed_steps or self._first_steps()
+        self._window: list[np.ndarray] = []
+        self._window_length = 50
+        self._draws = self._moves = self._unmoved = 0
+        self._warned = False
+
+    def stop_tuning(self) -> None:
+        """Freeze all settings. PyMC calls this before the first draw that it keeps."""
+        self.tune = False
+        if self._chain:
+            self._chain.stop_tuning()
+
+    def step(self, point: dict[str, np.ndarray]) -> tuple[dict[str, np.ndarray], list[dict]]:
+        """Make one draw. PyMC calls this.
+
+        Parameters
+        ----------
+        point : dict of str to ndarray
+            The last draw. It is read only at the start of a chain, and only if ``disperse=False``.
+
+        Returns
+        -------
+        point : dict of str to ndarray
+            The new draw.
+        stats : list of dict
+            Its sampler stats.
+        """
+        parameters = self._proxy.split.parameters
+        if self._chain is None:
+            starts = self._proxy.pilot.thetas
+            theta = self.rng.choice(starts) if self._disperse else parameters.ravel(point)
+            self._chain = self._new_chain(theta, self.rng)
+            if not self.tune:
+                self._chain.stop_tuning()
+        before = self._chain.theta
+        with np.errstate(all="ignore"):
+            stats = self._chain.advance(self._steps)
+        theta = self._chain.theta
+        if self.tune:
+            self._tune_steps(theta)
+        elif not self._warned and (warning := stats.get("warning") or self._stuck(before, theta)):
+            stats["warning"], self._warned = warning, True
+            return point | parameters.unravel(theta), [stats]
+        stats["warning"] = None  # PyMC would log it again with every draw
+        return point | parameters.unravel(theta), [stats]
+
+    def _tune_steps(self, theta: np.ndarray) -> None:
+        if self._fixed_steps is None:
+            self._window.append(theta)
+            if len(self._window) == self._window_length:
+                needed = steps_needed(np.array(self._window), self._steps, _TARGET_CORRELATION)
+                self._steps = min(needed, 4 * self._steps, self._most_steps)
+                self._window, self._window_length = [], min(2 * self._window_length, 300)
+
+    def _stuck(self, before: np.ndarray, after: np.ndarray) -> SamplerWarning | None:
+        """Warn of a halt too long for chance. R-hat and ESS miss a chain that never moves."""
+        moved = before is not after and not np.array_equal(before, after)
+        self._draws, self._moves = self._draws + 1, self._moves + moved
+        self._unmoved = 0 if moved else self._unmoved + 1
+        if self._unmoved < 25:
+            return None
+        halting = 1 - self._moves / (self._draws - self._unmoved + 1)
+        if self._unmoved < 100 and halting**self._unmoved > 1e-12:
+            return None
+        return SamplerWarning(
+            WarningType.BAD_ACCEPTANCE,
+            f"{type(self).__name__}: a chain is stuck; it has not moved for {self._unmoved} draws. "
+            "The proposals do not fit the posterior there, so the draws may be wrong. Compare with "
+            "NUTS on a subset of the rows.",
+            "warn",
+        )
+
+    def __reduce__(self) -> tuple:
+        """Pickle for spawned workers: without the model, and with the rows in a shared file."""
+        self._check_data()
+        self._handover = self._handover or Handover(self._proxy)
+        dropped = {"vars": [], "_reader": None, "_handover": None, "_chain": None}
+        return Step.__new__, (type(self),), self.__dict__ | dropped | {"_proxy": self._handover}

@@ -1,0 +1,77 @@
+"""Say, before sampling, what set-up found and whether it will pay."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pymc_tall.proxy.setup import Proxy
+
+_TRIAL_STEPS = 100
+_TRIAL_PASSES = 4  # or fewer steps, if they cost this much
+_TRIAL_ROWS = 2_000_000  # which is no time at all
+
+
+class Trial(NamedTuple):
+    """The outcome of a short run."""
+
+    rows_per_draw: float
+    acceptance: float
+    passes: float
+    steps: int
+
+
+def trial_run(chain: Any, steps_per_draw: int, proxy: Proxy) -> Trial:
+    """Run a chain briefly, with set-up's settings."""
+    chain.stop_tuning()
+    n, rows, accepted = max(proxy.split.n_rows, 1), 0, []
+    while len(accepted) < _TRIAL_STEPS and rows < max(_TRIAL_PASSES * n, _TRIAL_ROWS):
+        stats = chain.advance(1)
+        rows += stats["rows_read"]
+        accepted.append(stats["accepted"])
+    steps = len(accepted)
+    return Trial(steps_per_draw * rows / steps, float(np.mean(accepted)), rows / n, steps)
+
+
+def describe(proxy: Proxy) -> list[tuple[str, str]]:
+    """Return the lines of the plan that all methods share."""
+    split = proxy.split
+    lines = [
+        ("term", f"{t.name}: {t.rows.n:,} rows, {t.design.n_predictors} predictor(s) a row")
+        for t in split.terms
+    ]
+    small = "".join(f", {name}" for name in split.small_terms)
+    shape = {0: "none", 2: "quadratic", 3: "quadratic, with a cubic for each group"}[proxy.degree]
+    bounded = "by interval arithmetic" if proxy.weighted is not None else "none"
+    return [
+        *lines,
+        ("base", f"priors of {len(split.parameters.initial):,} parameters{small}"),
+        ("proxy", f"{shape}; {split.base.n_coefficients:,} coefficients"),
+        ("exact rows", f"{proxy.n_exact:,}, merged into {proxy.n_merged:,}"),
+        ("bounds", bounded),
+    ]
+
+
+def doubts(proxy: Proxy, trial: Trial) -> str | None:
+    """Return why a model will gain little, and what to use; or None if it will gain."""
+    n = proxy.split.n_rows
+    if not n:
+        return (
+            "The model has too few rows to subsample, so every step uses the full data. The "
+            "posterior is right, but plain NUTS, pm.sample(), does the same with less set-up."
+        )
+    passes = trial.rows_per_draw / n
+    if passes < 0.5:
+        return None
+    if unbounded := [op for term in proxy.split.terms for op in term.formula.unbounded_ops]:
+        cause = f"there is no interval rule for {', '.join(unbounded)}, so the rows have no bounds"
+    elif proxy.n_merged > 0.02 * n:
+        cause = f"the proxy fits {proxy.n_exact:,} of the {n:,} rows too poorly to stand for them"
+    elif proxy.degree == 0:
+        cause = "without a proxy, a subsample can seldom decide"
+    else:
+        cause = f"{n:,} rows are too few for subsampling to pay on this model"
+    advice = "That is still fewer than NUTS makes." if passes < 5 else "NUTS may well be faster."
+    return (
+        f"A draw will cost about {passes:.1f} full passes over the data: {cause}. This costs time, "
+        f"not accuracy. {advice}"
+    )

@@ -1,0 +1,43 @@
+"""What set-up found, in words."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The report behind ``step.plan``. Print it; its wording may change between releases.
+
+    Attributes
+    ----------
+    rows : int
+        The rows in all terms.
+    exact_rows : int
+        The rows that are read at every gradient, before identical ones are merged.
+    passes : float
+        The passes over the rows that set-up made.
+    seconds : float
+        The time that set-up took.
+    rows_per_draw : float
+        The rows that a draw read in a short trial run, on average.
+    guarantee : str
+        What can be said about the draws.
+    """
+
+    rows: int
+    exact_rows: int
+    passes: float
+    seconds: float
+    rows_per_draw: float
+    guarantee: str
+    _title: str
+    _details: tuple[tuple[str, str], ...]
+
+    def __repr__(self) -> str:
+        share = f" ({self.rows_per_draw / self.rows:.2%} of the rows)" if self.rows else ""
+        lines = [
+            *self._details,
+            ("set-up", f"{self.passes:.1f} passes, {self.seconds:.1f} s"),
+            ("trial run", f"{self.rows_per_draw:,.0f} rows a draw{share}"),
+            ("guarantee", self.guarantee),
+        ]
+        return "\n".join([self._title, *(f"  {label:<12}{text}" for label, text in lines)])
