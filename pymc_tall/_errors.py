@@ -1,5 +1,9 @@
 """The errors and the warning that users can catch."""
 
+import os
+import traceback
+import warnings
+
 
 class NotTallError(ValueError):
     """The model is not a base plus a sum over rows, or is past a size limit.
@@ -17,3 +21,11 @@ class BadDataError(ValueError):
 
 class TallWarning(UserWarning):
     """Sampling goes on, but it will be slow or the result needs a second look."""
+
+
+def warn(message: str) -> None:
+    """Issue a ``TallWarning`` that points at the user's own line."""
+    package = os.path.dirname(__file__) + os.sep
+    files = (frame.filename for frame in reversed(traceback.extract_stack()))
+    level = next(k for k, name in enumerate(files, start=1) if not name.startswith(package))
+    warnings.warn(message, TallWarning, stacklevel=level)

@@ -24,10 +24,11 @@ BASE_SIGNATURE = types.UniTuple(_OUT, 2)(_IN, _IN, _IN)
 
 
 class Polynomial(NamedTuple):
-    """The proxy, less its constant: g·h + ½ hᵀHh + Σ_k cubic_k e_k³, with h = φ − anchor.
+    """The proxy, less its constant: g·h + ½ hᵀHh + Σ_k e_k² t_k, with h = φ − anchor.
 
-    e = h − loadings·(whitening·h) is the part of an indexed coefficient that the dense ones do not
-    predict. Without indexed coefficients there is no cubic, and those arrays are empty.
+    The cubic part is for indexed coefficients. It splits h into factors u = whitening·h and each
+    group's own part e = h − loadings·u, and t_k = cubic_k e_k + coupling_k·u. Without indexed
+    coefficients its arrays are empty.
     """
 
     anchor: np.ndarray
@@ -37,9 +38,10 @@ class Polynomial(NamedTuple):
     curvatures: np.ndarray
     damping: np.ndarray  # proposals see H − diag(damping)
     cubic: np.ndarray
-    flattening: np.ndarray  # proposals see e³ / √(1 + flattening e²), which has no false mode
+    coupling: np.ndarray  # (factors, coefficients)
+    flattening: np.ndarray  # proposals see t / √(1 + flattening t²), which has no false mode
     whitening: np.ndarray  # (factors, coefficients)
-    loadings: np.ndarray  # the same shape
+    loadings: np.ndarray  # (factors, coefficients)
 
 
 class ExactRows(NamedTuple):
@@ -98,6 +100,29 @@ def split_displacement(
     return u, e
 
 
+@inner_jit
+def _cubic(p: Polynomial, h: np.ndarray, gradient: np.ndarray) -> tuple[float, float]:
+    """Return the cubic part and its flattened version, whose gradient is added."""
+    u, e = split_displacement(p.whitening, p.loadings, h)
+    t, flat, squares = np.zeros(len(e)), np.empty(len(e)), np.empty(len(e))
+    by_t, by_e = np.empty(len(e)), np.empty(len(e))
+    for f in range(len(u)):
+        add_scaled(t, u[f], p.coupling[f])
+    cubic, flattening = p.cubic, p.flattening
+    for k in range(len(e)):
+        t[k] += cubic[k] * e[k]
+        squares[k] = e[k] * e[k]
+    for k in range(len(e)):
+        shrink = 1 / math.sqrt(1 + flattening[k] * t[k] * t[k])
+        flat[k], by_t[k] = t[k] * shrink, squares[k] * shrink * shrink * shrink
+    for k in range(len(e)):
+        by_e[k] = 2 * e[k] * flat[k] + cubic[k] * by_t[k]
+    add_scaled(gradient, 1.0, by_e)
+    for f in range(len(u)):
+        add_scaled(gradient, dot(p.coupling[f], by_t) - dot(p.loadings[f], by_e), p.whitening[f])
+    return dot(squares, t), dot(squares, flat)
+
+
 @jit
 def proxy(p: Polynomial, phi: np.ndarray, gradient: np.ndarray) -> tuple[float, float]:
     """Return the proxy, and the version that proposals see, whose gradient is written out."""
@@ -112,17 +137,8 @@ def proxy(p: Polynomial, phi: np.ndarray, gradient: np.ndarray) -> tuple[float, 
         change -= 0.5 * p.damping[k] * h[k] * h[k]
         gradient[k] = p.gradient[k] + pull - p.damping[k] * h[k]
     if len(p.cubic):
-        e = split_displacement(p.whitening, p.loadings, h)[1]
-        slope = np.empty(len(e))
-        for k in range(len(e)):
-            squared = e[k] * e[k]
-            shrink = 1 / math.sqrt(1 + p.flattening[k] * squared)
-            value += p.cubic[k] * squared * e[k]
-            change += p.cubic[k] * squared * e[k] * (shrink - 1)
-            slope[k] = p.cubic[k] * squared * shrink * (2 + shrink * shrink)
-        add_scaled(gradient, 1.0, slope)
-        for f in range(len(p.whitening)):
-            add_scaled(gradient, -dot(p.loadings[f], slope), p.whitening[f])
+        cubic, flattened = _cubic(p, h, gradient)
+        return value + cubic, value + change + flattened
     return value, value + change
 
 

@@ -4,26 +4,36 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pymc_tall.kernels.jit import add_scaled, dot, jit
+from pymc_tall.kernels.jit import dot, jit
 
-_MOST_ENTRIES = 100_000  # of the directions; each is read four times in a leapfrog step
-_RIDGE = 1e-8
+LARGEST_BLOCK = 300
+_RIDGE = 1e-9
 
 
 class Metric(NamedTuple):
-    """A = diag(scale) (I + Σ_f stretch_f v_f v_fᵀ), for orthonormal directions v_f.
+    """A = diag(scale) × a symmetric matrix that is the identity outside one block.
 
-    With few parameters this is any dense matrix. With thousands it is nearly diagonal.
+    The block holds the parameters that are correlated with others: all of them in a small model,
+    and a handful in a model with thousands of groups.
     """
 
     scale: np.ndarray
-    directions: np.ndarray
-    stretch: np.ndarray
+    block: np.ndarray
+    matrix: np.ndarray
 
     @classmethod
     def diagonal(cls, scale: np.ndarray) -> "Metric":
         """Return diag(scale)."""
-        return cls(scale, np.empty((0, len(scale))), np.empty(0))
+        return cls(scale, np.empty(0, np.int64), np.empty((0, 0)))
+
+
+@jit
+def _mix(metric: Metric, x: np.ndarray) -> None:
+    part = np.empty(len(metric.block))
+    for k in range(len(part)):
+        part[k] = x[metric.block[k]]
+    for k in range(len(part)):
+        x[metric.block[k]] = dot(metric.matrix[k], part)
 
 
 @jit
@@ -31,9 +41,7 @@ def colour(metric: Metric, white: np.ndarray, out: np.ndarray) -> None:
     """Write A·white: from a whitened step to a step in θ."""
     for k in range(len(out)):
         out[k] = white[k]
-    for f in range(len(metric.stretch)):
-        direction = metric.directions[f]
-        add_scaled(out, metric.stretch[f] * dot(direction, white), direction)
+    _mix(metric, out)
     for k in range(len(out)):
         out[k] *= metric.scale[k]
 
@@ -43,9 +51,7 @@ def whiten_gradient(metric: Metric, gradient: np.ndarray, out: np.ndarray) -> No
     """Write Aᵀ·gradient: from a gradient in θ to one in whitened coordinates."""
     for k in range(len(out)):
         out[k] = gradient[k] * metric.scale[k]
-    for f in range(len(metric.stretch)):  # in place, since the directions are orthogonal
-        direction = metric.directions[f]
-        add_scaled(out, metric.stretch[f] * dot(direction, out), direction)
+    _mix(metric, out)
 
 
 def fit_metric(draws: np.ndarray, gradients: np.ndarray, previous: Metric) -> Metric:
@@ -54,35 +60,31 @@ def fit_metric(draws: np.ndarray, gradients: np.ndarray, previous: Metric) -> Me
     The covariance is the geometric mean of cov(draws) and cov(gradients)⁻¹, as in nutpie. For a
     Gaussian, that is exact after d + 1 draws, however slowly they mix.
     """
-    x, g = draws - draws.mean(axis=0), gradients - gradients.mean(axis=0)
-    n, d = x.shape
+    n, d = draws.shape
+    sd_x, sd_g = draws.std(axis=0), gradients.std(axis=0)
     with np.errstate(all="ignore"):
-        scale = np.sqrt(x.std(axis=0) / g.std(axis=0))
-    if not np.all(np.isfinite(scale) & (scale > 0)):  # stuck, or flat in some parameter
-        return Metric.diagonal(np.where(np.isfinite(scale) & (scale > 0), scale, previous.scale))
-    every = -(-n // 100) if d > 500 else 1  # the algebra is cubic in the number of draws
-    x, g = x[::every] / scale, g[::every] * scale
-    basis = np.linalg.qr(np.vstack([x, g]).T)[0] if 2 * len(x) < d else np.eye(d)
-    cov_x, cov_g = (_covariance(a @ basis) for a in (x, g))
+        scale = np.sqrt(sd_x / sd_g)
+    usable = np.isfinite(scale) & (scale > 0)
+    if not usable.all():  # the chain is stuck, or the density is flat in some parameter
+        return Metric.diagonal(np.where(usable, scale, previous.scale))
+    block = np.arange(d)
+    if d > min(n / 1.5, LARGEST_BLOCK):
+        # sd(x) sd(g) is 1 for an independent Gaussian, and grows with correlation.
+        block = np.argsort(-sd_x * sd_g)[: min(n // 6, LARGEST_BLOCK)]
+        block = block[(sd_x * sd_g)[block] > 1.5]
+        if len(block) < 2:
+            return Metric.diagonal(scale)
+    cov_x = _covariance(draws[:, block] / scale[block])
+    cov_g = _covariance(gradients[:, block] * scale[block])
     root, inverse_root = _power(cov_g, 0.5), _power(cov_g, -0.5)
-    variances, vectors = np.linalg.eigh(
-        inverse_root @ _power(root @ cov_x @ root, 0.5) @ inverse_root
-    )
-    variances = variances.clip(1e-12)
-    # Keep the directions that matter most. With few draws, mild ones are noise.
-    size = np.abs(np.log(variances))
-    kept = np.argsort(-size)[: _MOST_ENTRIES // d]
-    kept = kept[size[kept] > np.log(1.2 if len(x) > 2 * d else 2.0)]
-    directions = np.ascontiguousarray((basis @ vectors[:, kept]).T)
-    return Metric(scale, directions, np.sqrt(variances[kept]) - 1)
+    covariance = inverse_root @ _power(root @ cov_x @ root, 0.5) @ inverse_root
+    return Metric(scale, block, _power(covariance, 0.5))
 
 
-def _covariance(centred: np.ndarray) -> np.ndarray:
-    covariance = centred.T @ centred / len(centred)
-    ridge = _RIDGE if len(centred) > 2 * len(covariance) else 1e-3 * np.median(covariance.diagonal())
-    return covariance + max(ridge, _RIDGE) * np.eye(len(covariance))
+def _covariance(x: np.ndarray) -> np.ndarray:
+    return np.atleast_2d(np.cov(x.T)) + _RIDGE * np.eye(x.shape[1])
 
 
 def _power(matrix: np.ndarray, exponent: float) -> np.ndarray:
     values, vectors = np.linalg.eigh(matrix)
-    return (vectors * values.clip(1e-16 * values[-1]) ** exponent) @ vectors.T
+    return (vectors * values.clip(1e-20 * values[-1]) ** exponent) @ vectors.T

@@ -9,12 +9,36 @@ import math
 import numpy as np
 
 from pymc_tall.kernels.density import Density, log_density
-from pymc_tall.kernels.jit import add_scaled, assign, dot, jit
+from pymc_tall.kernels.jit import add_scaled, assign, dot, inner_jit, jit
 from pymc_tall.kernels.metric import Metric, colour, whiten_gradient
 from pymc_tall.kernels.program import logaddexp
 
 MAX_DEPTH = 10
 _DIVERGENCE = 1000.0  # an energy error beyond this ends the trajectory
+# What is kept of the open subtree of each size: its first momentum, the one before, the sum before.
+_FIRST, _PREVIOUS, _SUM_BEFORE = range(3)
+
+
+@inner_jit
+def _turned(level: int, last: np.ndarray, total: np.ndarray, subtrees: np.ndarray) -> bool:
+    """Say whether the subtree of 2**level points that ends with momentum ``last`` makes a U-turn.
+
+    As in Stan, each half is also tested with one point of the other: a full circle looks straight.
+    """
+    first, before = subtrees[level, _FIRST], subtrees[level, _SUM_BEFORE]
+    right = subtrees[level - 1]
+    whole_first = whole_last = left_first = left_last = right_first = right_last = 0.0
+    for k in range(len(last)):
+        whole = total[k] - before[k]
+        left = right[_SUM_BEFORE, k] - before[k] + right[_FIRST, k]
+        rest = total[k] - right[_SUM_BEFORE, k] + right[_PREVIOUS, k]
+        whole_first += whole * first[k]
+        whole_last += whole * last[k]
+        left_first += left * first[k]
+        left_last += left * right[_FIRST, k]
+        right_first += rest * right[_PREVIOUS, k]
+        right_last += rest * last[k]
+    return min(whole_first, whole_last, left_first, left_last, right_first, right_last) <= 0
 
 
 @jit
@@ -48,8 +72,7 @@ def nuts(
     chosen_logp, chosen_energy = logp, start_energy
     pick, pick_gradient = np.empty(d), np.empty(d)  # the choice within the newest half
     pick_logp = pick_energy = 0.0
-    # For the open subtree of each size: its first momentum, and the sum of all before it.
-    firsts, sums = np.empty((MAX_DEPTH, d)), np.empty((MAX_DEPTH, d))
+    subtrees = np.empty((MAX_DEPTH + 1, 3, d))
     velocity, here = np.empty(d), np.empty(d)
     log_weight, acceptance, n_steps, diverging, turning = 0.0, 0.0, 0, False, False
 
@@ -59,6 +82,13 @@ def nuts(
         epsilon = step_size if end else -step_size
         half_log_weight = -math.inf
         for leaf in range(1 << depth):
+            opening = 0  # subtrees of up to 2**opening points start at this leaf
+            while opening < depth and leaf % (2 << opening) == 0:
+                opening += 1
+            for level in range(opening + 1):
+                assign(subtrees[level, _PREVIOUS], p)
+                assign(subtrees[level, _SUM_BEFORE], total)
+
             add_scaled(p, epsilon / 2, force)
             colour(metric, p, velocity)
             add_scaled(x, epsilon, velocity)
@@ -78,15 +108,12 @@ def nuts(
                 assign(pick_gradient, here)
                 pick_logp, pick_energy = value, energy
 
-            for level in range(1, depth + 1):
-                if leaf % (1 << level) == 0:
-                    assign(firsts[level], p)
-                    assign(sums[level], total)
             add_scaled(total, 1.0, p)
+            for level in range(opening + 1):
+                assign(subtrees[level, _FIRST], p)
             for level in range(1, depth + 1):
                 if (leaf + 1) % (1 << level) == 0:
-                    turning |= dot(total, p) <= dot(sums[level], p)
-                    turning |= dot(total, firsts[level]) <= dot(sums[level], firsts[level])
+                    turning |= _turned(level, p, total, subtrees)
             if turning:
                 break
         if diverging or turning:  # the new half is dropped whole, which keeps the move reversible
@@ -96,7 +123,10 @@ def nuts(
             assign(chosen_gradient, pick_gradient)
             chosen_logp, chosen_energy = pick_logp, pick_energy
         log_weight = logaddexp(log_weight, half_log_weight)
-        if dot(total, momenta[0]) <= 0 or dot(total, momenta[1]) <= 0:
+        for k in range(d):  # the whole trajectory, seen as a subtree that grew towards this end
+            subtrees[depth + 1, _FIRST, k] = momenta[1 - end, k]
+            subtrees[depth + 1, _SUM_BEFORE, k] = 0.0
+        if _turned(depth + 1, p, total, subtrees):
             break
     acceptance /= n_steps
     return chosen, chosen_logp, chosen_gradient, n_steps, acceptance, chosen_energy, diverging

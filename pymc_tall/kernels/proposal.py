@@ -58,9 +58,17 @@ class Hamiltonian:
     """
 
     def __init__(
-        self, density: Density, metric: Metric, step_size: float, repeats: int, first_window: int
+        self,
+        density: Density,
+        metric: Metric,
+        step_size: float,
+        first_window: int,
+        repeats: int = 1,
+        caution: float = 1.0,
     ) -> None:
-        self.density, self.step_size, self._repeats = density, step_size, repeats
+        """After tuning, the step size is ``caution`` times the one that tuning found."""
+        self.density, self.step_size = density, step_size
+        self._repeats, self._caution = repeats, caution
         self.windows = MetricWindows(metric, first_window)
         self._averaging = DualAveraging(step_size, _TARGET_ACCEPTANCE)
         self._acceptance = _TARGET_ACCEPTANCE
@@ -87,4 +95,4 @@ class Hamiltonian:
 
     def stop_tuning(self) -> None:
         """Freeze all settings."""
-        self.step_size = self._averaging.averaged
+        self.step_size = self._caution * self._averaging.averaged

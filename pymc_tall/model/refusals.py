@@ -1,13 +1,12 @@
 """Reasons to refuse a model, or to warn about it, that need no arithmetic on its rows."""
 
-import warnings
 from collections.abc import Sequence
 
 import numpy as np
 import pymc as pm
 from pytensor.graph.basic import Variable
 
-from pymc_tall._errors import BadDataError, NotTallError, TallWarning
+from pymc_tall._errors import BadDataError, NotTallError, warn
 from pymc_tall.model.graph import Graph, ancestors, inputs_read
 from pymc_tall.model.summands import longest_axis
 
@@ -88,10 +87,8 @@ def warn_of_row_deterministics(model: pm.Model, graph: Graph, n_rows: int) -> No
     if tall:
         gigabytes = sum(map(graph.size, tall.values())) * 8 * _TYPICAL_DRAWS / 1e9
         keep = [v.name for v in model.free_RVs + model.deterministics if v.name not in tall]
-        warnings.warn(
+        warn(
             f"The Deterministics {list(tall)} read all rows for every draw, and take {gigabytes:.1f} "
             f"GB for 4 x 1,000 draws. Pass var_names={keep} to pm.sample, and use "
-            "pm.compute_deterministics on a few draws afterwards.",
-            TallWarning,
-            stacklevel=5,
+            "pm.compute_deterministics on a few draws afterwards."
         )

@@ -50,7 +50,10 @@ class Boxes:
 
     def __init__(self, term: Term, batch: Batch, eta: np.ndarray, region: Region) -> None:
         self.term, self.batch, self.eta = term, batch, eta
-        self.shared, self.own = region.reach(term.design, batch)
+        self.along_factors = moves = region.along_factors(term.design, batch)
+        # s_i0 for each predictor, and s_ik for each indexed slot
+        self.shared = np.sqrt(moves.shape[1] * np.einsum("jfi,jfi->ji", moves, moves))
+        self.own = np.abs(batch.columns[term.design.indexed[:, 1]]) * region.sd[batch.indices]
         self.owners = term.design.indexed[:, 0]
         self.typical = self.shared + self.by_predictor(self.own)  # at radii of 1
         self.half_widths = region.limits[0] * self.shared
@@ -70,12 +73,13 @@ class Boxes:
         order = degree + 1
         shares = self._shares(order, slice(None), self.eta, self.half_widths)
         self._refine(order, shares, negligible)
-        covered = np.zeros_like(self.own)
         if degree == 3:
             shares = _QUARTIC_RADIUS * shares + self._shares(3, slice(None), self.eta, 0.0)
-            covered = np.abs(thirds[self.owners]) * self.own**3 / 6
-        own = np.maximum(shares[self.owners] * self.own - covered, 0)
-        weights = np.vstack([(shares * self.shared).sum(axis=0), own])
+        weights = np.vstack([(shares * self.shared).sum(axis=0), shares[self.owners] * self.own])
+        if degree == 3:  # take out the shares of x³ and 3x²δ, which the proxy has
+            size, shared = np.abs(thirds[self.owners]) / 6 * self.own**2, self.shared[self.owners]
+            weights -= np.vstack([(size * shared).sum(axis=0), size * (self.own + 2 * shared)])
+            np.maximum(weights, 0, out=weights)
         weights[0, self._kinked(order)] = np.inf
         return weights
 

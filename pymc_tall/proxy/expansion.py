@@ -20,14 +20,14 @@ class Expansion:
     value: float
     gradient: np.ndarray
     hessian: sparse.csr_array
-    cubic: np.ndarray  # for indexed coefficients: the third derivative / 6
+    cubic: np.ndarray  # Polynomial.cubic, with Polynomial.coupling below it; or a lone zero
     spread: np.ndarray  # a positive scale for each coefficient's curvature, for damping
 
     @classmethod
     def zero(cls, size: int) -> "Expansion":
         """Return the expansion of no rows."""
         zeros = np.zeros(size)
-        return cls(0.0, zeros, sparse.csr_array((size, size)), zeros, zeros)
+        return cls(0.0, zeros, sparse.csr_array((size, size)), np.zeros(()), zeros)
 
     @classmethod
     def total(cls, parts: Iterable["Expansion"], size: int, weight: float) -> "Expansion":
@@ -45,11 +45,10 @@ class Expansion:
     ) -> Polynomial:
         """Return the proxy. The cubic needs ``factors``: a region's whitening and loadings."""
         cubic = flattening = np.empty(0)
-        whitening = loadings = np.empty((0, 0))
+        coupling = whitening = loadings = np.empty((0, 0))
         if factors is not None and self.cubic.any():
-            cubic, (whitening, loadings) = self.cubic, factors
-            quadratic = (-0.5 * self.hessian.diagonal()).clip(1e-100)
-            flattening = np.minimum(np.abs(cubic) / (_FLATTEN_AT * quadratic), 1e100) ** 2
+            cubic, coupling, (whitening, loadings) = self.cubic[0], self.cubic[1:], factors
+            flattening = (-0.5 * _FLATTEN_AT * self.hessian.diagonal()).clip(1e-100) ** -2.0
         return Polynomial(
             anchor,
             self.gradient,
@@ -58,6 +57,7 @@ class Expansion:
             self.hessian.data.astype(float),
             damping * self.spread,
             cubic,
+            coupling,
             flattening,
             whitening,
             loadings,
@@ -67,17 +67,30 @@ class Expansion:
 def expand(term: Term, batch: Batch, derivatives: np.ndarray, size: int) -> Expansion:
     """Carry ``derivatives``, the outputs of ``Formula.expansion``, from η over to φ."""
     design, k, pairs = term.design, term.design.n_predictors, term.formula.pairs
-    slopes, thirds = derivatives[1 : 1 + k], derivatives[1 + k + len(pairs) :]
-    curvature = dict(zip(pairs, derivatives[1 + k :]))
-    gradient, cubic, spread = np.zeros(size), np.zeros(size), np.zeros(size)
+    slopes, curvature = derivatives[1 : 1 + k], dict(zip(pairs, derivatives[1 + k :]))
+    gradient, spread = np.zeros(size), np.zeros(size)
     add_gradient(design, batch, slopes, gradient)
     scale = np.abs([curvature[j, j] for j in range(k)]) + slopes**2
     add_gradient(design, Batch(batch.columns**2, batch.indices), scale, spread)
-    if len(thirds):
-        for (j, column), index in zip(design.indexed, batch.indices):
-            cubic += np.bincount(index, thirds[j] * batch.columns[column] ** 3 / 6, size)
     hessian = _hessian(design, batch, curvature, size)
-    return Expansion(derivatives[0].sum(), gradient, hessian, cubic, spread)
+    return Expansion(derivatives[0].sum(), gradient, hessian, np.zeros(()), spread)
+
+
+def expand_cubic(
+    design: Design, batch: Batch, thirds: np.ndarray, along_factors: np.ndarray, size: int
+) -> np.ndarray:
+    """Return ``Expansion.cubic``, from each f_jjj and the result of ``Region.along_factors``.
+
+    A predictor moves by δ + Σ_k x_k, where δ comes from the factors and x_k from a group's own part.
+    Of the third-order terms f_jjj (δ + Σ x_k)³ / 6, the large ones are kept: x_k³ and 3 x_k² δ.
+    """
+    cubic = np.zeros((1 + along_factors.shape[1], size))
+    for (j, column), index in zip(design.indexed, batch.indices):
+        weight = batch.columns[column]
+        scaled = thirds[j] * weight**2 / 2
+        for row, factor in zip(cubic, [weight / 3, *along_factors[j]]):
+            row += np.bincount(index, scaled * factor, size)
+    return cubic
 
 
 def _hessian(design: Design, batch: Batch, curvature: dict, size: int) -> sparse.csr_array:

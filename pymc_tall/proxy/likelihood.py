@@ -28,12 +28,12 @@ class Likelihood:
         self._n = split.n_rows
         dense = sum(len(term.design.dense) for term in self.terms)
         share = max(_SUBSAMPLE, 40 * dense) / max(self._n, 1)
-        self._batches = []
+        self.batches = []
         for term in self.terms:
             n = term.rows.n
             size = min(n, max(round(share * n), 200))
             chunk = term.rows.take(np.sort(rng.choice(n, size, replace=False)))
-            self._batches.append(term.batch(chunk))
+            self.batches.append(term.batch(chunk))
 
     def subsample(self) -> list[ExactRows]:
         """Return a few random rows of each term, standing for themselves alone.
@@ -43,7 +43,7 @@ class Likelihood:
         """
         return [
             term.as_exact(batch, np.full(m, min(1.0, self.weight * term.rows.n / m)))
-            for term, batch in zip(self.terms, self._batches)
+            for term, batch in zip(self.terms, self.batches)
             for m in [batch.columns.shape[1]]
         ]
 
@@ -84,7 +84,7 @@ class Likelihood:
 
             return self.map(term, one)
 
-        widths = [_kink_widths(t, batch, phi) for t, batch in zip(self.terms, self._batches)]
+        widths = [_kink_widths(t, batch, phi) for t, batch in zip(self.terms, self.batches)]
         every = (part for t, w in zip(self.terms, widths) for part in parts(t, w))
         return Expansion.total(every, self.size, self.weight)
 

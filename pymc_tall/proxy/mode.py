@@ -4,13 +4,12 @@ The mode is only where the pilot run begins. It is never the anchor: the joint m
 hierarchical model can be far from all of the posterior's mass.
 """
 
-import warnings
 from typing import NamedTuple
 
 import numpy as np
 
-from pymc_tall._errors import TallWarning
-from pymc_tall.kernels.density import Density, add_base, coefficients_at
+from pymc_tall._errors import warn
+from pymc_tall.kernels.density import Density, coefficients_at
 from pymc_tall.kernels.optimise import Objective, guess_scale, maximise
 from pymc_tall.kernels.proposal import State
 from pymc_tall.model.split import Split
@@ -34,6 +33,10 @@ def objective(density: Density) -> Objective:
     return lambda theta: State.at(density, theta)[1:]
 
 
+def _bends(up: np.ndarray, down: np.ndarray, middle: np.ndarray) -> bool:
+    return bool(np.any(np.abs(up + down - 2 * middle) > 1e-3 * np.abs(up - down)))
+
+
 class ModeSearch:
     """The search, for one model."""
 
@@ -43,19 +46,33 @@ class ModeSearch:
         nothing = Expansion.zero(likelihood.size).polynomial(np.zeros(likelihood.size))
         self._prior = split.base.density(nothing)
         self._subsample = split.base.density(nothing, likelihood.subsample())
-        self._free = self._read_by_rows()
+        self._free = self._not_scales([block for block, _, _ in split.parameters.blocks.values()])
 
     def _phi(self, theta: np.ndarray) -> np.ndarray:
         return coefficients_at(self._prior, theta)
 
-    def _read_by_rows(self) -> np.ndarray:
-        """Mark the parameters on which φ depends. The rest stay put: a group scale would go to 0."""
+    def _not_scales(self, blocks: list[slice]) -> np.ndarray:
+        """Mark the parameters that the search may move. Group scales keep their initial values.
+
+        Maximising sends a scale to 0 in a centred model, and far too high in a non-centred one. A
+        scale is a variable that enters non-linearly, and whose effect on φ, if any, a larger
+        variable could have instead.
+        """
         theta = self._initial + self._rng.normal(0, 0.1, len(self._initial))
-        pulls = self._rng.normal(0, 1e6, self._likelihood.size)
-        with_pull, without = np.zeros((2, len(theta)))
-        add_base(self._prior, theta, pulls, with_pull)
-        add_base(self._prior, theta, 0 * pulls, without)
-        return with_pull != without
+        phi, gradient = self._phi(theta), State.at(self._prior, theta).gradient
+        moved, curved = [], []
+        for block in blocks:
+            step = np.zeros(len(theta))
+            step[block] = self._rng.uniform(0.05, 0.1, len(step[block]))
+            ends = theta + step, theta - step
+            phis, gradients = [self._phi(x) for x in ends], [State.at(self._prior, x)[2] for x in ends]
+            moved.append(phis[0] != phi)
+            curved.append(_bends(*phis, phi) or _bends(*(g[block] for g in [*gradients, gradient])))
+        free, sizes = np.ones(len(theta), bool), [block.stop - block.start for block in blocks]
+        for block, size, own, is_curved in zip(blocks, sizes, moved, curved):
+            larger = (m for m, s in zip(moved, sizes) if s > size and s >= own.sum())
+            free[block] = not (is_curved and any(m[own].all() for m in larger))
+        return free
 
     def run(self) -> Mode:
         """Return the best mode found, and warn if the starts found several."""
@@ -68,13 +85,11 @@ class ModeSearch:
         ends = [self._climb(self._subsample, start) for start in starts]
         if self._disagree(ends):
             ends += [self._climb(self._subsample, start) for start in self._starts(16)]
-            warnings.warn(
+            warn(
                 "Searches from different starts ended in different modes. All chains will sample "
                 "around the best one, so R-hat cannot reveal the others. If the modes mirror each "
                 "other, as with a mixture's labels, add an ordering constraint; otherwise compare "
-                "with NUTS or pm.sample_smc on a subset of the rows.",
-                TallWarning,
-                stacklevel=6,
+                "with NUTS or pm.sample_smc on a subset of the rows."
             )
         return self._newton(max(ends, key=lambda end: end[1])[0])
 
@@ -126,13 +141,15 @@ class ModeSearch:
         if not np.isfinite(expansion.value):
             theta = self._feasible(theta)
             expansion = self._likelihood.expansion(self._phi(theta))
+        level = 0
         for _ in range(_MOST_NEWTON_STEPS):
             mode = Mode(theta, self._phi(theta), expansion)
             start = State.at(self._prior, theta).logp
-            for damping in _DAMPINGS:
+            for level in range(max(level - 1, 0), len(_DAMPINGS)):  # noqa: B020
+                damping = _DAMPINGS[level]
                 density = self._base.density(expansion.polynomial(mode.anchor, damping))
                 theta, value, _ = self._climb(density, mode.theta)
-                if (promised := value - start) < 0.1:
+                if (promised := value - start) < (0.01 if damping else 0.1):
                     return mode
                 rows = self._likelihood.totals(self._phi(theta))[0] - expansion.value
                 if (gained := State.at(self._prior, theta).logp - start + rows) > 0.1 * promised:

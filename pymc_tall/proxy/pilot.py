@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pymc_tall.kernels.density import Density, coefficients_at
-from pymc_tall.kernels.metric import Metric
+from pymc_tall.kernels.metric import LARGEST_BLOCK, Metric
 from pymc_tall.kernels.optimise import guess_scale
 from pymc_tall.kernels.proposal import Hamiltonian, State
 from pymc_tall.proxy.mode import objective
@@ -18,6 +18,7 @@ class Pilot(NamedTuple):
     phis: np.ndarray
     metric: Metric
     step_size: float
+    diverged: bool = False
 
 
 def begin(density: Density, theta: np.ndarray, rng: np.random.Generator) -> Pilot:
@@ -28,18 +29,26 @@ def begin(density: Density, theta: np.ndarray, rng: np.random.Generator) -> Pilo
 
 def run_pilot(density: Density, last: Pilot, draws: int, rng: np.random.Generator) -> Pilot:
     """Go on from ``last``: tune, then draw."""
-    is_first = len(last.thetas) == 1
-    # Windows of 10, 20, 40 and 80 draws, or one of 100; then some draws for the step size.
-    first_window, tune = (10, 190) if is_first else (100, 140)
-    proposal = Hamiltonian(density, last.metric, last.step_size, 1, first_window)
+    d = last.thetas.shape[1]
+    longest = 80  # the last window; a dense metric needs more draws than there are parameters
+    while longest < 2 * d <= 2 * LARGEST_BLOCK:
+        longest *= 2
+    first_window = 10 if len(last.thetas) == 1 else longest
+    tune = 2 * longest - first_window + 40  # the last few draws are for the step size alone
+    proposal = Hamiltonian(density, last.metric, last.step_size, first_window)
     state = State.at(density, last.thetas[-1])
     for _ in range(tune):
         state = proposal.propose(state, rng).state
         proposal.tune(state, True)
     proposal.stop_tuning()
-    thetas = np.empty((draws, len(state.theta)))
+    return draw(proposal, state, draws, rng)
+
+
+def draw(proposal: Hamiltonian, state: State, draws: int, rng: np.random.Generator) -> Pilot:
+    """Draw with fixed settings."""
+    thetas, diverged = np.empty((draws, len(state.theta))), False
     for k in range(draws):
-        state = proposal.propose(state, rng).state
-        thetas[k] = state.theta
-    phis = np.array([coefficients_at(density, theta) for theta in thetas])
-    return Pilot(thetas, phis, proposal.windows.metric, proposal.step_size)
+        state, _, _, stats = proposal.propose(state, rng)
+        thetas[k], diverged = state.theta, diverged or stats["diverging"]
+    phis = np.array([coefficients_at(proposal.density, theta) for theta in thetas])
+    return Pilot(thetas, phis, proposal.windows.metric, proposal.step_size, diverged)

@@ -98,23 +98,20 @@ class Region:
         if self.watched.any():
             blocks.append(np.array([p.e * self.watched for p in positions])[:, self.watched > 0])
         return all(
-            np.mean(z.mean(axis=0) ** 2) < 0.1 and 0.5 < np.mean(z**2) < 1.6
+            np.mean(z.mean(axis=0) ** 2) < 0.2 and 0.5 < np.mean(z**2) < 1.6
             for z in blocks
             if z.size
         )
 
-    def reach(self, design: Design, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
-        """Return s_i0 for each predictor, and s_ik for each indexed slot. Rows are the last axis."""
-        shared = np.empty((design.n_predictors, batch.columns.shape[1]))
-        for j in range(design.n_predictors):
+    def along_factors(self, design: Design, batch: Batch) -> np.ndarray:
+        """Return how far each factor moves each predictor, as (predictors, factors, rows)."""
+        moves = np.empty((design.n_predictors, len(self.loadings), batch.columns.shape[1]))
+        for j, out in enumerate(moves):
             _, columns, coefficients = design.dense[design.dense[:, 0] == j].T
-            along_factors = self.loadings[:, coefficients] @ batch.columns[columns]
-            for (owner, column), index in zip(design.indexed, batch.indices):
-                if owner == j:
-                    along_factors += self.loadings.take(index, axis=1) * batch.columns[column]
-            shared[j] = np.einsum("fi,fi->i", along_factors, along_factors)
-        own = np.abs(batch.columns[design.indexed[:, 1]]) * self.sd[batch.indices]
-        return np.sqrt(len(self.loadings) * shared), own
+            np.matmul(self.loadings[:, coefficients], batch.columns[columns], out=out)
+        for (j, column), index in zip(design.indexed, batch.indices):
+            moves[j] += self.loadings.take(index, axis=1) * batch.columns[column]
+        return moves
 
 
 def _whiten(h: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -146,6 +143,9 @@ def _add_indexed(
     kept = np.flatnonzero(variances > 1.5 * noise)[-_MOST_SHARED_DIRECTIONS:]
     directions = scores[:, kept].T @ z if n < z.shape[1] else scores[:, kept].T
     directions /= np.linalg.norm(directions, axis=1, keepdims=True)
+    # A direction must explain much of some coefficient, or there is nothing to cancel.
+    strong = (directions**2).max(axis=1, initial=0) * variances[kept] > 0.4
+    directions, kept = directions[strong], kept[strong]
     weights = directions / sd / np.sqrt(variances[kept])[:, None]
     more = -(weights @ slopes.T) @ whitening
     more[:, indexed] += weights
@@ -154,6 +154,6 @@ def _add_indexed(
 
     u = h @ whitening.T
     slopes = np.linalg.lstsq(u, x, rcond=1e-3)[0]
-    error = (x - u @ slopes).std(axis=0) / np.sqrt(n)
-    loadings[:, indexed] = slopes * (np.abs(slopes) > 4 * error)  # noise would only add to s_i0
+    # Small slopes are mostly noise, and would only add to s_i0.
+    loadings[:, indexed] = slopes * (np.abs(slopes) > 0.3 * (x - u @ slopes).std(axis=0))
     return whitening, loadings

@@ -8,7 +8,7 @@ import numpy as np
 from pymc_tall.kernels.acceptance import Bound, Move
 from pymc_tall.kernels.density import locate
 from pymc_tall.kernels.jit import dot
-from pymc_tall.kernels.predictors import Batch, predictors
+from pymc_tall.kernels.predictors import Batch, Design, predictors
 from pymc_tall.kernels.program import run
 from pymc_tall.kernels.proposal import State
 from pymc_tall.model.term import Term
@@ -39,6 +39,17 @@ class Sample:
     positions: np.ndarray  # among the rows of all terms, end to end
     bounds: np.ndarray | None
     parts: list[tuple[Term, Any, Batch]]  # for each term: its places in the sample, and its rows
+
+
+def _cubes(design: Design, batch: Batch, shifts: np.ndarray, e: np.ndarray) -> np.ndarray:
+    """Return Σ_k x_k³ + 3 x_k² δ for each predictor; see ``expansion.expand_cubic``."""
+    cubes, delta = np.zeros_like(shifts), shifts.copy()
+    own = batch.columns[design.indexed[:, 1]] * e[batch.indices]
+    for j, x in zip(design.indexed[:, 0], own):
+        delta[j] -= x
+    for j, x in zip(design.indexed[:, 0], own):
+        cubes[j] += x * x * (x + 3 * delta[j])
+    return cubes
 
 
 class Residuals:
@@ -136,10 +147,7 @@ class Residuals:
             for result, point in zip(results, points):
                 arguments[k : 2 * k] = predictors(design, batch, point.phi - anchor)
                 if proxy.degree == 3:
-                    arguments[2 * k :] = 0
-                    for (j, column), index in zip(design.indexed, batch.indices):
-                        own = batch.columns[column] * point.position.e[index]
-                        arguments[2 * k + j] += own * own * own
+                    arguments[2 * k :] = _cubes(design, batch, arguments[k : 2 * k], point.position.e)
                 result[:, places] = run(term.formula.residual(proxy.degree), batch.columns, arguments)
         return results if proxy.weight == 1 else proxy.weight * results
 

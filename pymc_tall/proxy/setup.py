@@ -17,7 +17,7 @@ from pymc_tall.proxy.likelihood import Likelihood
 from pymc_tall.proxy.mode import ModeSearch
 from pymc_tall.proxy.pilot import Pilot, begin, run_pilot
 from pymc_tall.proxy.region import Region
-from pymc_tall.proxy.survey import Survey, survey
+from pymc_tall.proxy.survey import Survey, survey, widened
 from pymc_tall.rows.weighted import WeightedRows
 
 _MOST_PILOTS, _MOST_SURVEYS = 12, 4
@@ -125,6 +125,7 @@ class _SetUp:
 
     def _take_survey(self, region: Region, degree: int, kept: list[np.ndarray] | None) -> None:
         self._report("bounding the rows")
+        region = widened(self._likelihood, region, degree)
         self._survey = survey(self._likelihood, region, degree, kept)
         self._anchor, self._expansion, self._damping = region.anchor, self._survey.expansion, 0.0
 

@@ -11,7 +11,7 @@ from pymc_tall.kernels.predictors import Batch, predictors
 from pymc_tall.kernels.program import run
 from pymc_tall.model.term import Term
 from pymc_tall.proxy.bounds import Boxes, point_factors
-from pymc_tall.proxy.expansion import Expansion, expand
+from pymc_tall.proxy.expansion import Expansion, expand, expand_cubic
 from pymc_tall.proxy.likelihood import Likelihood
 from pymc_tall.proxy.region import Region
 from pymc_tall.rows.memory import Chunk
@@ -44,6 +44,30 @@ class _Part(NamedTuple):
     exact_positions: np.ndarray
     weights: Weights
     read: np.ndarray  # for each coefficient: whether a row that is not exact indexes it
+
+
+def widened(likelihood: Likelihood, region: Region, degree: int) -> Region:
+    """Widen the region where the subsample shows that to be nearly free. Leaving it costs a pass."""
+
+    def cost(candidate: Region) -> tuple[float, int]:
+        total, unbounded = 0.0, 0
+        for term, batch in zip(likelihood.terms, likelihood.batches):
+            eta = predictors(term.design, batch, region.anchor)
+            thirds = run(term.formula.expansion(max(degree, 2)), batch.columns, eta)[-len(eta) :]
+            weights = Boxes(term, batch, eta, candidate).weights(degree, thirds, np.inf).sum(axis=0)
+            total += weights[np.isfinite(weights)].sum() * term.rows.n / len(weights)
+            unbounded += np.count_nonzero(~np.isfinite(weights))
+        return likelihood.weight * total, unbounded
+
+    if any(term.formula.unbounded_ops for term in likelihood.terms):
+        return region
+    total, unbounded = cost(region)
+    for growth in (2.0, 1.4):
+        wider = replace(region, limits=growth * region.limits)
+        new_total, new_unbounded = cost(wider)
+        if new_total <= max(1.2 * total, 0.2) and new_unbounded == unbounded == 0:
+            return wider
+    return region
 
 
 def survey(
@@ -114,6 +138,9 @@ def _survey_chunk(
     read[batch.indices[:, ~exact]] = True
     if degree:
         expansion = expand(term, batch, derivatives, size)
+        if degree == 3:
+            thirds, moves = derivatives[-k:], boxes.along_factors
+            expansion.cubic = expand_cubic(term.design, batch, thirds, moves, size)
     else:
         expansion = replace(Expansion.zero(size), value=derivatives[0].sum())
     stored = Weights(weights * (1 + 1e-6), 1 + batch.indices)  # float32 must not round them down
@@ -128,7 +155,8 @@ def _probe(boxes: Boxes, rows: np.ndarray, region: Region, degree: int) -> np.nd
     largest = np.zeros(len(rows))
     for direction in np.vstack([np.eye(len(eta)), -np.eye(len(eta))]):
         shift = _PROBE_SDS * direction[:, None] * sd
-        cubes = (shift * own_variance / sd.clip(1e-150) ** 2) ** 3
+        x = shift * own_variance / sd.clip(1e-150) ** 2  # the groups' likely share of the shift
+        cubes = x * x * (3 * shift - 2 * x)
         arguments = np.ascontiguousarray(np.vstack([eta, shift, cubes]))
         residuals = run(boxes.term.formula.residual(degree), columns, arguments)[0]
         largest = np.maximum(largest, np.abs(residuals))

@@ -1,7 +1,6 @@
 """The life of a chain, which is the same for every step method."""
 
 import time
-import warnings
 from collections.abc import Mapping
 from typing import Any, Protocol
 
@@ -11,7 +10,7 @@ from pymc.stats.convergence import SamplerWarning, WarningType
 from rich.console import Console
 
 from pymc_tall._compat import Step
-from pymc_tall._errors import TallWarning
+from pymc_tall._errors import warn
 from pymc_tall.kernels.adaptation import blas_threads, steps_needed
 from pymc_tall.model.split import ModelReader
 from pymc_tall.proxy.setup import Proxy, set_up
@@ -110,7 +109,7 @@ class TallStep(Step):
             _details=(*describe(self._proxy), *self._details()),
         )
         if message := self._doubts(trial):
-            warnings.warn(message, TallWarning, stacklevel=len(type(self).__mro__) - 5)
+            warn(message)
         self._start_chain(np.random.default_rng(rng))
 
     @property

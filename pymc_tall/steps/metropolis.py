@@ -5,17 +5,15 @@ from typing import Any
 import numpy as np
 
 from pymc_tall.kernels.acceptance import AcceptanceTest, Move
-from pymc_tall.kernels.adaptation import steps_needed
 from pymc_tall.kernels.metric import Metric
 from pymc_tall.kernels.proposal import Hamiltonian, Proposal, State
 from pymc_tall.kernels.random_walk import RandomWalk
-from pymc_tall.proxy.power import choose_power
+from pymc_tall.proxy.first_stage import FirstStage, choose_first_stage
 from pymc_tall.proxy.residuals import Residuals
 from pymc_tall.steps import arguments
 from pymc_tall.steps.base import STATS, TallStep
 from pymc_tall.steps.forecast import Trial
 
-_MOST_REPEATS = 8
 _POOR_ACCEPTANCE = 0.3
 
 
@@ -97,7 +95,7 @@ class MetropolisStep(TallStep):
         if proposal == "hmc" and (proxy is None or proposal_scale is not None):
             proposal = "random_walk"
         self._proposal, self._scale = proposal, proposal_scale
-        self._power, self._repeats = 1.0, 1
+        self._stage = FirstStage()
         if proposal == "hmc":
             self._most_steps = 10
             self._declare_stats(STATS | {"diverging": (bool, []), "energy": (np.float64, [])})
@@ -108,16 +106,14 @@ class MetropolisStep(TallStep):
 
     def _prepare(self, rng: np.random.Generator) -> None:
         if self._proposal == "hmc":
-            self._power = choose_power(self._proxy, rng)
-            # Where NUTS itself mixes slowly, running it for longer is cheaper than more tests.
-            self._repeats = min(steps_needed(self._proxy.pilot.thetas, 1, 0.35), _MOST_REPEATS)
+            self._stage = choose_first_stage(self._proxy, rng)
 
     def _first_steps(self) -> int:
         d = len(self._proxy.split.parameters.initial)
         return 1 if self._proposal == "hmc" else min(2 * d + 1, self._most_steps)
 
     def _new_chain(self, theta: np.ndarray, rng: np.random.Generator) -> MetropolisChain:
-        residuals = Residuals(self._proxy, self._power)
+        residuals = Residuals(self._proxy, self._stage.power)
         proposal = self._new_proposal(residuals)
         return MetropolisChain(residuals, proposal, self._test(residuals, rng), theta, rng)
 
@@ -125,13 +121,16 @@ class MetropolisStep(TallStep):
         pilot, density = self._proxy.pilot, residuals.density
         d = pilot.thetas.shape[1]
         if self._proposal == "hmc":
-            return Hamiltonian(density, pilot.metric, pilot.step_size, self._repeats, 300)
+            _, repeats, caution = self._stage
+            window = max(300, 3 * d)
+            return Hamiltonian(density, pilot.metric, pilot.step_size, window, repeats, caution)
         if self._scale is not None:
             return RandomWalk(density, Metric.diagonal(np.ones(d)), self._scale, None)
         return RandomWalk(density, pilot.metric, 2.38 / np.sqrt(d), 0.234 + 0.2 / d)
 
     def _details(self) -> list[tuple[str, str]]:
-        hmc = f"NUTS × {self._repeats} on the proxy posterior, at the power {self._power:.3f}"
+        power, repeats, _ = self._stage
+        hmc = f"NUTS × {repeats} on the proxy posterior, at the power {power:.3f}"
         return [("proposal", hmc if self._proposal == "hmc" else self._proposal.replace("_", " "))]
 
     def _doubts(self, trial: Trial) -> str | None:

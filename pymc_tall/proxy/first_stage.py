@@ -1,15 +1,40 @@
-"""The power β at which the first stage runs, so that its tails cover the true posterior's."""
+"""Settings for the Hamiltonian first stage, chosen once for all chains."""
+
+from typing import NamedTuple
 
 import numpy as np
 
+from pymc_tall.kernels.adaptation import steps_needed
 from pymc_tall.kernels.proposal import Hamiltonian, State
+from pymc_tall.proxy.pilot import draw
 from pymc_tall.proxy.residuals import Point, Residuals
 from pymc_tall.proxy.setup import Proxy
 
 _MOST_SLACK = 0.5
+_MOST_REPEATS = 8
+_MOST_CAUTION = 1 / 8
 
 
-def choose_power(proxy: Proxy, rng: np.random.Generator) -> float:
+class FirstStage(NamedTuple):
+    """How NUTS runs on the proxy posterior."""
+
+    power: float = 1.0  # β: below 1, the tails of the proposals cover the true posterior's
+    repeats: int = 1
+    caution: float = 1.0  # the step size, over the one that tuning finds
+
+
+def choose_first_stage(proxy: Proxy, rng: np.random.Generator) -> FirstStage:
+    """Spend gradients, which read hardly any rows, where NUTS diverges or mixes slowly."""
+    pilot, density, caution = proxy.pilot, proxy.density(), 1.0
+    while pilot.diverged and caution > _MOST_CAUTION and proxy.n_merged < 0.01 * proxy.split.n_rows:
+        caution /= 2
+        proposal = Hamiltonian(density, pilot.metric, pilot.step_size / 2, 1)
+        pilot = draw(proposal, State.at(density, pilot.thetas[-1]), len(pilot.thetas), rng)
+    repeats = min(steps_needed(pilot.thetas, 1, 0.25), _MOST_REPEATS)
+    return FirstStage(_choose_power(proxy, rng), repeats, caution)
+
+
+def _choose_power(proxy: Proxy, rng: np.random.Generator) -> float:
     """Return 1 − slack / √d.
 
     The slack is about the sd that it adds to the log Metropolis ratio. It follows the sd of the
@@ -25,7 +50,7 @@ def choose_power(proxy: Proxy, rng: np.random.Generator) -> float:
     while slack > 0.05:
         # A heavy-tailed density can be improper at a power below 1: chains then sink without end.
         power = 1 - slack / np.sqrt(d)
-        proposal = Hamiltonian(proxy.density(power), pilot.metric, pilot.step_size, 40, 1)
+        proposal = Hamiltonian(proxy.density(power), pilot.metric, pilot.step_size, 1, repeats=40)
         end = proposal.propose(State.at(proposal.density, thetas[0]), rng).state
         if end.logp / power > np.mean(logps) - 5 * np.std(logps) / power - 3:
             break
