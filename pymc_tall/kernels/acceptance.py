@@ -11,6 +11,8 @@ import numpy as np
 
 from pymc_tall.kernels.jit import jit
 
+PASS_COST = 0.25  # reading this share of the rows at random takes as long as a pass
+
 
 class Point(Protocol):
     """A value of θ, with what the rows have said about it so far."""
@@ -38,7 +40,7 @@ class Sample(Protocol):
     """Some rows, fetched and ready to be evaluated."""
 
     positions: np.ndarray
-    bounds: np.ndarray | None
+    bounds: np.ndarray  # empty if the rows were fetched without a bound
 
 
 class Residuals(Protocol):
@@ -86,6 +88,11 @@ class AcceptanceTest:
         """Return Σ r_i over all rows."""
         before, after = self.residuals.totals(move.current, move.proposed)
         return after - before if after > -math.inf else -math.inf
+
+
+def next_look(seen: int, batch_size: int) -> int:
+    """Add one batch, or 5% once that is more: a long test then needs few looks."""
+    return seen + batch_size * max(1, seen // (20 * batch_size))
 
 
 class Shuffle:

@@ -6,10 +6,8 @@ on which side the sum lies.
 
 import numpy as np
 
-from pymc_tall.kernels.acceptance import AcceptanceTest, Bound, Move, Residuals, Shuffle
+from pymc_tall.kernels.acceptance import PASS_COST, AcceptanceTest, Bound, Move, Residuals, Shuffle
 from pymc_tall.kernels.stopping import Bernstein, Betting, Serfling, StoppingRule
-
-_PASS_COST = 0.25  # reading this share of the rows at random takes as long as a pass
 
 
 class ConfidenceTest(AcceptanceTest):
@@ -38,7 +36,7 @@ class ConfidenceTest(AcceptanceTest):
         rule_type = Betting if self._rule == "betting" else Bernstein
         rule: StoppingRule = rule_type(threshold, bound.total, self._delta)
         seen, decision = 0, None
-        while decision is None and (size := rule.next_size()) <= _PASS_COST * self.residuals.n:
+        while decision is None and (size := rule.next_size()) <= PASS_COST * self.residuals.n:
             sample = self.residuals.draw(bound, size - seen, self.rng)
             decision = rule.look(self.residuals.change(sample, move) * (bound.total / sample.bounds))
             seen = size

@@ -1,7 +1,8 @@
 """The proxy posterior: base, exact rows and proxy. Its cost does not depend on the number of rows.
 
 PyTensor compiles the base and the coefficients. They arrive here as function pointers, so the
-kernels that use a density are compiled once for all models.
+kernels that use a density are compiled once for all models. Where a density has a
+recentring, its callers' θ is in the recentred coordinates.
 """
 
 import math
@@ -12,9 +13,10 @@ from numba import types
 from numba.experimental import structref
 from numba.typed import List
 
-from pymc_tall.kernels.jit import add_scaled, dot, inner_jit, jit
+from pymc_tall.kernels.jit import add_scaled, assign, dot, inner_jit, jit
 from pymc_tall.kernels.predictors import Batch, Design, add_gradient, predictors
 from pymc_tall.kernels.program import Program, run
+from pymc_tall.kernels.recentring import Recentring, pull_back, rescaled
 
 _IN, _OUT = types.float64[::1], types.float64[:]
 # (θ, constants) -> φ
@@ -63,7 +65,9 @@ class Density(structref.StructRefProxy):
 
 
 structref.define_proxy(
-    Density, _DensityType, ["coefficients", "base", "constants", "polynomial", "exact", "power"]
+    Density,
+    _DensityType,
+    ["coefficients", "base", "constants", "recentring", "polynomial", "exact", "power"],
 )
 
 
@@ -72,6 +76,7 @@ def new_density(
     coefficients: Any,
     base: Any,
     constants: np.ndarray,
+    recentring: Recentring,
     polynomial: Polynomial,
     no_rows: ExactRows,
     power: float,
@@ -79,7 +84,7 @@ def new_density(
     """Return (base + exact rows + proxy) × power, as yet without exact rows."""
     exact = List()
     exact.append(no_rows)  # numba takes the list's type from it
-    return Density(coefficients, base, constants, polynomial, exact, power)
+    return Density(coefficients, base, constants, recentring, polynomial, exact, power)
 
 
 @jit
@@ -156,6 +161,7 @@ def add_rows(rows: ExactRows, phi: np.ndarray, gradient: np.ndarray) -> float:
 @jit
 def coefficients_at(density: Density, theta: np.ndarray) -> np.ndarray:
     """Return φ(θ), or NaNs if the model's graph raised."""
+    theta = rescaled(density.recentring, theta, theta, 1.0)
     computed = density.coefficients(theta, density.constants)[0]
     phi = np.empty(len(density.polynomial.anchor))
     for k in range(len(phi)):
@@ -168,12 +174,24 @@ def add_base(
     density: Density, theta: np.ndarray, phi_gradient: np.ndarray, gradient: np.ndarray
 ) -> float:
     """Return the base; write the gradient in θ of base + phi_gradient·φ, times the power."""
-    value, pulled_back = density.base(theta, phi_gradient, density.constants)
+    theta = rescaled(density.recentring, theta, theta, 1.0)
+    value, in_theta = density.base(theta, phi_gradient, density.constants)
     if len(value) == 0:  # the model's graph raised
         return -math.inf
+    assign(gradient, in_theta)
+    pulled_back, log_jacobian = pull_back(density.recentring, theta, gradient)
     for k in range(len(gradient)):
         gradient[k] = density.power * pulled_back[k]
-    return value[0]
+    return value[0] + log_jacobian
+
+
+@jit
+def add_proxy_and_exact_rows(density: Density, phi: np.ndarray, gradient: np.ndarray) -> float:
+    """Return all that proposals see of the rows, and write its gradient in φ."""
+    value = proxy(density.polynomial, phi, gradient)[1]
+    for t in range(1, len(density.exact)):
+        value += add_rows(density.exact[t], phi, gradient)
+    return value
 
 
 @jit
@@ -181,9 +199,7 @@ def log_density(density: Density, theta: np.ndarray, gradient: np.ndarray) -> fl
     """Return the log density that proposals see, never NaN, and write its gradient."""
     phi = coefficients_at(density, theta)
     phi_gradient = np.empty(len(phi))
-    value = proxy(density.polynomial, phi, phi_gradient)[1]
-    for t in range(1, len(density.exact)):
-        value += add_rows(density.exact[t], phi, phi_gradient)
+    value = add_proxy_and_exact_rows(density, phi, phi_gradient)
     value += add_base(density, theta, phi_gradient, gradient)
     return density.power * value if math.isfinite(value) else -math.inf
 

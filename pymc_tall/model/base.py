@@ -15,6 +15,7 @@ from pymc_tall._compat import FunctionPointer
 from pymc_tall.kernels import density as kernel
 from pymc_tall.kernels.density import Density, ExactRows, Polynomial
 from pymc_tall.kernels.predictors import Batch, Design
+from pymc_tall.kernels.recentring import UNCHANGED, Recentring
 from pymc_tall.model.assemble import assemble
 from pymc_tall.model.graph import Graph, ancestors, inputs_read
 
@@ -31,6 +32,11 @@ class Parameters:
             for (name, value), end in zip(point.items(), ends)
         }
         self.initial = self.ravel(point)
+
+    @property
+    def slices(self) -> list[slice]:
+        """Where each variable lies in θ."""
+        return [where for where, _, _ in self.blocks.values()]
 
     def ravel(self, point: Mapping[str, np.ndarray]) -> np.ndarray:
         """Return a copy of ``point`` as a vector."""
@@ -76,10 +82,14 @@ class Base:
         )
 
     def density(
-        self, polynomial: Polynomial, exact: Sequence[ExactRows] = (), power: float = 1.0
+        self,
+        polynomial: Polynomial,
+        exact: Sequence[ExactRows] = (),
+        power: float = 1.0,
+        recentring: Recentring = UNCHANGED,
     ) -> Density:
         """Return (base + exact rows + polynomial) × power, for use in this process."""
-        density = kernel.new_density(*self._functions, self._constants, polynomial, _NO_ROWS, power)
+        density = kernel.new_density(*self._functions, self._constants, recentring, polynomial, _NO_ROWS, power)
         for rows in exact:
             if len(rows.weights):
                 kernel.add_exact_rows(density, rows)

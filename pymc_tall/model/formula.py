@@ -120,6 +120,18 @@ class Formula:
         return [moved - self._f - ex.total(parts), moved]
 
     @_built_once
+    def residual_gradient(self, degree: int) -> list[Expr]:
+        """η̂, η − η̂ → the gradient in η of the residual, for a degree of 0 or 2."""
+        h, each = self._group(1), range(self.n_predictors)
+        slopes = self._moved([self._partial(j) for j in each])
+        if degree == 0:
+            return slopes
+        return [
+            slopes[j] - self._partial(j) - ex.total([self._partial(j, k) * h[k] for k in each])
+            for j in each
+        ]
+
+    @_built_once
     def remainder(self, order: int) -> list[Expr]:
         """η, s → f, then a share W_j of Taylor's remainder for each predictor.
 

@@ -15,6 +15,7 @@ from pymc_tall.kernels.proposal import State
 from pymc_tall.model.split import Split
 from pymc_tall.proxy.expansion import Expansion
 from pymc_tall.proxy.likelihood import Likelihood
+from pymc_tall.proxy.scales import find_scales
 
 _DAMPINGS = (0, 1e-3, 1e-2, 0.1, 1, 10, 100, 1e4)
 _MOST_NEWTON_STEPS = 12
@@ -33,10 +34,6 @@ def objective(density: Density) -> Objective:
     return lambda theta: State.at(density, theta)[1:]
 
 
-def _bends(up: np.ndarray, down: np.ndarray, middle: np.ndarray) -> bool:
-    return bool(np.any(np.abs(up + down - 2 * middle) > 1e-3 * np.abs(up - down)))
-
-
 class ModeSearch:
     """The search, for one model."""
 
@@ -44,39 +41,18 @@ class ModeSearch:
         self._base, self._likelihood, self._rng = split.base, likelihood, rng
         self._initial = split.parameters.initial
         nothing = Expansion.zero(likelihood.size).polynomial(np.zeros(likelihood.size))
-        self._prior = split.base.density(nothing)
+        self.prior = split.base.density(nothing)
         self._subsample = split.base.density(nothing, likelihood.subsample())
-        self._free = self._not_scales([block for block, _, _ in split.parameters.blocks.values()])
+        # Group scales keep their initial values until the pilot run.
+        self.is_scale = find_scales(self.prior, split.parameters.slices, self._initial, rng)
+        self._free = ~self.is_scale
 
     def _phi(self, theta: np.ndarray) -> np.ndarray:
-        return coefficients_at(self._prior, theta)
-
-    def _not_scales(self, blocks: list[slice]) -> np.ndarray:
-        """Mark the parameters that the search may move. Group scales keep their initial values.
-
-        Maximising sends a scale to 0 in a centred model, and far too high in a non-centred one. A
-        scale is a variable that enters non-linearly, and whose effect on φ, if any, a larger
-        variable could have instead.
-        """
-        theta = self._initial + self._rng.normal(0, 0.1, len(self._initial))
-        phi, gradient = self._phi(theta), State.at(self._prior, theta).gradient
-        moved, curved = [], []
-        for block in blocks:
-            step = np.zeros(len(theta))
-            step[block] = self._rng.uniform(0.05, 0.1, len(step[block]))
-            ends = theta + step, theta - step
-            phis, gradients = [self._phi(x) for x in ends], [State.at(self._prior, x)[2] for x in ends]
-            moved.append(phis[0] != phi)
-            curved.append(_bends(*phis, phi) or _bends(*(g[block] for g in [*gradients, gradient])))
-        free, sizes = np.ones(len(theta), bool), [block.stop - block.start for block in blocks]
-        for block, size, own, is_curved in zip(blocks, sizes, moved, curved):
-            larger = (m for m, s in zip(moved, sizes) if s > size and s >= own.sum())
-            free[block] = not (is_curved and any(m[own].all() for m in larger))
-        return free
+        return coefficients_at(self.prior, theta)
 
     def run(self) -> Mode:
         """Return the best mode found, and warn if the starts found several."""
-        if State.at(self._prior, self._initial).logp == -np.inf:
+        if State.at(self.prior, self._initial).logp == -np.inf:
             raise ValueError(
                 "The priors, or a term of few rows, have no finite log-density at the model's "
                 "initial point. Run model.debug() to see which, and give it a valid initval or data."
@@ -112,7 +88,7 @@ class ModeSearch:
         points = [*between, *(self._initial + jitters)]
         phis = [self._phi(point) for point in points]
         for point, total in zip(points, self._likelihood.totals(*phis)):
-            if np.isfinite(total + State.at(self._prior, point).logp):
+            if np.isfinite(total + State.at(self.prior, point).logp):
                 return point
         self._likelihood.check_rows(phis)
         self._likelihood.check_rows([self._phi(self._initial)])
@@ -144,7 +120,7 @@ class ModeSearch:
         level = 0
         for _ in range(_MOST_NEWTON_STEPS):
             mode = Mode(theta, self._phi(theta), expansion)
-            start = State.at(self._prior, theta).logp
+            start = State.at(self.prior, theta).logp
             for level in range(max(level - 1, 0), len(_DAMPINGS)):  # noqa: B020
                 damping = _DAMPINGS[level]
                 density = self._base.density(expansion.polynomial(mode.anchor, damping))
@@ -152,7 +128,7 @@ class ModeSearch:
                 if (promised := value - start) < (0.01 if damping else 0.1):
                     return mode
                 rows = self._likelihood.totals(self._phi(theta))[0] - expansion.value
-                if (gained := State.at(self._prior, theta).logp - start + rows) > 0.1 * promised:
+                if (gained := State.at(self.prior, theta).logp - start + rows) > 0.1 * promised:
                     break
             else:
                 return mode

@@ -17,6 +17,7 @@ from pymc_tall.proxy.region import Position
 from pymc_tall.proxy.setup import Proxy
 
 _ROUNDING = 1e-7  # by this much, times 1 + |ℓ_i|, a residual may pass its bound
+_QUIET_TOTAL = 20.0
 
 
 @dataclass(slots=True)
@@ -37,7 +38,7 @@ class Sample:
     """Rows from any of the terms, in the order in which they were drawn."""
 
     positions: np.ndarray  # among the rows of all terms, end to end
-    bounds: np.ndarray | None
+    bounds: np.ndarray  # empty if the rows were fetched without a bound
     parts: list[tuple[Term, Any, Batch]]  # for each term: its places in the sample, and its rows
 
 
@@ -55,8 +56,9 @@ def _cubes(design: Design, batch: Batch, shifts: np.ndarray, e: np.ndarray) -> n
 class Residuals:
     """Implements ``kernels.acceptance.Residuals``, and counts what it reads."""
 
-    def __init__(self, proxy: Proxy, power: float = 1.0) -> None:
-        self.proxy, self.power = proxy, power
+    def __init__(self, proxy: Proxy, power: float = 1.0, inflate: bool = False) -> None:
+        """With ``inflate``, bounds are loosened so that a test whose noise is Σ r²/B stays quiet."""
+        self.proxy, self.power, self._inflate = proxy, power, inflate
         self.density = proxy.density(power)
         self.n = proxy.split.n_rows
         self.rows_read = self.full_passes = 0
@@ -76,7 +78,10 @@ class Residuals:
         return Point(state, phi, polynomial, known, position, inside)
 
     def _bound(self, factors: np.ndarray) -> Bound:
-        return Bound(dot(self._by_stratum, factors), self._heaviest * factors.max(), factors)
+        total = dot(self._by_stratum, factors)
+        if self._inflate and total > _QUIET_TOTAL:
+            total, factors = total**2 / _QUIET_TOTAL, factors * total / _QUIET_TOTAL
+        return Bound(total, self._heaviest * factors.max(), factors)
 
     def point_bound(self, point: Point) -> Bound:
         """Bound each residual at one point of the trust region."""
@@ -102,6 +107,8 @@ class Residuals:
     def draw(self, bound: Bound, size: int, rng: np.random.Generator) -> Sample:
         """Draw rows with replacement, in proportion to their bounds."""
         assert self.proxy.weighted is not None
+        if size == 0:
+            return Sample(np.empty(0, int), np.empty(0), [])
         masses = np.concatenate([rows.totals * bound.factors for rows in self.proxy.weighted])
         cumulative = masses.cumsum()
         drawn = cumulative.searchsorted(cumulative[-1] * rng.random(size), side="right")
@@ -114,7 +121,7 @@ class Residuals:
 
     def take(self, positions: np.ndarray, bound: Bound | None = None) -> Sample:
         """Fetch the rows at ``positions``."""
-        sample = Sample(positions.copy(), None if bound is None else np.empty(len(positions)), [])
+        sample = Sample(positions.copy(), np.empty(0 if bound is None else len(positions)), [])
         for t, places in self._places(self._starts.searchsorted(positions, side="right") - 1):
             own = positions[places] - self._starts[t]
             if bound is None or self.proxy.weighted is None:
@@ -131,7 +138,7 @@ class Residuals:
 
     def _add(self, sample: Sample, t: int, places: Any, chunk: Any, bounds: Any) -> None:
         sample.positions[places] = chunk.positions + self._starts[t]
-        if sample.bounds is not None:
+        if bounds is not None:
             sample.bounds[places] = bounds
         sample.parts.append((self._terms[t], places, self._terms[t].batch(chunk)))
 
@@ -162,7 +169,7 @@ class Residuals:
 
     def _checked(self, sample: Sample, residuals: np.ndarray, logp: np.ndarray) -> np.ndarray:
         bounds = sample.bounds
-        if bounds is None or (np.abs(residuals) <= bounds).all():
+        if not len(bounds) or (np.abs(residuals) <= bounds).all():
             return residuals
         residuals = np.where(bounds > 0, residuals, 0)  # exact rows are counted elsewhere
         fine = np.abs(residuals) <= bounds + _ROUNDING * (1 + np.abs(np.nan_to_num(logp, neginf=0)))

@@ -11,12 +11,14 @@ import numpy as np
 
 from pymc_tall.kernels.density import Density, ExactRows, Polynomial, proxy
 from pymc_tall.kernels.proposal import State
+from pymc_tall.kernels.recentring import UNCHANGED, Recentring, rescaled
 from pymc_tall.model.split import ModelReader, Split
 from pymc_tall.proxy.expansion import Expansion
 from pymc_tall.proxy.likelihood import Likelihood
 from pymc_tall.proxy.mode import ModeSearch
 from pymc_tall.proxy.pilot import Pilot, begin, run_pilot
 from pymc_tall.proxy.region import Region
+from pymc_tall.proxy.scales import fit_recentring
 from pymc_tall.proxy.survey import Survey, survey, widened
 from pymc_tall.rows.weighted import WeightedRows
 
@@ -37,15 +39,30 @@ class Proxy:
     constant: float
     polynomial: Polynomial
     exact: list[ExactRows]
-    n_exact: int  # before identical rows are merged
+    exact_positions: list[np.ndarray]  # sorted, for each term
     region: Region
     weighted: list[WeightedRows] | None  # for each term; None if there are no bounds
+    recentring: Recentring  # the coordinates of the density, the pilot and the chains
     pilot: Pilot
     passes: float
 
     def density(self, power: float = 1.0) -> Density:
         """Return the proxy posterior, for use in this process."""
-        return self.split.base.density(self.polynomial, self.exact, power)
+        return self.split.base.density(self.polynomial, self.exact, power, self.recentring)
+
+    def to_point(self, theta: np.ndarray) -> dict[str, np.ndarray]:
+        """Return a chain's θ as PyMC's point."""
+        return self.split.parameters.unravel(rescaled(self.recentring, theta, theta, 1.0))
+
+    def from_point(self, point: dict[str, np.ndarray]) -> np.ndarray:
+        """Return PyMC's point as a chain's θ."""
+        theta = self.split.parameters.ravel(point)
+        return rescaled(self.recentring, theta, theta, -1.0)
+
+    @property
+    def n_exact(self) -> int:
+        """The exact rows, before identical ones are merged."""
+        return sum(map(len, self.exact_positions))
 
     @property
     def n_merged(self) -> int:
@@ -58,12 +75,13 @@ def set_up(
     *,
     taylor: bool,
     bounds: bool,
+    recentre: bool,
     temperature: float,
     report: Callable[[str], None],
 ) -> Proxy:
     """Build the proxy. Without ``bounds`` there are no exact rows either."""
     report("splitting and compiling the model")
-    return _SetUp(reader, reader.split(), 1 / temperature, report).run(taylor, bounds)
+    return _SetUp(reader, reader.split(), 1 / temperature, report).run(taylor, bounds, recentre)
 
 
 class _SetUp:
@@ -79,13 +97,14 @@ class _SetUp:
         self._draws = int(np.clip(20 * self._is_dense.sum(), 400, 4000))
 
         report("finding the mode")
-        self._mode = ModeSearch(split, self._likelihood, self._rng).run()
-        self._anchor, self._expansion = self._mode.anchor, self._mode.expansion
+        self._search = ModeSearch(split, self._likelihood, self._rng)
+        self._mode, self._anchor, self._expansion = self._search.run()
+        self._recentring = UNCHANGED
         self._survey: Survey | None = None
         self._damping = 0.0
 
-    def run(self, taylor: bool, bounds: bool) -> Proxy:
-        pilot = self._settle(bounds)
+    def run(self, taylor: bool, bounds: bool, recentre: bool) -> Proxy:
+        pilot = self._settle(bounds, recentre)
         self._verify(pilot)
         if bounds and not taylor:
             self._take_survey(self._region(pilot), 0, None)
@@ -103,9 +122,10 @@ class _SetUp:
             constant=self._expansion.value,
             polynomial=self._polynomial(),
             exact=found.exact if found else [],
-            n_exact=sum(map(len, found.exact_positions)) if found else 0,
+            exact_positions=found.exact_positions if found else [np.empty(0, int) for _ in terms],
             region=region,
             weighted=weighted,
+            recentring=self._recentring,
             pilot=pilot,
             passes=self._likelihood.passes,
         )
@@ -116,7 +136,8 @@ class _SetUp:
         return self._expansion.polynomial(self._anchor, self._damping, factors)
 
     def _density(self) -> Density:
-        return self._split.base.density(self._polynomial(), self._survey.exact if self._survey else [])
+        exact = self._survey.exact if self._survey else []
+        return self._split.base.density(self._polynomial(), exact, 1.0, self._recentring)
 
     def _region(self, pilot: Pilot) -> Region:
         escape = min(0.003, _ESCAPE_ROWS / max(self._split.n_rows, 1))
@@ -129,15 +150,15 @@ class _SetUp:
         self._survey = survey(self._likelihood, region, degree, kept)
         self._anchor, self._expansion, self._damping = region.anchor, self._survey.expansion, 0.0
 
-    def _settle(self, bounds: bool) -> Pilot:
+    def _settle(self, bounds: bool, recentre: bool) -> Pilot:
         """Move the anchor to the proxy posterior's mean, and return a pilot on the last proxy."""
-        pilot, surveys = begin(self._density(), self._mode.theta, self._rng), 0
+        pilot, surveys = self._begin(self._mode), 0
         centre = pilot.phis[0]
         for left in reversed(range(_MOST_PILOTS)):
             self._report("running a pilot on the proxy")
             density = self._density()
             if State.at(density, pilot.thetas[-1]).logp == -np.inf:  # new exact rows rule it out
-                pilot = begin(density, self._mode.theta, self._rng)
+                pilot = self._begin(self._mode)
             new = run_pilot(density, pilot, self._draws, self._rng)
             mean = new.phis.mean(axis=0)
             error = self._error_at(mean, centre)
@@ -145,12 +166,17 @@ class _SetUp:
                 self._damping = max(100 * self._damping, 1e-2)
                 continue
             pilot, centre = new, mean
+            recentred, recentre = recentre and left > 0 and self._recentre(density, new), False
+            if recentred:
+                pilot = self._begin(new.thetas[-1])
             if self._survey and (surveys == _MOST_SURVEYS or self._survey.region.holds(new.phis)):
                 break
             if self._survey is None and abs(error) > 1 + 0.02 * len(mean) and left > _MOST_SURVEYS:
                 # Still far off. A survey now would make far too many rows exact.
                 self._anchor, self._expansion = mean, self._likelihood.expansion(mean)
                 self._damping = 0.0
+            elif recentred:  # the next pilot will see much further
+                continue
             elif not bounds or not left:
                 break
             else:
@@ -165,6 +191,16 @@ class _SetUp:
             )
         return pilot
 
+    def _begin(self, theta: np.ndarray) -> Pilot:
+        """Start a pilot at a θ in the model's own coordinates."""
+        return begin(self._density(), rescaled(self._recentring, theta, theta, -1.0), self._rng)
+
+    def _recentre(self, density: Density, pilot: Pilot) -> bool:
+        """Choose the chains' coordinates, and say whether they differ from the model's."""
+        search, blocks = self._search, self._split.parameters.slices
+        self._recentring = fit_recentring(search.prior, density, blocks, search.is_scale, pilot.thetas)
+        return len(self._recentring.children) > 0
+
     def _error_at(self, phi: np.ndarray, trusted: np.ndarray) -> float:
         """Return the proxy less the truth at φ. Near a trusted point that is not worth a pass."""
         step = phi - trusted
@@ -177,9 +213,7 @@ class _SetUp:
 
     def _verify(self, pilot: Pilot) -> None:
         self._report("checking the split against the model")
-        size = self._likelihood.size
-        prior = self._split.base.density(Expansion.zero(size).polynomial(np.zeros(size)))
-        thetas, phis = pilot.thetas[[0, -1]], pilot.phis[[0, -1]]
-        rows = self._likelihood.totals(*phis) / self._likelihood.weight
-        self._reader.verify(thetas, rows + [State.at(prior, theta).logp for theta in thetas])
+        thetas = [rescaled(self._recentring, w, w, 1.0) for w in pilot.thetas[[0, -1]]]
+        rows = self._likelihood.totals(*pilot.phis[[0, -1]]) / self._likelihood.weight
+        self._reader.verify(thetas, rows + [State.at(self._search.prior, x).logp for x in thetas])
         self._likelihood.passes += len(thetas)

@@ -53,6 +53,7 @@ class TallStep(Step):
     # What a subclass may change, on the class or before it calls __init__.
     _taylor = True  # whether there is a proxy
     _bounds = True  # whether there are bounds, exact rows and a trust region
+    _recentre = True  # whether chains may use other coordinates than the model's
     _most_steps = 1000  # that tuning may choose for a draw
 
     def __init__(
@@ -89,6 +90,7 @@ class TallStep(Step):
                 self._reader,
                 taylor=self._taylor,
                 bounds=self._bounds,
+                recentre=self._recentre,
                 temperature=temperature,
                 report=lambda stage: status.update(f"{name}: {stage}"),
             )
@@ -98,15 +100,17 @@ class TallStep(Step):
             # It also loads every kernel, once, before PyMC forks.
             chain = self._new_chain(self._proxy.pilot.thetas[-1], fixed)
             trial = trial_run(chain, steps_per_draw or self._first_steps(), self._proxy)
+        guarantee, assumes, departs = self._claims()
         self._plan = Plan(
             rows=self._proxy.split.n_rows,
             exact_rows=self._proxy.n_exact,
             passes=self._proxy.passes + trial.passes,
             seconds=time.perf_counter() - started,
             rows_per_draw=trial.rows_per_draw,
-            guarantee=self._guarantee(),
+            guarantee=guarantee,
             _title=name,
             _details=(*describe(self._proxy), *self._details()),
+            _fine_print=(("assumes", assumes), ("departs", departs)),
         )
         if message := self._doubts(trial):
             warn(message)
@@ -127,7 +131,8 @@ class TallStep(Step):
         """Return the steps a draw with which tuning begins."""
         return 1
 
-    def _guarantee(self) -> str:
+    def _claims(self) -> tuple[str, str, str]:
+        """Return the guarantee, what it assumes, and where the method departs from its paper."""
         raise NotImplementedError
 
     def _details(self) -> list[tuple[str, str]]:
@@ -177,10 +182,9 @@ class TallStep(Step):
         stats : list of dict
             Its sampler stats.
         """
-        parameters = self._proxy.split.parameters
         if self._chain is None:
             starts = self._proxy.pilot.thetas
-            theta = self.rng.choice(starts) if self._disperse else parameters.ravel(point)
+            theta = self.rng.choice(starts) if self._disperse else self._proxy.from_point(point)
             self._chain = self._new_chain(theta, self.rng)
             if not self.tune:
                 self._chain.stop_tuning()
@@ -188,13 +192,13 @@ class TallStep(Step):
         with np.errstate(all="ignore"):
             stats = self._chain.advance(self._steps)
         theta = self._chain.theta
+        warning = None
         if self.tune:
             self._tune_steps(theta)
-        elif not self._warned and (warning := stats.get("warning") or self._stuck(before, theta)):
-            stats["warning"], self._warned = warning, True
-            return point | parameters.unravel(theta), [stats]
-        stats["warning"] = None  # PyMC would log it again with every draw
-        return point | parameters.unravel(theta), [stats]
+        elif not self._warned:  # PyMC logs a warning again with every draw that carries it
+            warning = stats.get("warning") or self._stuck(before, theta)
+            self._warned = warning is not None
+        return point | self._proxy.to_point(theta), [stats | {"warning": warning}]
 
     def _tune_steps(self, theta: np.ndarray) -> None:
         if self._fixed_steps is None:

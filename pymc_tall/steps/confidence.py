@@ -7,11 +7,46 @@ import numpy as np
 from pymc_tall.kernels.confidence import ConfidenceTest
 from pymc_tall.proxy.residuals import Residuals
 from pymc_tall.steps import arguments
-from pymc_tall.steps.metropolis import MetropolisStep
+from pymc_tall.steps.docstrings import with_shared_docs
+from pymc_tall.steps.metropolis import ASSUMES_BOUNDS, MetropolisStep
 
 
+@with_shared_docs
 class ConfidenceMH(MetropolisStep):
-    """Metropolis–Hastings that reads rows only until its decision is clear."""
+    """Metropolis–Hastings that reads rows only until its decision is clear.
+
+    Building the step makes a few passes over the data. After that, most draws read a handful of
+    rows, or none.
+
+    Parameters
+    ----------
+    %(vars)s
+    delta : float, default 0.01
+        The largest chance that a decision differs from the one that all rows would give.
+    bound : {"betting", "bernstein", "serfling"}, default "betting"
+        The stopping rule. The first two draw rows by weight, and betting needs fewer. The last
+        draws rows uniformly, without replacement.
+    %(metropolis)s
+    %(shared)s
+
+    %(errors)s
+
+    Notes
+    -----
+    **Guarantee.** Each decision is that of full-data Metropolis–Hastings with probability at least
+    1 − δ, provided that the bounds hold. Each row that is read is checked against its bound.
+
+    **Departures** from Bardenet, Doucet & Holmes (2014, 2017). The bounds come from the model's
+    graph, and hold in a trust region; outside it a full pass decides. By default rows are drawn by
+    weight, the stopping rule is a bet, and the proposal is NUTS on the proxy posterior.
+    ``ConfidenceMH(proxy=None, proposal="random_walk", bound="serfling", steps_per_draw=1)`` is the
+    method of 2014.
+
+    Examples
+    --------
+    >>> with model:  # doctest: +SKIP
+    ...     idata = pm.sample(step=ConfidenceMH())
+    """
 
     def __init__(
         self, vars: Any = None, *, delta: float = 0.01, bound: str = "betting", **shared: Any
@@ -23,5 +58,9 @@ class ConfidenceMH(MetropolisStep):
     def _test(self, residuals: Residuals, rng: np.random.Generator) -> ConfidenceTest:
         return ConfidenceTest(residuals, rng, self._delta, self._rule)
 
-    def _guarantee(self) -> str:
-        return f"each decision is that of full-data MH with probability at least {1 - self._delta:g}"
+    def _claims(self) -> tuple[str, str, str]:
+        return (
+            f"each decision is that of full-data MH with probability at least {1 - self._delta:g}",
+            ASSUMES_BOUNDS,
+            "automatic bounds in a trust region, full passes outside",
+        )

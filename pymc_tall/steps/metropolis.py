@@ -1,20 +1,25 @@
 """What the Metropolis methods share: all but the acceptance test."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from pymc_tall.kernels.acceptance import AcceptanceTest, Move
+from pymc_tall.kernels.langevin import Langevin
 from pymc_tall.kernels.metric import Metric
 from pymc_tall.kernels.proposal import Hamiltonian, Proposal, State
 from pymc_tall.kernels.random_walk import RandomWalk
 from pymc_tall.proxy.first_stage import FirstStage, choose_first_stage
+from pymc_tall.proxy.gradient import StochasticGradient
 from pymc_tall.proxy.residuals import Residuals
 from pymc_tall.steps import arguments
 from pymc_tall.steps.base import STATS, TallStep
 from pymc_tall.steps.forecast import Trial
 
+ASSUMES_BOUNDS = "that the bounds hold; each row that is read is checked against its own"
 _POOR_ACCEPTANCE = 0.3
+_LANGEVIN_BATCH = 100
 
 
 class MetropolisChain:
@@ -55,7 +60,7 @@ class MetropolisChain:
             if np.isfinite(state.logp + log_hastings):
                 proposed = residuals.point(state)
                 known = proposed.known - self.point.known + log_hastings
-                if moved := self.test.accepts(Move(self.point, proposed, known)):
+                if moved := bool(self.test.accepts(Move(self.point, proposed, known))):
                     self.point = proposed
                     accepted += 1
             if self._tuning:
@@ -77,7 +82,10 @@ class MetropolisChain:
 
 
 class MetropolisStep(TallStep):
-    """A subclass supplies ``_test`` and ``_guarantee``."""
+    """A subclass supplies ``_test`` and ``_claims``."""
+
+    _noisy_test = False  # whether tight bounds on large residuals make the test reject at random
+    _acceptance = 1.0  # how often the test accepts, relative to the rule of Metropolis
 
     def __init__(
         self,
@@ -88,13 +96,14 @@ class MetropolisStep(TallStep):
         proposal_scale: float | None = None,
         **shared: Any,
     ) -> None:
-        arguments.choice("proposal", proposal, ("hmc", "random_walk"))
+        arguments.choice("proposal", proposal, ("hmc", "random_walk", "langevin"))
         self._taylor = arguments.choice("proxy", proxy, ("taylor", None)) is not None
         if proposal_scale is not None:
             proposal_scale = arguments.number("proposal_scale", proposal_scale)
         if proposal == "hmc" and (proxy is None or proposal_scale is not None):
             proposal = "random_walk"
         self._proposal, self._scale = proposal, proposal_scale
+        self._recentre = proposal_scale is None  # a fixed scale is in the model's coordinates
         self._stage = FirstStage()
         if proposal == "hmc":
             self._most_steps = 10
@@ -113,7 +122,7 @@ class MetropolisStep(TallStep):
         return 1 if self._proposal == "hmc" else min(2 * d + 1, self._most_steps)
 
     def _new_chain(self, theta: np.ndarray, rng: np.random.Generator) -> MetropolisChain:
-        residuals = Residuals(self._proxy, self._stage.power)
+        residuals = Residuals(self._proxy, self._stage.power, self._noisy_test and not self._taylor)
         proposal = self._new_proposal(residuals)
         return MetropolisChain(residuals, proposal, self._test(residuals, rng), theta, rng)
 
@@ -124,9 +133,22 @@ class MetropolisStep(TallStep):
             _, repeats, caution = self._stage
             window = max(300, 3 * d)
             return Hamiltonian(density, pilot.metric, pilot.step_size, window, repeats, caution)
+        # The sizes and acceptance rates that are best for a Gaussian (Roberts & Rosenthal 2001).
+        is_walk = self._proposal == "random_walk"
+        size, rate = (2.38 / d**0.5, 0.234 + 0.2 / d) if is_walk else (1.65 / d ** (1 / 6), 0.574)
+        settings: tuple[Metric, float, float | None] = pilot.metric, size, self._acceptance * rate
         if self._scale is not None:
-            return RandomWalk(density, Metric.diagonal(np.ones(d)), self._scale, None)
-        return RandomWalk(density, pilot.metric, 2.38 / np.sqrt(d), 0.234 + 0.2 / d)
+            settings = Metric.diagonal(np.ones(d)), self._scale, None
+        if is_walk:
+            return RandomWalk(density, *settings)
+        gradient = StochasticGradient(self._proxy)
+
+        def new_gradient(rng: np.random.Generator) -> Callable[[np.ndarray], np.ndarray]:
+            batches = gradient.draw(_LANGEVIN_BATCH, rng)
+            residuals.rows_read += sum(len(rows.weights) for rows in batches)
+            return gradient.on(batches)
+
+        return Langevin(density, *settings, new_gradient)
 
     def _details(self) -> list[tuple[str, str]]:
         power, repeats, _ = self._stage
@@ -135,7 +157,8 @@ class MetropolisStep(TallStep):
 
     def _doubts(self, trial: Trial) -> str | None:
         # Allow for the luck of a short trial.
-        if self._proposal == "hmc" and trial.acceptance + 0.4 / trial.steps**0.5 < _POOR_ACCEPTANCE:
+        at_best = trial.acceptance + 0.4 / trial.steps**0.5
+        if self._proposal == "hmc" and at_best < self._acceptance * _POOR_ACCEPTANCE:
             return (
                 f"The proxy fits this posterior badly: a trial run accepted {trial.acceptance:.0%} "
                 "of its proposals. Chains will mix slowly and may miss the tails. Use NUTS."

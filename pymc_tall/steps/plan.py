@@ -31,6 +31,7 @@ class Plan:
     guarantee: str
     _title: str
     _details: tuple[tuple[str, str], ...]
+    _fine_print: tuple[tuple[str, str], ...]
 
     def __repr__(self) -> str:
         share = f" ({self.rows_per_draw / self.rows:.2%} of the rows)" if self.rows else ""
@@ -39,5 +40,6 @@ class Plan:
             ("set-up", f"{self.passes:.1f} passes, {self.seconds:.1f} s"),
             ("trial run", f"{self.rows_per_draw:,.0f} rows a draw{share}"),
             ("guarantee", self.guarantee),
+            *self._fine_print,
         ]
         return "\n".join([self._title, *(f"  {label:<12}{text}" for label, text in lines)])

@@ -1,0 +1,58 @@
+"""The parts of docstrings that several steps share."""
+
+import re
+from textwrap import indent
+from typing import TypeVar
+
+T = TypeVar("T", bound=type)
+
+_PARTS = {
+    "vars": """\
+vars : list of variables, optional
+    If given, it must hold all the model's free variables.""",
+    "metropolis": """\
+proposal : {"hmc", "random_walk", "langevin"}, default "hmc"
+    NUTS on the proxy posterior, a Gaussian walk, or one step of SGLD. With no proxy, or with a
+    ``proposal_scale``, "hmc" gives way to the walk.
+proxy : {"taylor", None}
+    Whether a Taylor expansion stands in for most of the rows' sum. None gives the method as
+    first published.
+proposal_scale : float, optional
+    A fixed sd for an isotropic walk, or for the Langevin noise, on the unconstrained scale. By
+    default the proposal is shaped like the posterior, and its size is tuned.""",
+    "shared": """\
+model : pymc.Model, optional
+    By default, the model of the enclosing ``with`` block.
+rng : int or numpy.random.Generator, optional
+    Used only if you call ``step`` yourself. ``pm.sample`` gives each chain its own.
+data : dict, optional
+    Reserved for rows that are not in memory.
+steps_per_draw : int, optional
+    The steps between recorded draws. By default it is tuned so that 4 chains of 1,000 draws
+    pass ArviZ's checks. 1 records the raw chain.
+temperature : float, default 1.0
+    Divides the log-likelihood of the rows.
+disperse : bool, default True
+    Start each chain at its own draw from the proxy posterior. With False, chains start at
+    PyMC's initial point, and so at any ``initvals``.""",
+    "errors": """\
+Raises
+------
+NotTallError
+    If the model is not a base plus a sum over rows.
+BadDataError
+    If a row holds a NaN, a value outside the support or an index beyond the groups.
+
+Warns
+-----
+TallWarning
+    If a draw will cost much of a pass, the proxy fits badly, or several modes were found.""",
+}
+
+
+def with_shared_docs(cls: T) -> T:
+    """Replace each line such as ``%(shared)s`` in the docstring of a step class."""
+    cls.__doc__ = re.sub(
+        r"( *)%\((\w+)\)s", lambda match: indent(_PARTS[match[2]], match[1]), cls.__doc__ or ""
+    )
+    return cls
