@@ -8,6 +8,8 @@ from threadpoolctl import ThreadpoolController
 
 from pymc_tall.kernels.metric import Metric, fit_metric
 
+# Among more parameters than this, the worst R-hat passes 1.01 unless their spreads mix well too.
+MANY_PARAMETERS = 30
 _LONGEST_WINDOW = 1600
 
 
@@ -65,8 +67,14 @@ def steps_needed(draws: np.ndarray, steps: int, correlation: float) -> int:
     """
     n, d = draws.shape
     x = draws - draws.mean(axis=0)
-    worst = ((x[1:] * x[:-1]).sum(axis=0) / (x * x).sum(axis=0).clip(1e-300)).max()
-    worst -= math.sqrt(2 * math.log(d) * (1 - worst**2) / n)  # the largest of d estimates is high
     if not x.any():
         return steps
+    worst = _autocorrelations(x).max()
+    worst -= math.sqrt(2 * math.log(d) * (1 - worst**2) / n)  # the largest of d estimates is high
+    if d > MANY_PARAMETERS:
+        worst = max(worst, _autocorrelations(x**2 - (x**2).mean(axis=0)).mean())
     return math.ceil(steps * math.log(correlation) / math.log(min(max(worst, 0.05), 0.95)))
+
+
+def _autocorrelations(centred: np.ndarray) -> np.ndarray:
+    return (centred[1:] * centred[:-1]).sum(axis=0) / (centred**2).sum(axis=0).clip(1e-300)

@@ -38,7 +38,9 @@ class ConfidenceTest(AcceptanceTest):
         seen, decision = 0, None
         while decision is None and (size := rule.next_size()) <= PASS_COST * self.residuals.n:
             sample = self.residuals.draw(bound, size - seen, self.rng)
-            decision = rule.look(self.residuals.change(sample, move) * (bound.total / sample.bounds))
+            decision = rule.look(
+                self.residuals.change(sample, move) * (bound.total / sample.bounds)
+            )
             seen = size
         return decision
 

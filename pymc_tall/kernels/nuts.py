@@ -46,6 +46,7 @@ def nuts(
     density: Density,
     metric: Metric,
     step_size: float,
+    max_depth: int,
     theta: np.ndarray,
     logp: float,
     gradient: np.ndarray,
@@ -72,11 +73,11 @@ def nuts(
     chosen_logp, chosen_energy = logp, start_energy
     pick, pick_gradient = np.empty(d), np.empty(d)  # the choice within the newest half
     pick_logp = pick_energy = 0.0
-    subtrees = np.empty((MAX_DEPTH + 1, 3, d))
+    subtrees = np.empty((max_depth + 1, 3, d))
     velocity, here = np.empty(d), np.empty(d)
     log_weight, acceptance, n_steps, diverging, turning = 0.0, 0.0, 0, False, False
 
-    for depth in range(MAX_DEPTH):
+    for depth in range(max_depth):
         end = 1 if rng.random() < 0.5 else 0
         x, p, force = thetas[end], momenta[end], forces[end]
         epsilon = step_size if end else -step_size

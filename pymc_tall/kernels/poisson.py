@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pymc_tall.kernels.acceptance import PASS_COST, AcceptanceTest, Move
+from pymc_tall.kernels.acceptance import PASS_COST, AcceptanceTest, Move, Residuals
 
 
 class PoissonTest(AcceptanceTest):
@@ -11,19 +11,23 @@ class PoissonTest(AcceptanceTest):
     Because φ′_i − φ_i = r_i, the product of the kept ratios φ′/φ satisfies detailed balance.
     """
 
+    def __init__(self, residuals: Residuals, rng: np.random.Generator, screen: bool) -> None:
+        """With ``screen``, the known part has a test of its own: fewer rows, fewer acceptances."""
+        super().__init__(residuals, rng)
+        self._screen = screen
+
     def accepts(self, move: Move) -> bool:
         """Decide."""
         bound = self.residuals.move_bound(move)
         # The choice of a pass must be the same for the reverse move: use the rate, not the count.
         if bound is None or bound.total >= PASS_COST * self.residuals.n:
             return self.log_uniform() < move.known + self.full_pass(move)
-        if self.log_uniform() >= move.known:
+        if self._screen and self.log_uniform() >= move.known:
             return False
         count = self.rng.poisson(bound.total)
-        if count == 0:
-            return True
         sample = self.residuals.draw(bound, count, self.rng)
         r = self.residuals.change(sample, move)
         forward, reverse = sample.bounds - np.maximum(r, 0), sample.bounds - np.maximum(-r, 0)
         kept = self.rng.random(count) * sample.bounds < forward
-        return self.log_uniform() < np.log(reverse[kept] / forward[kept]).sum()
+        log_ratio = np.log(reverse[kept] / forward[kept]).sum()
+        return self.log_uniform() < log_ratio + (0 if self._screen else move.known)

@@ -7,7 +7,7 @@ import numpy as np
 from pymc_tall.kernels.adaptation import DualAveraging, MetricWindows
 from pymc_tall.kernels.density import Density, log_density
 from pymc_tall.kernels.metric import Metric
-from pymc_tall.kernels.nuts import nuts
+from pymc_tall.kernels.nuts import MAX_DEPTH, nuts
 
 _TARGET_ACCEPTANCE = 0.85
 
@@ -50,6 +50,14 @@ class Proposal(Protocol):
         """Freeze all settings."""
 
 
+class Effort(NamedTuple):
+    """How much NUTS one proposal is."""
+
+    repeats: int = 1
+    max_depth: int = MAX_DEPTH
+    caution: float = 1.0  # the step size after tuning, over the one that tuning found
+
+
 class Hamiltonian:
     """Propose where NUTS on the proxy posterior ends up.
 
@@ -63,12 +71,9 @@ class Hamiltonian:
         metric: Metric,
         step_size: float,
         first_window: int,
-        repeats: int = 1,
-        caution: float = 1.0,
+        effort: Effort = Effort(),  # noqa: B008 (it is immutable)
     ) -> None:
-        """After tuning, the step size is ``caution`` times the one that tuning found."""
-        self.density, self.step_size = density, step_size
-        self._repeats, self._caution = repeats, caution
+        self.density, self.step_size, self._effort = density, step_size, effort
         self.windows = MetricWindows(metric, first_window)
         self._averaging = DualAveraging(step_size, _TARGET_ACCEPTANCE)
         self._acceptance = _TARGET_ACCEPTANCE
@@ -76,11 +81,11 @@ class Hamiltonian:
     def propose(self, state: State, rng: np.random.Generator) -> Proposed:
         """Propose a move."""
         new, n_steps, diverging = state, 0, False
-        for _ in range(self._repeats):
+        for _ in range(self._effort.repeats):
             # A varied step size keeps trajectories from circling a Gaussian in whole steps.
             size = self.step_size * (0.8 + 0.4 * rng.random())
             *end, steps, self._acceptance, energy, diverged = nuts(
-                self.density, self.windows.metric, size, *new, rng
+                self.density, self.windows.metric, size, self._effort.max_depth, *new, rng
             )
             new, n_steps, diverging = State(*end), n_steps + steps, diverging or diverged
         stats = {"n_steps": n_steps, "diverging": diverging, "energy": energy}
@@ -95,4 +100,4 @@ class Hamiltonian:
 
     def stop_tuning(self) -> None:
         """Freeze all settings."""
-        self.step_size = self._caution * self._averaging.averaged
+        self.step_size = self._effort.caution * self._averaging.averaged

@@ -30,7 +30,10 @@ def add_residual_gradient(
     shift = phi.copy()
     add_scaled(shift, -1.0, anchor)
     k, m = rows.design.n_predictors, len(rows.weights)
-    at_anchor, moved = predictors(rows.design, rows.batch, anchor), predictors(rows.design, rows.batch, shift)
+    at_anchor, moved = (
+        predictors(rows.design, rows.batch, anchor),
+        predictors(rows.design, rows.batch, shift),
+    )
     arguments = np.empty((2 * k, m))
     for j in range(k):
         assign(arguments[j], at_anchor[j])

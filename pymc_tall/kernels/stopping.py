@@ -51,7 +51,9 @@ class Betting:
 
 
 @jit
-def _bet(values: np.ndarray, threshold: float, largest: float, goal: float, state: np.ndarray) -> int:
+def _bet(
+    values: np.ndarray, threshold: float, largest: float, goal: float, state: np.ndarray
+) -> int:
     above, below, total, squares = state[0], state[1], state[2], state[3]
     for value in values:
         # The best bet is about mean / mean square. It may use earlier values only.

@@ -89,7 +89,9 @@ class Base:
         recentring: Recentring = UNCHANGED,
     ) -> Density:
         """Return (base + exact rows + polynomial) × power, for use in this process."""
-        density = kernel.new_density(*self._functions, self._constants, recentring, polynomial, _NO_ROWS, power)
+        density = kernel.new_density(
+            *self._functions, self._constants, recentring, polynomial, _NO_ROWS, power
+        )
         for rows in exact:
             if len(rows.weights):
                 kernel.add_exact_rows(density, rows)

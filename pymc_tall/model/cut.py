@@ -90,7 +90,9 @@ def linear_form(root: Expr) -> LinearForm:
             forms[expr] = {slot: -weight for slot, weight in forms[expr.args[0]].items()}
         elif expr.op in (Op.MUL, Op.DIV):
             a, b = expr.args if _is_factor(expr.args[1]) else expr.args[::-1]
-            forms[expr] = _scale(forms[a], b, ex.multiply if expr.op == Op.MUL else Expr.__truediv__)
+            forms[expr] = _scale(
+                forms[a], b, ex.multiply if expr.op == Op.MUL else Expr.__truediv__
+            )
         else:
             first, second = (forms[arg] for arg in expr.args[-2:])
             forms[expr] = {

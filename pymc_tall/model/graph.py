@@ -90,7 +90,9 @@ class Graph:
         node = var.owner
         if node not in self._inlined:
             inputs, outputs = _compat.inner_graph(node.op)
-            self._inlined[node] = graph_replace(outputs, dict(zip(inputs, node.inputs)), strict=False)
+            self._inlined[node] = graph_replace(
+                outputs, dict(zip(inputs, node.inputs)), strict=False
+            )
         return self._inlined[node][var.index]
 
     def shape(self, var: Variable) -> tuple[int, ...]:

@@ -40,7 +40,9 @@ class _Index:
 
         for item in _compat.index_of(var.owner):
             is_slice = isinstance(item, slice)
-            entry = slice(*map(value, (item.start, item.stop, item.step))) if is_slice else value(item)
+            entry = (
+                slice(*map(value, (item.start, item.stop, item.step))) if is_slice else value(item)
+            )
             if entry is None or isinstance(entry, slice):
                 layout.append(entry and len(self.entries))
                 self.entries += [entry] if entry else []

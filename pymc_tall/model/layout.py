@@ -125,7 +125,9 @@ def lay_out(name: str, n: int, root: Expr, cut: Sequence[Expr], phi: Coefficient
 
     # All that depends on the data alone is a column: the first ones are read, the rest derived.
     in_formula = [
-        e for e in ex.walk([f], stop=lambda e: not e.by_parameter) if e.by_row and not e.by_parameter
+        e
+        for e in ex.walk([f], stop=lambda e: not e.by_parameter)
+        if e.by_row and not e.by_parameter
     ]
     wanted = list(dict.fromkeys(in_formula + [weight for _, weight, _ in dense + indexed]))
     indices = [index for _, _, index in indexed]

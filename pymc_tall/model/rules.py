@@ -72,7 +72,9 @@ def _softmax(s: Scalarizer, var: Variable, axis: int, pick: Pick) -> np.ndarray:
         raise ties_rows(var)
     x = s.rows(var.owner.inputs[0], axis, pick)
     logs = x - reduce_axes(_log_sum_exp, x, _axes(var))
-    return elementwise(partial(ex.make, Op.EXP), logs) if isinstance(var.owner.op, Softmax) else logs
+    return (
+        elementwise(partial(ex.make, Op.EXP), logs) if isinstance(var.owner.op, Softmax) else logs
+    )
 
 
 @rule(CumOp)
@@ -116,7 +118,9 @@ def _dot(s: Scalarizer, var: Variable, axis: int, pick: Pick) -> np.ndarray:
     return _matmul(s, *var.owner.inputs, var.ndim, axis, pick)
 
 
-def _matmul(s: Scalarizer, a: Variable, b: Variable, ndim: int, axis: int, pick: Pick) -> np.ndarray:
+def _matmul(
+    s: Scalarizer, a: Variable, b: Variable, ndim: int, axis: int, pick: Pick
+) -> np.ndarray:
     left = s.row_free(a) if axis == ndim - 1 else broadcast_input(s, a, ndim, axis, pick)
     right = s.row_free(b) if axis == ndim - 2 else broadcast_input(s, b, ndim, axis, pick)
     products = left[..., :, :, None] * right[..., None, :, :]

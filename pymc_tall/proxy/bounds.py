@@ -114,7 +114,9 @@ class Boxes:
         formula, eta, widths = self.term.formula, self.eta, self.half_widths
         if not formula.comparisons().n_outputs:
             return np.empty(0, int)
-        low, high = run_intervals(formula.comparisons(), self.batch.columns, eta - widths, eta + widths)
+        low, high = run_intervals(
+            formula.comparisons(), self.batch.columns, eta - widths, eta + widths
+        )
         rows = np.flatnonzero((low != high).any(axis=0))
         eta, widths = eta[:, rows], widths[:, rows]
         direction = widths / np.sqrt(np.arange(1, len(eta) + 1) * np.e)[:, None]  # any general one

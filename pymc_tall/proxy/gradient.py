@@ -29,7 +29,9 @@ class StochasticGradient:
             if len(exact):
                 weights[exact[exact.searchsorted(positions) % len(exact)] == positions] = 0
             slopes = term.formula.residual_gradient(min(proxy.degree, 2))
-            batches.append(Minibatch(slopes, term.design, term.batch(term.rows.take(positions)), weights))
+            batches.append(
+                Minibatch(slopes, term.design, term.batch(term.rows.take(positions)), weights)
+            )
         return batches
 
     def on(self, batches: list[Minibatch]) -> Callable[[np.ndarray], np.ndarray]:

@@ -19,6 +19,7 @@ class Pilot(NamedTuple):
     metric: Metric
     step_size: float
     diverged: bool = False
+    n_steps: float = 0.0  # leapfrog steps a draw
 
 
 def begin(density: Density, theta: np.ndarray, rng: np.random.Generator) -> Pilot:
@@ -46,9 +47,12 @@ def run_pilot(density: Density, last: Pilot, draws: int, rng: np.random.Generato
 
 def draw(proposal: Hamiltonian, state: State, draws: int, rng: np.random.Generator) -> Pilot:
     """Draw with fixed settings."""
-    thetas, diverged = np.empty((draws, len(state.theta))), False
+    thetas, diverged, n_steps = np.empty((draws, len(state.theta))), False, 0
     for k in range(draws):
-        state, _, _, stats = proposal.propose(state, rng)
+        state, _, steps, stats = proposal.propose(state, rng)
         thetas[k], diverged = state.theta, diverged or stats["diverging"]
+        n_steps += steps
     phis = np.array([coefficients_at(proposal.density, theta) for theta in thetas])
-    return Pilot(thetas, phis, proposal.windows.metric, proposal.step_size, diverged)
+    return Pilot(
+        thetas, phis, proposal.windows.metric, proposal.step_size, diverged, n_steps / draws
+    )

@@ -45,7 +45,9 @@ class Region:
     frozen: np.ndarray  # the coefficients that never moved in the pilot run, and must not
 
     @classmethod
-    def around(cls, phis: np.ndarray, is_dense: np.ndarray, escape: float, slack: float) -> "Region":
+    def around(
+        cls, phis: np.ndarray, is_dense: np.ndarray, escape: float, slack: float
+    ) -> "Region":
         """Fit a region to draws of φ. A point falls outside with probability about ``escape``.
 
         It is ``slack`` times wider still, for proposals that are wider than the draws.

@@ -154,13 +154,19 @@ class Residuals:
             for result, point in zip(results, points):
                 arguments[k : 2 * k] = predictors(design, batch, point.phi - anchor)
                 if proxy.degree == 3:
-                    arguments[2 * k :] = _cubes(design, batch, arguments[k : 2 * k], point.position.e)
-                result[:, places] = run(term.formula.residual(proxy.degree), batch.columns, arguments)
+                    arguments[2 * k :] = _cubes(
+                        design, batch, arguments[k : 2 * k], point.position.e
+                    )
+                result[:, places] = run(
+                    term.formula.residual(proxy.degree), batch.columns, arguments
+                )
         return results if proxy.weight == 1 else proxy.weight * results
 
     def at(self, sample: Sample, *points: Point) -> np.ndarray:
         """Return the residuals at each point, as (points, rows), checked against their bounds."""
-        return np.array([self._checked(sample, *result) for result in self._evaluate(sample, points)])
+        return np.array(
+            [self._checked(sample, *result) for result in self._evaluate(sample, points)]
+        )
 
     def change(self, sample: Sample, move: Move) -> np.ndarray:
         """Return the change in each row's residual, checked against its bound."""

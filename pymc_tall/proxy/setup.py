@@ -109,7 +109,9 @@ class _SetUp:
         if bounds and not taylor:
             self._take_survey(self._region(pilot), 0, None)
         elif not taylor:
-            self._expansion = replace(Expansion.zero(len(self._anchor)), value=self._expansion.value)
+            self._expansion = replace(
+                Expansion.zero(len(self._anchor)), value=self._expansion.value
+            )
         found, terms, weighted = self._survey, self._split.terms, None
         region = found.region if found else replace(self._region(pilot), anchor=self._anchor)
         if found and found.weights is not None:
@@ -198,7 +200,9 @@ class _SetUp:
     def _recentre(self, density: Density, pilot: Pilot) -> bool:
         """Choose the chains' coordinates, and say whether they differ from the model's."""
         search, blocks = self._search, self._split.parameters.slices
-        self._recentring = fit_recentring(search.prior, density, blocks, search.is_scale, pilot.thetas)
+        self._recentring = fit_recentring(
+            search.prior, density, blocks, search.is_scale, pilot.thetas
+        )
         return len(self._recentring.children) > 0
 
     def _error_at(self, phi: np.ndarray, trusted: np.ndarray) -> float:

@@ -36,7 +36,8 @@ class ExactMH(MetropolisStep):
 
     **Departures** from Prado, Nemeth & Sherlock (2024). The bounds come from the model's graph, and
     hold in a trust region; outside it, or when the Poisson rate passes a quarter of the rows, a full
-    pass decides. The default proposal is NUTS on the proxy posterior. With no proxy, the bounds are
+    pass decides. The default proposal is NUTS on the proxy posterior, which needs no screening, so
+    it takes one uniform where the paper takes two. With no proxy, the bounds are
     inflated as in TunaMH (Zhang, Cooper & De Sa 2020), or the test would reject nearly all moves.
 
     Examples
@@ -48,7 +49,7 @@ class ExactMH(MetropolisStep):
     _noisy_test = True
 
     def _test(self, residuals: Residuals, rng: np.random.Generator) -> AcceptanceTest:
-        return PoissonTest(residuals, rng)
+        return PoissonTest(residuals, rng, screen=self._proposal != "hmc")
 
     def _claims(self) -> tuple[str, str, str]:
         return "exact", ASSUMES_BOUNDS, "automatic bounds in a trust region, full passes outside"

@@ -8,9 +8,9 @@ import numpy as np
 from pymc_tall.kernels.acceptance import AcceptanceTest, Move
 from pymc_tall.kernels.langevin import Langevin
 from pymc_tall.kernels.metric import Metric
-from pymc_tall.kernels.proposal import Hamiltonian, Proposal, State
+from pymc_tall.kernels.proposal import Effort, Hamiltonian, Proposal, State
 from pymc_tall.kernels.random_walk import RandomWalk
-from pymc_tall.proxy.first_stage import FirstStage, choose_first_stage
+from pymc_tall.proxy.first_stage import choose_effort, choose_power
 from pymc_tall.proxy.gradient import StochasticGradient
 from pymc_tall.proxy.residuals import Residuals
 from pymc_tall.steps import arguments
@@ -104,7 +104,7 @@ class MetropolisStep(TallStep):
             proposal = "random_walk"
         self._proposal, self._scale = proposal, proposal_scale
         self._recentre = proposal_scale is None  # a fixed scale is in the model's coordinates
-        self._stage = FirstStage()
+        self._effort, self._power = Effort(), 1.0
         if proposal == "hmc":
             self._most_steps = 10
             self._declare_stats(STATS | {"diverging": (bool, []), "energy": (np.float64, [])})
@@ -115,14 +115,15 @@ class MetropolisStep(TallStep):
 
     def _prepare(self, rng: np.random.Generator) -> None:
         if self._proposal == "hmc":
-            self._stage = choose_first_stage(self._proxy, rng)
+            self._effort = choose_effort(self._proxy, rng)
+            self._power = choose_power(self._proxy, rng)
 
     def _first_steps(self) -> int:
         d = len(self._proxy.split.parameters.initial)
         return 1 if self._proposal == "hmc" else min(2 * d + 1, self._most_steps)
 
     def _new_chain(self, theta: np.ndarray, rng: np.random.Generator) -> MetropolisChain:
-        residuals = Residuals(self._proxy, self._stage.power, self._noisy_test and not self._taylor)
+        residuals = Residuals(self._proxy, self._power, self._noisy_test and not self._taylor)
         proposal = self._new_proposal(residuals)
         return MetropolisChain(residuals, proposal, self._test(residuals, rng), theta, rng)
 
@@ -130,9 +131,9 @@ class MetropolisStep(TallStep):
         pilot, density = self._proxy.pilot, residuals.density
         d = pilot.thetas.shape[1]
         if self._proposal == "hmc":
-            _, repeats, caution = self._stage
-            window = max(300, 3 * d)
-            return Hamiltonian(density, pilot.metric, pilot.step_size, window, repeats, caution)
+            return Hamiltonian(
+                density, pilot.metric, pilot.step_size, max(300, 3 * d), self._effort
+            )
         # The sizes and acceptance rates that are best for a Gaussian (Roberts & Rosenthal 2001).
         is_walk = self._proposal == "random_walk"
         size, rate = (2.38 / d**0.5, 0.234 + 0.2 / d) if is_walk else (1.65 / d ** (1 / 6), 0.574)
@@ -151,8 +152,9 @@ class MetropolisStep(TallStep):
         return Langevin(density, *settings, new_gradient)
 
     def _details(self) -> list[tuple[str, str]]:
-        power, repeats, _ = self._stage
-        hmc = f"NUTS × {repeats} on the proxy posterior, at the power {power:.3f}"
+        hmc = (
+            f"NUTS × {self._effort.repeats} on the proxy posterior, at the power {self._power:.3f}"
+        )
         return [("proposal", hmc if self._proposal == "hmc" else self._proposal.replace("_", " "))]
 
     def _doubts(self, trial: Trial) -> str | None:

@@ -1,0 +1,37 @@
+"""Base plus rows is PyMC's logp, and the bounds hold, however the model is written."""
+
+import numpy as np
+import pymc as pm
+import pytest
+
+from tests import uncompiled
+from tests.model import ways
+
+
+@pytest.mark.parametrize("name", ways.WAYS)
+def test_way_of_writing(name):
+    build, most_predictors = ways.WAYS[name]
+    with pm.Model() as model:
+        build()
+    parts = uncompiled.split(model)
+    assert parts.terms
+    assert max(term.design.n_predictors for term in parts.terms) <= most_predictors
+    uncompiled.assert_equals_logp(model, parts)
+
+    residuals = uncompiled.bounded(parts, sd=0.003)
+    assert residuals.proxy.n_exact < 0.25 * residuals.n
+    assert uncompiled.worst_ratio(residuals) <= 1
+
+
+def test_rows_are_views_of_the_users_arrays():
+    with pm.Model() as model:
+        ways.standardised_in_the_graph()
+    (term,) = uncompiled.split(model).terms
+    assert any(np.shares_memory(a, model["X"].get_value(borrow=True)) for a in term.rows.arrays)
+
+
+def test_narrow_integers_wrap_as_in_pymc():
+    with pm.Model() as model:
+        small = pm.Data("small", (20 * ways.counts).astype("int8"))
+        ways.normal(pm.Normal("b") * (small * small) / 100)
+    uncompiled.assert_equals_logp(model, uncompiled.split(model))

@@ -1,0 +1,258 @@
+"""Ways in which people write tall models. Each function fills the open model."""
+
+import numpy as np
+import pandas as pd
+import pymc as pm
+import pytensor.sparse
+import pytensor.tensor as pt
+import scipy.sparse
+
+N = 600
+rng = np.random.default_rng(0)
+X, x = rng.normal(size=(N, 3)), rng.normal(size=N)
+y = X @ [1, -1, 0.5] + rng.normal(size=N)
+positive, counts, binary = np.exp(y / 3), rng.poisson(2, N), (y > 0).astype(int)
+g, h, level = rng.integers(7, size=N), rng.integers(5, size=N), rng.integers(4, size=N)
+WAYS = {}
+
+
+def way(predictors):
+    """Register a model, with the most predictors that a row may need."""
+
+    def register(function):
+        WAYS[function.__name__] = function, predictors
+        return function
+
+    return register
+
+
+def beta(name="beta", shape=3):
+    return pm.Normal(name, shape=shape)
+
+
+def normal(mu, observed=y):
+    pm.Normal("y", mu, pm.HalfNormal("sigma"), observed=observed)
+
+
+def rate():
+    return pt.exp(X @ beta() / 3)
+
+
+@way(2)
+def data_with_dims():
+    pm.modelcontext(None).add_coords({"row": range(N), "column": list("abc")})
+    mu = pm.Data("X", X, dims=("row", "column")) @ pm.Normal("b", dims="column")
+    pm.Normal("y", mu, pm.HalfNormal("s"), observed=pm.Data("v", y, dims="row"), shape=mu.shape)
+
+
+@way(2)
+def pandas_in_a_named_model():
+    table = pd.DataFrame({"x": x, "y": y}, index=2 * np.arange(N))
+    with pm.Model("inner"):
+        normal(pm.Normal("a") + pm.Normal("b") * table.x, table.y)
+
+
+@way(2)
+def sum_of_many_products():
+    normal(sum(pm.Normal(f"b{k}", 0, 0.1) * np.roll(x, k) for k in range(12)))
+
+
+@way(2)
+def rows_last():
+    normal(beta(shape=(1, 3)) @ X.T, y[None])
+
+
+@way(2)
+def columns():
+    normal(X @ beta(shape=(3, 1)) + pm.Normal("b") * x[:, None], y[:, None])
+
+
+@way(2)
+def einsum():
+    normal(pt.einsum("ij,j->i", X, beta()))
+
+
+@way(2)
+def sparse_design():
+    design = scipy.sparse.random(N, 20, 0.1, "csc", random_state=0)
+    normal(pytensor.sparse.dot(pytensor.sparse.as_sparse_variable(design), beta(shape=20)))
+
+
+@way(2)
+def standardised_in_the_graph():
+    data = pm.Data("X", (3 + X).astype("float32"))
+    normal(((data - data.mean(0)) / data.std(0) * beta()).sum(-1))
+
+
+@way(2)
+def lagged():
+    mu = X @ beta()
+    normal(mu[1:] + pm.Uniform("rho", -1, 1) * (y - mu)[:-1], y[1:])
+
+
+@way(2)
+def masked_and_reversed():
+    mu = X @ beta() + beta("a", 7)[g]
+    normal(mu[x > 0][::-1], y[x > 0][::-1])
+
+
+@way(2)
+def two_data_sets_stacked():
+    b = beta()
+    normal(pt.concatenate([X[:200] @ b, pm.Normal("a") + x[200:] * b[0]]))
+
+
+@way(2)
+def written_into():
+    mu = X @ beta()
+    normal(pt.inc_subtensor(mu[np.flatnonzero(x > 1)], pm.Normal("shift")))
+
+
+@way(1)
+def several_observed():
+    eta = X @ beta()
+    pm.Bernoulli("one", logit_p=eta, observed=binary)
+    pm.Poisson("two", pt.exp(eta[:300]), observed=counts[:300])
+    pm.Normal("few", eta[:3], observed=y[:3])
+
+
+@way(1)
+def weighted_potential():
+    pm.Potential("rows", positive * pm.logp(pm.Bernoulli.dist(logit_p=X @ beta()), binary))
+
+
+@way(1)
+def summed_potential():
+    pm.Potential("rows", pt.dot(positive, pm.logp(pm.Poisson.dist(rate()), counts)) / 2)
+
+
+@way(2)
+def potential_by_hand():
+    s = pm.HalfNormal("s")
+    pm.Potential("rows", -0.5 * pt.sum((y - X @ beta()) ** 2) / s**2 - N * pt.log(s))
+
+
+@way(1)
+def huber_loss():
+    def logp(value, mu):
+        return -pt.switch(abs(value - mu) < 1, (value - mu) ** 2 / 2, abs(value - mu) - 0.5)
+
+    pm.CustomDist("y", X @ beta(), logp=logp, observed=y)
+
+
+@way(2)
+def custom_dist_from_a_graph():
+    def dist(mu, sigma, size):
+        return pt.exp(pm.Normal.dist(mu, sigma, size=size))
+
+    pm.CustomDist("y", X @ beta(), pm.HalfNormal("s"), dist=dist, observed=positive)
+
+
+@way(2)
+def scale_for_each_row():
+    pm.Normal("y", X @ beta(), pt.exp(X @ beta("c") / 3) * positive, observed=y)
+
+
+@way(1)
+def trials():
+    pm.Binomial("y", counts + 3, pm.math.invprobit(X @ beta()), observed=counts)
+
+
+@way(2)
+def censored():
+    latent = pm.Normal.dist(X @ beta(), pm.HalfNormal("s"))
+    pm.Censored("y", latent, lower=-1, upper=2, observed=y.clip(-1, 2))
+
+
+@way(2)
+def truncated():
+    pm.TruncatedNormal("y", X @ beta(), pm.HalfNormal("s"), lower=0, observed=positive)
+
+
+@way(2)
+def censored_weibull():
+    latent = pm.Weibull.dist(pm.HalfNormal("k"), rate())
+    pm.Censored("y", latent, lower=None, upper=2, observed=positive.clip(0, 2))
+
+
+@way(3)
+def zero_inflated():
+    psi, alpha = pm.math.sigmoid(X @ beta("c")), pm.HalfNormal("alpha")
+    pm.ZeroInflatedNegativeBinomial("y", psi, mu=rate(), alpha=alpha, observed=counts)
+
+
+@way(6)
+def mixture_of_regressions():
+    w, s = pm.Dirichlet("w", np.ones(2)), pm.HalfNormal("s", shape=2)
+    pm.NormalMixture("y", w, X @ beta(shape=(3, 2)), s, observed=y)
+
+
+@way(3)
+def ordinal():
+    cuts = pm.Normal("c", [-1, 0, 1], transform=pm.distributions.transforms.ordered)
+    pm.OrderedProbit("y", eta=X @ beta(), cutpoints=cuts, observed=level, compute_p=False)
+
+
+@way(3)
+def softmax():
+    eta = pt.zeros((N, 4))[:, 1:].set(X @ beta(shape=(3, 3)))
+    pm.Categorical("y", logit_p=eta, observed=level)
+
+
+@way(3)
+def multinomial():
+    p = pm.math.softmax(X @ beta(shape=(3, 3)), axis=-1)
+    pm.Multinomial("y", 5, p, observed=rng.multinomial(5, [0.2, 0.3, 0.5], N))
+
+
+@way(4)
+def multivariate():
+    chol = pt.tril(beta("off", (3, 3)), -1) + pt.diag(pm.HalfNormal("d", shape=3))
+    pm.MvNormal("y", x[:, None] * beta(), chol=chol, observed=X)
+
+
+@way(4)
+def hill_curve():
+    top, half, slope = pm.HalfNormal("p", shape=3)
+    dose = np.maximum(x, 0)
+    normal(top * dose**slope / (half**slope + dose**slope))
+
+
+@way(2)
+def gamma():
+    alpha = pm.HalfNormal("alpha")
+    pm.Gamma("y", alpha, alpha / rate(), observed=positive)
+
+
+@way(2)
+def beta_regression():
+    pm.Beta(
+        "y", mu=pm.math.sigmoid(X @ beta()), nu=pm.HalfNormal("nu"), observed=1 / (1 + positive)
+    )
+
+
+@way(3)
+def student_t_by_group():
+    pm.StudentT("y", pm.Gamma("nu", 2, 0.5), mu=beta("a", 7)[g], sigma=pm.HalfNormal("s", shape=5)[h], observed=y)  # fmt: skip
+
+
+@way(1)
+def crossed_and_scaled_late():
+    eta = pm.HalfNormal("s") * beta("z", 7)[g] + (X @ beta()) * pm.HalfNormal("t")
+    pm.Bernoulli("y", logit_p=eta + beta("cell", (7, 5))[g, h - 5], observed=binary)
+
+
+@way(2)
+def correlated_slopes():
+    effects = beta("z", (7, 3)) @ pt.tril(beta("root", (3, 3))).T
+    normal((effects[g] * X).sum(axis=1))
+
+
+@way(2)
+def group_level_predictor():
+    normal((X[:7] @ beta() + pm.HalfNormal("tau") * beta("z", 7))[g])
+
+
+@way(2)
+def as_many_columns_as_groups():
+    normal(beta("a", (3, 3))[g % 3] @ np.ones(3) + X @ beta())

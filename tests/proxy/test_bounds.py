@@ -1,0 +1,44 @@
+"""The bounds of a real set-up hold on all rows, and wrong bounds do not go unnoticed."""
+
+import numpy as np
+import pymc as pm
+import pytest
+
+import pymc_tall as tall
+from pymc_tall.proxy.bounds import Boxes
+from pymc_tall.proxy.residuals import Residuals
+from tests import helpers, uncompiled
+from tests.model import ways
+
+MODELS = {
+    "logistic": helpers.logistic,
+    "lognormal": lambda: helpers.normal(helpers.toy_data("lognormal", 20_000))[0],
+    "rare": lambda: helpers.rare_counts()[0],
+}
+
+
+@pytest.mark.parametrize("proxy", ["taylor", None])
+@pytest.mark.parametrize("name", MODELS)
+def test_bounds_hold_and_are_not_vacuous(name, proxy):
+    step = helpers.quietly(tall.ConfidenceMH, MODELS[name](), proxy=proxy)
+    assert 0.05 < uncompiled.worst_ratio(Residuals(step._proxy), tries=10) <= 1
+
+
+def test_a_violated_bound_raises(monkeypatch):
+    weights = Boxes.weights
+    monkeypatch.setattr(Boxes, "weights", lambda *args: weights(*args) / 10)
+    model = helpers.rare_counts()[0]
+    with pytest.raises(RuntimeError, match=r"Row \d+ of 'y' .* beyond its bound"):
+        helpers.sample(model, tall.ConfidenceMH(model=model))
+
+
+def test_rows_with_a_kink_in_reach_are_exact(monkeypatch):
+    with pm.Model() as model:
+        pm.Laplace("y", ways.X @ ways.beta(), 20, observed=ways.y)
+    parts = uncompiled.split(model)
+    residuals = uncompiled.bounded(parts)
+    assert 0 < residuals.proxy.n_exact < 0.1 * ways.N
+    assert uncompiled.worst_ratio(residuals) <= 1
+
+    monkeypatch.setattr(Boxes, "_kinked", lambda *args: np.empty(0, int))
+    assert uncompiled.worst_ratio(uncompiled.bounded(parts)) > 1

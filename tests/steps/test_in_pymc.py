@@ -1,0 +1,116 @@
+"""The step among the rest of PyMC and ArviZ."""
+
+import logging
+import warnings
+
+import arviz as az
+import matplotlib
+import numpy as np
+import pymc as pm
+import pytest
+
+import pymc_tall as tall
+from pymc_tall.kernels.confidence import ConfidenceTest
+from tests import helpers
+
+
+def test_arviz_and_prediction_work_unchanged(tmp_path):
+    matplotlib.use("agg")
+    with helpers.logistic(), warnings.catch_warnings():
+        warnings.simplefilter("error", tall.TallWarning)
+        idata = pm.sample(step=tall.ConfidenceMH(), chains=4, cores=2, random_seed=1)
+        predicted = pm.sample_posterior_predictive(idata.isel(draw=slice(5)), progressbar=False)
+    summary = az.summary(idata, round_to=4)
+    assert summary["r_hat"].max() < 1.01
+    assert summary["ess_bulk"].min() > 2000
+    assert predicted.posterior_predictive["y"].shape == (4, 5, 20_000)
+    for plot in (az.plot_trace, az.plot_rank, az.plot_pair, az.plot_energy):
+        assert plot(idata) is not None
+    idata.to_netcdf(tmp_path / "fit.nc")
+    stored = az.from_netcdf(tmp_path / "fit.nc")
+    np.testing.assert_array_equal(stored.sample_stats["rows_read"], idata.sample_stats["rows_read"])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"delta": 0}, {"delta": 1}, {"delta": np.nan}, {"delta": "0.1"}, {"bound": "hoeffding"},
+        {"proposal": "nuts"}, {"proxy": "linear"}, {"proposal_scale": -1}, {"temperature": 0},
+    ],
+)  # fmt: skip
+def test_senseless_arguments(options):
+    with pytest.raises(ValueError, match=f"{next(iter(options))} must be"):
+        tall.ConfidenceMH(model=helpers.logistic(100), **options)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"cores": 2, "mp_ctx": "fork"}, {"cores": 2, "mp_ctx": "spawn"}]
+)
+def test_a_step_is_stale_after_set_data(options):
+    model = helpers.logistic()
+    step = tall.ConfidenceMH(model=model)
+    pm.set_data({"x": -model["x"].get_value()}, model=model)
+    with pytest.raises(Exception, match=r"set_data has changed \['x'\]"):
+        helpers.sample(model, step, **options)
+
+
+def test_a_deterministic_over_rows_warns_with_its_size_and_the_remedy():
+    with helpers.logistic() as model:
+        pm.Deterministic("eta", model["x"] @ model["beta"])
+        pm.Deterministic("odds", pm.math.exp(model["beta"]))
+        with pytest.warns(
+            tall.TallWarning, match=r"'eta'.*0.6 GB.*var_names=\['beta', 'odds'\]"
+        ) as w:
+            tall.ConfidenceMH()
+    assert [warning.filename for warning in w] == [__file__]
+
+
+def test_several_modes_warn():
+    with pm.Model():
+        pm.Normal("y", pm.Normal("mu", 0, 2) ** 2, observed=4 + helpers.toy_data("gaussian", 5000))
+        with pytest.warns(tall.TallWarning, match="different modes"):
+            tall.ConfidenceMH()
+
+
+def test_a_funnel_reports_divergences():
+    with pm.Model() as model:
+        a = pm.Normal("a", 0, pm.HalfNormal("tau"), shape=12)
+        pm.Normal("y", a[np.arange(600) % 12], observed=np.zeros(600))
+    idata = helpers.sample(model, helpers.quietly(tall.ConfidenceMH, model), draws=1000)
+    assert idata.sample_stats["diverging"].any()
+
+
+def test_a_stuck_chain_warns_once(monkeypatch, caplog):
+    model = helpers.logistic()
+    step = tall.ConfidenceMH(model=model)
+    monkeypatch.setattr(ConfidenceTest, "accepts", lambda *args: False)
+    with caplog.at_level(logging.WARNING):
+        helpers.sample(model, step, chains=1)
+    assert sum("stuck" in record.message for record in caplog.records) == 1
+
+
+def test_naive_always_warns():
+    with pytest.warns(tall.TallWarning, match="wrong distribution"):
+        tall.NaiveMH(model=helpers.logistic())
+
+
+def test_chains_start_apart_unless_asked_not_to():
+    model, start = helpers.logistic(), np.array([-1.0, 0.0, 1.0])
+
+    def first_draws(**options):
+        step = tall.ConfidenceMH(model=model, proposal_scale=1e-9, steps_per_draw=1, **options)
+        idata = helpers.sample(model, step, tune=0, draws=2, chains=3, initvals={"beta": start})
+        return idata.posterior["beta"].values[:, 0]
+
+    assert first_draws().std(axis=0).min() > 1e-3
+    np.testing.assert_allclose(first_draws(disperse=False), [start] * 3, atol=1e-7)
+
+
+def test_ctrl_c_keeps_the_draws_so_far():
+    def interrupt(trace, draw):
+        if draw.draw_idx == 250:
+            raise KeyboardInterrupt
+
+    model = helpers.logistic()
+    idata = helpers.sample(model, tall.ConfidenceMH(model=model), chains=1, callback=interrupt)
+    assert 50 <= idata.posterior.sizes["draw"] <= 51

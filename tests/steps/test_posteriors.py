@@ -1,0 +1,160 @@
+"""Whole runs, against closed forms and quadrature."""
+
+import numpy as np
+import pymc as pm
+import pytest
+from scipy import special, stats
+
+import pymc_tall as tall
+from pymc_tall.proxy import survey
+from tests import helpers
+from tests.helpers import Z_LIMIT, moments, quietly, sample, worst_z
+
+METHOD_OF_2014 = {
+    "proxy": None,
+    "proposal": "random_walk",
+    "bound": "serfling",
+    "steps_per_draw": 1,
+}
+
+
+def error(method, model, truth, draws=1000, **options):
+    return worst_z(sample(model, quietly(method, model, **options), draws=draws), truth)
+
+
+@pytest.mark.parametrize("kind", ["gaussian", "lognormal"])
+@pytest.mark.parametrize("options", [{}, {"proposal": "random_walk", "bound": "bernstein"}])
+def test_toy_with_the_proxy(kind, options):
+    model, truth = helpers.normal(helpers.toy_data(kind, 100_000))
+    idata = sample(model, quietly(tall.ConfidenceMH, model, **options))
+    assert worst_z(idata, truth) < Z_LIMIT
+    if not options:
+        assert idata.sample_stats["rows_read"].mean() < 2000
+
+
+@pytest.mark.parametrize("kind", ["gaussian", "lognormal"])
+@pytest.mark.parametrize("n", [3000, pytest.param(100_000, marks=pytest.mark.slow)])
+def test_toy_without_the_proxy(kind, n):
+    model, truth = helpers.normal(helpers.toy_data(kind, n))
+    idata = sample(model, quietly(tall.ConfidenceMH, model, **METHOD_OF_2014), draws=1500)
+    assert worst_z(idata, truth) < Z_LIMIT
+    rows = idata.sample_stats["rows_read"]
+    assert rows.mean() > 0.8 * n
+    assert rows.max() <= n
+
+
+@pytest.mark.parametrize(
+    ("method", "options"),
+    [(tall.AusterityMH, {}), (tall.NaiveMH, {}), (tall.NaiveMH, {"noise_decides": True})],
+)
+def test_methods_with_no_guarantee_fail_the_toy(method, options):
+    model, truth = helpers.normal(helpers.toy_data("lognormal", 20_000))
+    idata = sample(model, quietly(method, model, steps_per_draw=1, **options), draws=3000)
+    assert worst_z(idata, truth) > Z_LIMIT
+    assert idata.posterior["mu"].std() > 1.5 * truth["mu"][1]
+
+
+@pytest.mark.parametrize(
+    ("method", "options"),
+    [
+        (tall.AusterityMH, {"epsilon": 0}),
+        (tall.AusterityMH, {"proxy": "taylor"}),
+        (tall.MinibatchBarker, {"proxy": "taylor"}),
+    ],
+)
+def test_approximate_methods_where_their_assumptions_hold(method, options):
+    model, truth = helpers.normal(helpers.toy_data("gaussian", 3000))
+    assert error(method, model, truth, **options) < Z_LIMIT
+
+
+@pytest.mark.parametrize("method", [tall.ConfidenceMH, tall.MinibatchBarker])
+def test_temperature(method):
+    y = helpers.toy_data("gaussian", 50_000)
+    with pm.Model() as model:
+        pm.Normal("y", pm.Normal("mu", 1, 0.2), observed=y)
+    precision = 25 + len(y) / 1000
+    truth = {"mu": ((25 + y.sum() / 1000) / precision, precision**-0.5)}
+    assert error(method, model, truth, temperature=1000) < Z_LIMIT
+    assert error(method, model, truth, temperature=500) > Z_LIMIT
+
+
+def test_rare_categories_need_their_exact_rows(monkeypatch):
+    sizes, events = [300, 400, 5000, 20_000], [0, 1, 60, 900]
+    group = np.repeat(np.arange(4), sizes)
+    y = np.concatenate([np.arange(n) < k for n, k in zip(sizes, events)])
+    with pm.Model() as model:
+        pm.Bernoulli("y", logit_p=pm.Normal("a", 0, 10, shape=4)[group], observed=y)
+    a = np.linspace(-60, 5, 40_001)
+    logps = [k * a - n * np.logaddexp(0, a) - a**2 / 200 for n, k in zip(sizes, events)]
+    truth = {"a": tuple(zip(*(moments(a, logp) for logp in logps)))}
+    step = tall.ConfidenceMH(model=model)
+    assert step.plan.exact_rows >= 700
+    assert worst_z(sample(model, step, draws=1000), truth) < Z_LIMIT
+
+    monkeypatch.setattr(survey, "_LARGEST_RESIDUAL", np.inf)
+    monkeypatch.setattr(survey, "_HEAVIEST_WEIGHT", np.inf)
+    assert error(tall.ConfidenceMH, model, truth, steps_per_draw=1) > Z_LIMIT
+
+
+def test_a_kinked_likelihood():
+    y = np.random.default_rng(0).laplace(size=4000)
+    with pm.Model() as model:
+        pm.Laplace("y", pm.Normal("mu", 1, 0.2), 1, observed=y)
+    mu = np.median(y) + np.linspace(-0.15, 0.15, 1001)
+    logp = -np.abs(y - mu[:, None]).sum(axis=1) - (mu - 1) ** 2 / 0.08
+    assert error(tall.ExactMH, model, {"mu": moments(mu, logp)}) < Z_LIMIT
+
+
+def test_a_constraint_that_only_a_parameter_check_states():
+    x = np.linspace(0, 1, 3000)
+    y = np.random.default_rng(0).poisson(np.maximum(x - 0.3, 0))
+    with pm.Model() as model:  # the data want a negative rate at x = 0
+        pm.Poisson("y", pm.Normal("mu", 1, 0.2) + 0.6 * x, observed=y)
+    mu = np.linspace(1e-7, 0.02, 2001)
+    logp = stats.poisson.logpmf(y, mu[:, None] + 0.6 * x).sum(axis=1) - (mu - 1) ** 2 / 0.08
+    assert error(tall.ConfidenceMH, model, {"mu": moments(mu, logp)}) < Z_LIMIT
+
+
+def test_an_operation_with_no_interval_rule_costs_passes_and_warns():
+    y = np.random.default_rng(0).vonmises(0, 1, 1000)
+    x = np.linspace(0.5, 1.5, len(y))
+    with pm.Model() as model:
+        pm.VonMises("y", 0, pm.Normal("mu", 1, 0.2) * x, observed=y)
+    kappa = np.linspace(0.5, 1.5, 501)[:, None]
+    logp = (kappa * x * np.cos(y) - np.log(special.i0(kappa * x))).sum(1) - (
+        kappa[:, 0] - 1
+    ) ** 2 / 0.08
+    with pytest.warns(tall.TallWarning, match="no interval rule for (I0|i0|Ive|ive)"):
+        step = tall.ConfidenceMH(model=model)
+    idata = sample(model, step, cores=2, mp_ctx="spawn")
+    assert worst_z(idata, {"mu": moments(kappa[:, 0], logp)}) < Z_LIMIT
+    assert (idata.sample_stats["full_passes"] >= 1).all()
+
+
+@pytest.mark.parametrize("centred", [True, False])
+def test_a_hierarchy(centred):
+    rng = np.random.default_rng(0)
+    sizes = np.geomspace(3, 8000, 12).astype(int)
+    group = np.repeat(np.arange(12), sizes)
+    y = rng.normal(0, 0.5, 12)[group] + rng.normal(size=len(group))
+    with pm.Model() as model:
+        tau = pm.HalfNormal("tau")
+        a = pm.Normal("a", 0, tau, shape=12) if centred else tau * pm.Normal("z", shape=12)
+        pm.Normal("y", a[group], observed=y)
+    grid = np.linspace(1e-3, 4, 4000)[:, None]
+    means = np.bincount(group, y) / sizes
+    logp = stats.norm.logpdf(means, 0, np.sqrt(grid**2 + 1 / sizes)).sum(1) - grid[:, 0] ** 2 / 2
+    idata = sample(model, tall.ConfidenceMH(model=model), draws=1500)
+    assert worst_z(idata, {"tau": moments(grid[:, 0], logp)}) < Z_LIMIT
+    assert idata.sample_stats["n_steps"].mean() < 40  # a non-centred ridge would take hundreds
+
+
+@pytest.mark.parametrize("n", [0, 3])
+def test_too_few_rows(n):
+    y = np.array([1.5, 0.5, 2.0])[:n]
+    with pm.Model() as model:
+        pm.Normal("y", pm.Normal("mu", 1, 0.2), observed=y)
+    with pytest.warns(tall.TallWarning, match="too few rows"):
+        step = tall.ConfidenceMH(model=model)
+    truth = {"mu": ((25 + y.sum()) / (25 + n), (25 + n) ** -0.5)}
+    assert worst_z(sample(model, step), truth) < Z_LIMIT

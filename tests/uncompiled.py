@@ -1,0 +1,124 @@
+"""Split and bound a model without compiling its base, which takes seconds for each new model."""
+
+from unittest.mock import patch
+
+import numpy as np
+
+from pymc_tall.kernels.acceptance import Move
+from pymc_tall.kernels.density import proxy as polynomial_at
+from pymc_tall.kernels.recentring import UNCHANGED
+from pymc_tall.model.split import ModelReader
+from pymc_tall.proxy.likelihood import Likelihood
+from pymc_tall.proxy.region import Region
+from pymc_tall.proxy.residuals import Point, Residuals
+from pymc_tall.proxy.setup import Proxy
+from pymc_tall.proxy.survey import survey
+from pymc_tall.rows.weighted import WeightedRows
+
+
+class InterpretedBase:
+    def __init__(self, graph, parameters, parts, coefficients):
+        self.graph, self.parameters, self.parts, self.pieces = (
+            graph,
+            parameters,
+            parts,
+            coefficients,
+        )
+        self.n_coefficients = sum(map(graph.size, coefficients))
+
+    def _values(self, variables, theta):
+        point = self.parameters.unravel(theta)
+        return self.graph.values(variables, {v: point[v.name] for v in self.graph.point})
+
+    def logp(self, theta):
+        return sum(np.sum(value) for value in self._values(self.parts, theta))
+
+    def phi(self, theta):
+        return np.concatenate(self._values(self.pieces, theta))
+
+    def density(self, *args):
+        return None
+
+
+def split(model):
+    with patch("pymc_tall.model.split.Base", InterpretedBase):
+        return ModelReader(model).split()
+
+
+def assert_equals_logp(model, parts):
+    """Base plus rows must be what PyMC's own function computes."""
+    logp, rng = model.compile_logp(mode="FAST_COMPILE"), np.random.default_rng(0)
+    for _ in range(2):
+        theta = parts.parameters.initial + rng.normal(0, 0.2, len(parts.parameters.initial))
+        rows = sum(term.totals([parts.base.phi(theta)])[0] for term in parts.terms)
+        expected = logp(parts.parameters.unravel(theta))
+        assert np.isfinite(expected)
+        np.testing.assert_allclose(parts.base.logp(theta) + rows, expected, rtol=1e-6)
+
+
+def bounded(parts, taylor=True, sd=0.01):
+    """Return the residuals for a made-up posterior around a random point."""
+    rng = np.random.default_rng(1)
+    centre = parts.parameters.initial + rng.normal(0, 0.2, len(parts.parameters.initial))
+    phis = np.array([parts.base.phi(centre + rng.normal(0, sd, len(centre))) for _ in range(150)])
+    is_dense = np.zeros(phis.shape[1], bool)
+    for term in parts.terms:
+        is_dense[term.design.dense[:, 2]] = True
+    degree = taylor * (2 if is_dense.all() else 3)
+    with np.errstate(all="ignore"):
+        found = survey(
+            Likelihood(parts, 1.0, rng), Region.around(phis, is_dense, 0.01, 1), degree, None
+        )
+    region = found.region
+    polynomial = found.expansion.polynomial(region.anchor, 0, (region.whitening, region.loadings))
+    weighted = found.weights and [
+        WeightedRows(t.rows, w, len(region.limits)) for t, w in zip(parts.terms, found.weights)
+    ]
+    proxy = Proxy(
+        parts, 1.0, degree, found.expansion.value, polynomial, found.exact, found.exact_positions,
+        region, weighted, UNCHANGED, None, 0.0,
+    )  # fmt: skip
+    return Residuals(proxy)
+
+
+def point_at(proxy, phi):
+    position = proxy.region.locate(phi)
+    value = polynomial_at(proxy.polynomial, phi, np.empty(len(phi)))[0]
+    return Point(None, phi, value, 0.0, position, position.inside)
+
+
+def random_point(proxy, rng, depth):
+    """Return a point at ``depth`` times the distance from the anchor to the region's edge."""
+    region = proxy.region
+    h = rng.normal(size=len(region.loadings)) @ region.loadings
+    if len(region.sd):
+        h = h + rng.normal(size=len(region.sd)) * region.sd
+    radii = region.locate(region.anchor + h).radii
+    return point_at(proxy, region.anchor + depth * h / (radii / region.limits).max())
+
+
+def worst_ratio(residuals, tries=4):
+    """Return the largest |residual| / bound over all rows, at and between random points.
+
+    It also checks that the rows' residuals add up to the log-likelihood less the proxy.
+    """
+    proxy, rng, worst = residuals.proxy, np.random.default_rng(2), 0.0
+    everything = np.arange(residuals.n)
+    starts = np.cumsum([0] + [term.rows.n for term in proxy.split.terms])
+    exact = np.concatenate([start + rows for start, rows in zip(starts, proxy.exact_positions)])
+    rows = np.setdiff1d(everything, exact)
+    unchecked = residuals.take(rows)
+    for _ in range(tries):
+        edge, inner = random_point(proxy, rng, 0.999), random_point(proxy, rng, rng.random())
+        near = point_at(proxy, 0.95 * edge.phi + 0.05 * inner.phi)
+        at_edge = residuals.at(unchecked, edge)[0]
+        np.testing.assert_allclose(at_edge.sum(), residuals.totals(edge)[0], rtol=1e-6, atol=1e-6)
+        cases = [(at_edge, residuals.point_bound(edge)), (at_edge, residuals.region_bound())]
+        for move in (Move(edge, inner, 0.0), Move(edge, near, 0.0)):
+            cases.append((residuals.change(unchecked, move), residuals.move_bound(move)))
+        for values, bound in cases:
+            bounds = residuals.take(rows, bound).bounds
+            np.testing.assert_allclose(bounds.sum(), bound.total, rtol=1e-6, atol=1e-12)
+            assert bounds.max(initial=0) <= bound.largest * (1 + 1e-9)
+            worst = max(worst, (np.abs(values) / (bounds + 1e-10)).max(initial=0))
+    return worst
