@@ -102,9 +102,9 @@ class ModelReader:
     ) -> tuple[Term | None, list[Variable]]:
         """Return the term for the entries of ``array``, and what it leaves to the base."""
         graph, shape = self._graph, self._graph.shape(array)
-        if max(shape, default=1) < FEWEST_ROWS:
-            if longest_axis(graph, array) <= 2 * graph.n_parameters:
-                return None, [array]  # a prior on many parameters, written as a Potential
+        if max(shape, default=1) < FEWEST_ROWS and longest_axis(graph, array) <= graph.n_parameters:
+            return None, [array]  # a prior on many parameters, written as a Potential
+        if graph.size(array) == 1:
             raise NotTallError(f"the operation {_last_to_combine_rows(graph, array)} ties them")
         axis, scalarizer = int(np.argmax(shape)), Scalarizer(graph)
         root = ex.total(list(scalarizer.rows(array, axis, Pick.of(range(shape[axis]))).flat))

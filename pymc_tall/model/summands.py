@@ -24,9 +24,11 @@ def summands(graph: Graph, var: Variable) -> list[Variable]:
     An observed variable is such an array already. A Potential may be ``-0.5 * (r @ r) / s**2 - c``.
     """
     node = var.owner
-    if node is None or not graph.by_parameter(var) or graph.size(var) != 1:
+    if node is None or not graph.by_parameter(var):
         return [var]
     op, inputs = node.op, node.inputs
+    if graph.size(var) != 1:
+        return summands(graph, inputs[0]) if isinstance(op, pt.math.Sum) else [var]
 
     def scaled(part: Variable, factor: Variable | float) -> list[Variable]:
         factor = factor.sum() if isinstance(factor, Variable) else factor

@@ -76,6 +76,8 @@ class Likelihood:
             def one(chunk: Chunk) -> Expansion:
                 batch = term.batch(chunk)
                 eta = predictors(term.design, batch, phi)
+                if np.isfinite(phi).all() and not np.isfinite(eta).all():
+                    raise term.bad_row(chunk, int(np.isfinite(eta).all(axis=0).argmin()))
                 derivatives = run(term.formula.expansion(2), batch.columns, eta)
                 if widths is not None:
                     _smooth(term, batch, eta, widths, derivatives)

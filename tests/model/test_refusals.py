@@ -35,7 +35,7 @@ def centred():
 NOT_TALL = {
     "latent variable for each row": lambda: observe(pm.Normal("noise", shape=N)),
     "Sum.* ties the rows together": centred,
-    "CumOp.* works across rows": lambda: observe(pt.cumsum(pm.Normal("b") * x)),
+    "Cum.* works across rows": lambda: observe(pt.cumsum(pm.Normal("b") * x)),
     "Sort.* not known to work row by row": lambda: observe(pt.sort(pm.Normal("b") * x)),
     "Cholesky": gaussian_process,
     "Minibatch": minibatch,

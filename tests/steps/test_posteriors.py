@@ -6,6 +6,7 @@ import pytest
 from scipy import special, stats
 
 import pymc_tall as tall
+from pymc_tall.kernels.confidence import ConfidenceTest
 from pymc_tall.proxy import survey
 from tests import helpers
 from tests.helpers import Z_LIMIT, moments, quietly, sample, worst_z
@@ -78,7 +79,7 @@ def test_temperature(method):
     assert error(method, model, truth, temperature=500) > Z_LIMIT
 
 
-def test_rare_categories_need_their_exact_rows(monkeypatch):
+def test_rare_categories(monkeypatch):
     sizes, events = [300, 400, 5000, 20_000], [0, 1, 60, 900]
     group = np.repeat(np.arange(4), sizes)
     y = np.concatenate([np.arange(n) < k for n, k in zip(sizes, events)])
@@ -93,7 +94,8 @@ def test_rare_categories_need_their_exact_rows(monkeypatch):
 
     monkeypatch.setattr(survey, "_LARGEST_RESIDUAL", np.inf)
     monkeypatch.setattr(survey, "_HEAVIEST_WEIGHT", np.inf)
-    assert error(tall.ConfidenceMH, model, truth, steps_per_draw=1) > Z_LIMIT
+    monkeypatch.setattr(ConfidenceTest, "accepts", lambda *args: True)  # the bare proxy
+    assert error(tall.ConfidenceMH, model, truth) > Z_LIMIT
 
 
 def test_a_kinked_likelihood():
