@@ -89,6 +89,8 @@ class FunctionPointer(types.WrapperAddressProtocol):
 class Step(BlockedStep):
     """PyMC's step class, with one hook for the start of a chain and our progress columns."""
 
+    stats_dtypes_shapes: dict[str, tuple] = {}
+
     def __new__(cls, *args: Any, **kwargs: Any) -> "Step":
         # PyMC's own __new__ keeps the model, and so all its data, to be pickled for each worker.
         step = object.__new__(cls)

@@ -70,7 +70,7 @@ def bounded(parts, taylor=True, sd=0.01):
             Likelihood(parts, 1.0, rng), Region.around(phis, is_dense, 0.01, 1), degree, None
         )
     region = found.region
-    polynomial = found.expansion.polynomial(region.anchor, 0, (region.whitening, region.loadings))
+    polynomial = found.expansion.polynomial(region.anchor, 0, region)
     weighted = found.weights and [
         WeightedRows(t.rows, w, len(region.limits)) for t, w in zip(parts.terms, found.weights)
     ]

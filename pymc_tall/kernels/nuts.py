@@ -99,7 +99,7 @@ def nuts(
             n_steps += 1
 
             energy = 0.5 * dot(p, p) - value
-            diverging = not energy - start_energy < _DIVERGENCE
+            diverging = not abs(energy - start_energy) < _DIVERGENCE
             if diverging:
                 break
             acceptance += math.exp(min(0.0, start_energy - energy))

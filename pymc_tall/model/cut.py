@@ -14,11 +14,11 @@ from pymc_tall.model.expressions import ONE, ZERO, Expr
 
 
 class Slot(NamedTuple):
-    """A coefficient of one row: the row-free ``factor``, times ``table[index]`` if there is one."""
+    """A coefficient of one row: the row-free ``factor``, times ``table[position]`` if there is one."""
 
     factor: Expr
     table: Variable | None = None
-    index: Expr | None = None
+    position: Expr | None = None
 
 
 # A sum of weight × slot. Weights are data. The constant part is the weight of Slot(ONE).

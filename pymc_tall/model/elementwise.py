@@ -20,6 +20,14 @@ _less, _less_equal, _equal = (partial(ex.compare, op) for op in (Op.LESS, Op.LES
 _exp, _floor, _sin = (partial(make, op) for op in (Op.EXP, Op.FLOOR, Op.SIN))
 
 
+def _product(*args: Expr) -> Expr:
+    return reduce(ex.multiply, args)
+
+
+def _any(first: Expr, *rest: Expr) -> Expr:
+    return ex.switch(first, ONE, _any(*rest)) if rest else first
+
+
 def _maximum(a: Expr, b: Expr) -> Expr:
     return ex.switch(_less(a, b), b, a)
 
@@ -39,7 +47,7 @@ def _polygamma(order: float, a: Expr) -> Expr:
 # Every kink and jump is written as a comparison or a floor, which is how the bounds find them.
 _RULES: dict[type, Rule] = {
     ps.Add: lambda *args: ex.total(args),
-    ps.Mul: lambda *args: reduce(ex.multiply, args),
+    ps.Mul: _product,
     ps.Sub: ex.subtract,
     ps.TrueDiv: lambda a, b: a / b,
     ps.Neg: lambda a: -a,
@@ -95,9 +103,9 @@ _RULES: dict[type, Rule] = {
 # On integers these work bit by bit, so they are for booleans only.
 _LOGIC: dict[type, Rule] = {
     ps.AND: ex.multiply,
-    ps.Mul: _RULES[ps.Mul],
-    ps.OR: lambda a, b: ex.switch(a, ONE, b),
-    ps.Add: lambda *args: reduce(_LOGIC[ps.OR], args),
+    ps.Mul: _product,
+    ps.OR: _any,
+    ps.Add: _any,
     ps.XOR: _RULES[ps.NEQ],
     ps.Invert: lambda a: 1 - a,
 }

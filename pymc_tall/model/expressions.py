@@ -184,13 +184,27 @@ def switch(condition: Expr, a: Expr, b: Expr) -> Expr:
 
 def choose(condition: Expr, a: Expr, b: Expr) -> Expr:
     """As ``switch``, but when data picks between f(a) and f(b), compute f only once."""
+    if condition.by_parameter:
+        return switch(condition, _given(a, condition, True), _given(b, condition, False))
     alike = a.op == b.op and a.payload == b.payload and isinstance(a.op, Op) and a.op != Op.SWITCH
-    if alike and a is not b and a.args and a.by_parameter and not condition.by_parameter:
+    if alike and a is not b and a.args and a.by_parameter:
         differing = [x is not y for x, y in zip(a.args, b.args)]
         if sum(differing) == 1 or a.op == Op.SUB:
             args = (choose(condition, x, y) for x, y in zip(a.args, b.args))
             return make(a.op, *args, payload=a.payload)
     return switch(condition, a, b)
+
+
+def _given(root: Expr, condition: Expr, holds: bool) -> Expr:
+    """Resolve inner switches on the same condition. Intervals would mix up their branches."""
+    new: dict[Expr, Expr] = {}
+    for expr in walk([root], stop=lambda e: not e.by_parameter):
+        args = [new.get(arg, arg) for arg in expr.args]
+        if expr.op == Op.SWITCH and expr.args[0] is condition:
+            new[expr] = args[1 if holds else 2]
+        elif any(arg in new for arg in expr.args):
+            new[expr] = make(expr.op, *args, payload=expr.payload)
+    return new.get(root, root)
 
 
 def power(a: Expr, b: Expr) -> Expr:

@@ -18,7 +18,7 @@ from pymc_tall.model.derivatives import Derivative
 from pymc_tall.model.elementwise import FOREIGN_OPS, register_foreign
 from pymc_tall.model.expressions import Expr, chain
 
-_MOST_PARTIALS = 60  # beyond this, bounds use directional derivatives: cheaper, but looser
+_MOST_PARTIALS = 170  # beyond this, bounds use directional derivatives: cheaper, but looser
 _BUILDING = RLock()  # the threads of a pass share a formula, and all expressions
 
 

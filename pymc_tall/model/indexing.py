@@ -70,7 +70,8 @@ class _Index:
         """Index ``array``, with other entries for some axes."""
         entries = [changes.get(axis, entry) for axis, entry in enumerate(self.entries)]
         taken = np.asarray(array[tuple(entries)], array.dtype)
-        return np.expand_dims(taken, [k for k, entry in enumerate(self.layout) if entry is None])
+        new_axes = tuple(k for k, entry in enumerate(self.layout) if entry is None)
+        return np.expand_dims(taken, new_axes)
 
 
 @rule(*_compat.GET_ITEM)

@@ -115,8 +115,8 @@ def lay_out(name: str, n: int, root: Expr, cut: Sequence[Expr], phi: Coefficient
     offsets = [form.pop(OFFSET, ex.ZERO) for form in forms]
     f = ex.substitute([root], {p: argument(j) + offsets[j] for j, p in enumerate(cut)})[0]
     slots = [(j, slot, weight) for j, form in enumerate(forms) for slot, weight in form.items()]
-    dense = [(j, weight, phi.place(slot)) for j, slot, weight in slots if slot.index is None]
-    indexed = [(j, w, s.index + phi.place(s)) for j, s, w in slots if s.index is not None]
+    dense = [(j, weight, phi.place(slot)) for j, slot, weight in slots if slot.position is None]
+    indexed = [(j, w, s.position + phi.place(s)) for j, s, w in slots if s.position is not None]
     if (n_dense := len({place for _, _, place in dense})) > MOST_DENSE_COEFFICIENTS:
         raise NotTallError(
             f"{name!r} has {n_dense:,} coefficients that every row reads, and the limit is "

@@ -1,6 +1,7 @@
 """How the row axis passes through sums, products, joins and changes of shape."""
 
 from functools import partial, reduce
+from typing import Any
 
 import numpy as np
 import pytensor.scalar as ps
@@ -114,13 +115,8 @@ def _join(s: Scalarizer, var: Variable, axis: int, pick: Pick) -> np.ndarray:
 
 
 @rule(pt.math.Dot)
-def _dot(s: Scalarizer, var: Variable, axis: int, pick: Pick) -> np.ndarray:
-    return _matmul(s, *var.owner.inputs, var.ndim, axis, pick)
-
-
-def _matmul(
-    s: Scalarizer, a: Variable, b: Variable, ndim: int, axis: int, pick: Pick
-) -> np.ndarray:
+def _matmul(s: Scalarizer, var: Variable, axis: int, pick: Pick) -> np.ndarray:
+    (a, b), ndim = var.owner.inputs, var.ndim
     left = s.row_free(a) if axis == ndim - 1 else broadcast_input(s, a, ndim, axis, pick)
     right = s.row_free(b) if axis == ndim - 2 else broadcast_input(s, b, ndim, axis, pick)
     products = left[..., :, :, None] * right[..., None, :, :]
@@ -131,7 +127,7 @@ def _matmul(
 def _blockwise(s: Scalarizer, var: Variable, axis: int, pick: Pick) -> np.ndarray:
     op = var.owner.op.core_op
     if isinstance(op, pt.math.Dot):
-        return _matmul(s, *var.owner.inputs, var.ndim, axis, pick)
+        return _matmul(s, var, axis, pick)
     if isinstance(op, _compat.SOLVE):
         a, b = var.owner.inputs
         shape = s.graph.shape(a)
@@ -150,7 +146,7 @@ def _sparse_dot(s: Scalarizer, var: Variable, axis: int, pick: Pick) -> np.ndarr
     """A sparse design is a few (index, weight) pairs in each row."""
     a, b = var.owner.inputs
     design, table = (a, b) if axis == 0 and a.ndim == 2 else (b, a.T)
-    matrix = None if s.graph.by_parameter(design) else s.graph.value(design)
+    matrix: Any = None if s.graph.by_parameter(design) else s.graph.value(design)
     if not scipy.sparse.issparse(matrix):
         raise ties_rows(var, "has no sparse matrix of data along the rows")
     matrix = scipy.sparse.csr_array(matrix if design is a else matrix.T)

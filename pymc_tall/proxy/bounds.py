@@ -20,7 +20,7 @@ from pymc_tall.model.term import Term
 from pymc_tall.proxy.region import Region
 
 _QUARTIC_RADIUS = 2.0
-_SMOOTH_JOIN = 1e-11  # branches that differ by less than this meet smoothly, but for rounding
+_SMOOTH_JOIN = 1e-7  # branches this close meet smoothly; PyMC has float32 constants in some
 _PIECES = {1: 6, 2: 3, 3: 2, 4: 2}  # for each predictor, when a box of this many is split
 
 

@@ -9,6 +9,7 @@ from scipy import sparse
 from pymc_tall.kernels.density import Polynomial
 from pymc_tall.kernels.predictors import Batch, Design, add_gradient
 from pymc_tall.model.term import Term
+from pymc_tall.proxy.region import Region
 
 _FLATTEN_AT = 0.75  # of the quadratic: the most that the cubic may undo in a proposal
 
@@ -41,14 +42,16 @@ class Expansion:
         self,
         anchor: np.ndarray,
         damping: float = 0.0,
-        factors: tuple[np.ndarray, np.ndarray] | None = None,
+        region: Region | None = None,
     ) -> Polynomial:
-        """Return the proxy. The cubic needs ``factors``: a region's whitening and loadings."""
+        """Return the proxy. The cubic is in terms of the ``region`` of its survey."""
         cubic = flattening = np.empty(0)
         coupling = whitening = loadings = np.empty((0, 0))
-        if factors is not None and self.cubic.any():
-            cubic, coupling, (whitening, loadings) = self.cubic[0], self.cubic[1:], factors
-            flattening = (-0.5 * _FLATTEN_AT * self.hessian.diagonal()).clip(1e-100) ** -2.0
+        if region is not None and self.cubic.any():
+            cubic, coupling = self.cubic[0], self.cubic[1:]
+            whitening, loadings = region.whitening, region.loadings
+            precision = np.minimum(-self.hessian.diagonal(), region.stiffness)
+            flattening = (0.5 * _FLATTEN_AT * precision).clip(1e-100) ** -2.0
         return Polynomial(
             anchor,
             self.gradient,

@@ -20,7 +20,7 @@ from pymc_tall.kernels.density import split_displacement
 from pymc_tall.kernels.jit import dot
 from pymc_tall.kernels.predictors import Batch, Design
 
-_MOST_SHARED_DIRECTIONS = 24
+_MOST_SHARED_DIRECTIONS = 40
 
 
 class Position(NamedTuple):
@@ -40,6 +40,7 @@ class Region:
     whitening: np.ndarray  # (factors, coefficients): u = whitening·h
     loadings: np.ndarray  # the same shape
     sd: np.ndarray  # of each e_k; empty if no coefficient is indexed
+    stiffness: np.ndarray  # the posterior's precision is at least this along each e_k
     limits: np.ndarray
     watched: np.ndarray  # 1 / sd, or 0 where only exact rows, or none, read a coefficient
     frozen: np.ndarray  # the coefficients that never moved in the pilot run, and must not
@@ -65,14 +66,24 @@ class Region:
         # Draws look smaller than they are in a whitening that was fitted to them.
         typical = np.sqrt(stats.chi2.isf(escape, r) / r / (1 - r / n))
         limits = np.array([max(typical, 1.1 * np.linalg.norm(u, axis=1).max() / np.sqrt(r))])
-        sd = watched = np.empty(0)
+        sd = watched = stiffness = np.empty(0)
         if not is_dense.all():
             e = (h - u @ loadings) * indexed
             sd = np.maximum(np.sqrt((e**2).mean(axis=0)), 1e-6 * h.std(axis=0) * indexed)
             watched = np.divide(1, sd, out=np.zeros(size), where=indexed)
+            stiffness = watched**2 / _largest_correlation(e[:, indexed] * watched[indexed])
             typical = stats.norm.isf(escape / (2 * max(indexed.sum(), 1)))
             limits = np.append(limits, np.maximum(typical, 1.2 * np.abs(e * watched).max(axis=0)))
-        return cls(anchor, whitening, loadings, sd, slack * limits, watched, np.flatnonzero(~moves))
+        return cls(
+            anchor,
+            whitening,
+            loadings,
+            sd,
+            stiffness,
+            slack * limits,
+            watched,
+            np.flatnonzero(~moves),
+        )
 
     def locate(self, phi: np.ndarray) -> Position:
         """Return the position of φ."""
@@ -116,6 +127,13 @@ class Region:
         return moves
 
 
+def _largest_correlation(z: np.ndarray) -> float:
+    """Return the largest eigenvalue of standardised draws' covariance, over what chance gives."""
+    n, size = z.shape
+    largest = np.linalg.eigvalsh(z @ z.T if n < size else z.T @ z).max(initial=0) / n
+    return max(largest / (1 + np.sqrt(size / n)) ** 2, 1.0)
+
+
 def _whiten(h: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return a square whitening of the draws ``h``, and the loadings that undo it."""
     if h.shape[1] == 0:
@@ -142,11 +160,12 @@ def _add_indexed(
     z = rest / sd
     variances, scores = np.linalg.eigh(z @ z.T / n if n < z.shape[1] else z.T @ z / n)
     noise = (1 + np.sqrt(3 * z.shape[1] / n)) ** 2  # the largest that chance gives, in slow chains
-    kept = np.flatnonzero(variances > 1.5 * noise)[-_MOST_SHARED_DIRECTIONS:]
+    kept = np.flatnonzero(variances > noise)[-_MOST_SHARED_DIRECTIONS:]
     directions = scores[:, kept].T @ z if n < z.shape[1] else scores[:, kept].T
     directions /= np.linalg.norm(directions, axis=1, keepdims=True)
-    # A direction must explain much of some coefficient, or there is nothing to cancel.
-    strong = (directions**2).max(axis=1, initial=0) * variances[kept] > 0.4
+    # Where the directions explain little of every coefficient, there is nothing to cancel.
+    explained = directions**2 * variances[kept][:, None]
+    strong = explained[:, explained.sum(axis=0) > 0.5].sum(axis=1) > 0.25
     directions, kept = directions[strong], kept[strong]
     weights = directions / sd / np.sqrt(variances[kept])[:, None]
     more = -(weights @ slopes.T) @ whitening
@@ -156,6 +175,8 @@ def _add_indexed(
 
     u = h @ whitening.T
     slopes = np.linalg.lstsq(u, x, rcond=1e-3)[0]
-    # Small slopes are mostly noise, and would only add to s_i0.
-    loadings[:, indexed] = slopes * (np.abs(slopes) > 0.3 * (x - u @ slopes).std(axis=0))
+    # Slopes that explain little of a coefficient are mostly noise, and would only add to s_i0.
+    fitted = u @ slopes
+    worthwhile = fitted.var(axis=0) > (0.1 + 3 * len(slopes) / n) * (x - fitted).var(axis=0)
+    loadings[:, indexed] = slopes * worthwhile
     return whitening, loadings

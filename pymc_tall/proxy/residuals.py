@@ -16,7 +16,7 @@ from pymc_tall.proxy.bounds import path_factors, point_factors
 from pymc_tall.proxy.region import Position
 from pymc_tall.proxy.setup import Proxy
 
-_ROUNDING = 1e-7  # by this much, times 1 + |ℓ_i|, a residual may pass its bound
+_ROUNDING = 1e-6  # by this much, times 1 + |ℓ_i|, a residual may pass its bound
 _QUIET_TOTAL = 20.0
 
 

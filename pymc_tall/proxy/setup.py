@@ -94,7 +94,9 @@ class _SetUp:
         self._is_dense = np.full(self._likelihood.size, not split.terms)
         for term in split.terms:
             self._is_dense[term.design.dense[:, 2]] = True
-        self._draws = int(np.clip(20 * self._is_dense.sum(), 400, 4000))
+        # Enough to whiten the dense coefficients, and to see how a few hundred groups correlate.
+        n_dense, size = self._is_dense.sum(), len(self._is_dense)
+        self._draws = int(np.clip(max(20 * n_dense, 4 * size * (size <= 400)), 400, 4000))
 
         report("finding the mode")
         self._search = ModeSearch(split, self._likelihood, self._rng)
@@ -134,8 +136,7 @@ class _SetUp:
 
     def _polynomial(self) -> Polynomial:
         region = self._survey.region if self._survey else None
-        factors = (region.whitening, region.loadings) if region else None
-        return self._expansion.polynomial(self._anchor, self._damping, factors)
+        return self._expansion.polynomial(self._anchor, self._damping, region)
 
     def _density(self) -> Density:
         exact = self._survey.exact if self._survey else []
@@ -165,13 +166,14 @@ class _SetUp:
             mean = new.phis.mean(axis=0)
             error = self._error_at(mean, centre)
             if not error < 100 + 10 * len(mean):  # the proxy is improper, or blind to a wall
-                self._damping = max(100 * self._damping, 1e-2)
+                self._restrain()
                 continue
             pilot, centre = new, mean
             recentred, recentre = recentre and left > 0 and self._recentre(density, new), False
             if recentred:
                 pilot = self._begin(new.thetas[-1])
-            if self._survey and (surveys == _MOST_SURVEYS or self._survey.region.holds(new.phis)):
+            settled = self._survey and not self._damping and self._survey.region.holds(new.phis)
+            if settled or surveys == _MOST_SURVEYS:
                 break
             if self._survey is None and abs(error) > 1 + 0.02 * len(mean) and left > _MOST_SURVEYS:
                 # Still far off. A survey now would make far too many rows exact.
@@ -192,6 +194,13 @@ class _SetUp:
                 "improper. Give every parameter a proper prior, or use NUTS."
             )
         return pilot
+
+    def _restrain(self) -> None:
+        """Keep the next pilot from running off: hide the cubic from it, or else damp the proxy."""
+        if self._survey and self._survey.region.stiffness.any():
+            self._survey.region.stiffness[:] = 0
+        else:
+            self._damping = max(100 * self._damping, 1e-2)
 
     def _begin(self, theta: np.ndarray) -> Pilot:
         """Start a pilot at a θ in the model's own coordinates."""

@@ -56,7 +56,7 @@ def widened(likelihood: Likelihood, region: Region, degree: int) -> Region:
             thirds = run(term.formula.expansion(max(degree, 2)), batch.columns, eta)[-len(eta) :]
             weights = Boxes(term, batch, eta, candidate).weights(degree, thirds, np.inf).sum(axis=0)
             total += weights[np.isfinite(weights)].sum() * term.rows.n / len(weights)
-            unbounded += np.count_nonzero(~np.isfinite(weights))
+            unbounded += int((~np.isfinite(weights)).sum())
         return likelihood.weight * total, unbounded
 
     if any(term.formula.unbounded_ops for term in likelihood.terms):

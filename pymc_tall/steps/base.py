@@ -230,5 +230,5 @@ class TallStep(Step):
         """Pickle for spawned workers: without the model, and with the rows in a shared file."""
         self._check_data()
         self._handover = self._handover or Handover(self._proxy)
-        dropped = {"vars": [], "_reader": None, "_handover": None, "_chain": None}
+        dropped: dict[str, Any] = {"vars": [], "_reader": None, "_handover": None, "_chain": None}
         return Step.__new__, (type(self),), self.__dict__ | dropped | {"_proxy": self._handover}

@@ -23,7 +23,8 @@ class Trial(NamedTuple):
 def trial_run(chain: Any, steps_per_draw: int, proxy: Proxy) -> Trial:
     """Run a chain briefly, with set-up's settings."""
     chain.stop_tuning()
-    n, rows, accepted = max(proxy.split.n_rows, 1), 0, []
+    n, rows = max(proxy.split.n_rows, 1), 0
+    accepted: list[float] = []
     while len(accepted) < _TRIAL_STEPS and rows < max(_TRIAL_PASSES * n, _TRIAL_ROWS):
         stats = chain.advance(1)
         rows += stats["rows_read"]

@@ -18,7 +18,7 @@ from pymc_tall.steps.base import STATS, TallStep
 from pymc_tall.steps.forecast import Trial
 
 ASSUMES_BOUNDS = "that the bounds hold; each row that is read is checked against its own"
-_POOR_ACCEPTANCE = 0.3
+_POOR_ACCEPTANCE = 0.5
 _LANGEVIN_BATCH = 100
 
 
@@ -160,7 +160,8 @@ class MetropolisStep(TallStep):
     def _doubts(self, trial: Trial) -> str | None:
         # Allow for the luck of a short trial.
         at_best = trial.acceptance + 0.4 / trial.steps**0.5
-        if self._proposal == "hmc" and at_best < self._acceptance * _POOR_ACCEPTANCE:
+        poor = at_best < self._acceptance * _POOR_ACCEPTANCE or self._proxy.polynomial.damping.any()
+        if self._proposal == "hmc" and poor:
             return (
                 f"The proxy fits this posterior badly: a trial run accepted {trial.acceptance:.0%} "
                 "of its proposals. Chains will mix slowly and may miss the tails. Use NUTS."

@@ -24,7 +24,8 @@ LEAVES = {
 }
 ROW_WISE = {
     "tanh": pt.tanh, "sin": pt.sin, "softplus": pt.softplus, "abs": abs, "erf": pt.erf,
-    "square": lambda a: a**2 / 4, "relu": lambda a: pt.maximum(a, 0.1), "step": lambda a: 1.0 * (a > 0.2),
+    "square": lambda a: a**2 / 4, "relu": lambda a: pt.maximum(a, 0.1),
+    "step": lambda a: 1.0 * (a > 0.2),
     "lag": lambda a: pt.concatenate([a[:1], a[:-1]]), "reverse": lambda a: a[::-1],
     "shuffle": lambda a: a[order], "bessel": lambda a: pt.log(pt.i0(pt.tanh(a))),
 }  # fmt: skip

@@ -30,6 +30,12 @@ def test_rows_are_views_of_the_users_arrays():
     assert any(np.shares_memory(a, model["X"].get_value(borrow=True)) for a in term.rows.arrays)
 
 
+def test_a_switch_between_two_forms_of_one_function_is_no_kink():
+    with pm.Model() as model:
+        ways.censored()
+    assert uncompiled.bounded(uncompiled.split(model)).proxy.n_exact == 0
+
+
 def test_narrow_integers_wrap_as_in_pymc():
     with pm.Model() as model:
         small = pm.Data("small", (20 * ways.counts).astype("int8"))

@@ -233,7 +233,8 @@ def beta_regression():
 
 @way(3)
 def student_t_by_group():
-    pm.StudentT("y", pm.Gamma("nu", 2, 0.5), mu=beta("a", 7)[g], sigma=pm.HalfNormal("s", shape=5)[h], observed=y)  # fmt: skip
+    mu, sigma = beta("a", 7)[g], pm.HalfNormal("s", shape=5)[h]
+    pm.StudentT("y", pm.Gamma("nu", 2, 0.5), mu=mu, sigma=sigma, observed=y)
 
 
 @way(1)
