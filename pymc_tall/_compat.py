@@ -9,7 +9,9 @@ import pytensor
 from numba import types
 from pymc.step_methods.compound import BlockedStep
 from pytensor.compile.builders import OpFromGraph
-from pytensor.graph.basic import Apply, Variable
+from pytensor.graph.basic import Apply, Variable, clone
+from pytensor.graph.rewriting.utils import rewrite_graph
+from pytensor.graph.traversal import ancestors, graph_inputs
 from pytensor.tensor import special, subtensor
 from rich.progress import TextColumn
 from rich.table import Column
@@ -55,6 +57,15 @@ def inner_graph(op: OpFromGraph) -> tuple[list[Variable], list[Variable]]:
     """Return the inputs and outputs of a graph that is wrapped as one op, as an ordinary graph."""
     fgraph = op.fgraph.unfreeze() if hasattr(op.fgraph, "unfreeze") else op.fgraph
     return list(fgraph.inputs), list(fgraph.outputs)
+
+
+def without_named_dims(outputs: list[Variable]) -> list[Variable]:
+    """Return a copy of a graph from ``pymc.dims`` in plain tensor operations."""
+    if not any(hasattr(var.type, "dims") for var in ancestors(outputs)):
+        return outputs
+    plain = [var.values if hasattr(var.type, "dims") else var for var in outputs]
+    copies = clone(list(graph_inputs(plain)), plain, copy_inputs=False, copy_orphans=False)[1]
+    return list(rewrite_graph(copies, include=("lower_xtensor",)))
 
 
 class FunctionPointer(types.WrapperAddressProtocol):

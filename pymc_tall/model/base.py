@@ -140,6 +140,8 @@ class _Rebuilder:
         inputs = [self(i) for i in inputs_read(var)]
         if len(inputs) < len(node.inputs):  # the other input only lends its shape
             self._new[var] = pt.broadcast_to(inputs[0], self._graph.shape(var))
+        elif hasattr(node.inputs[0].type, "dims"):  # a value variable that sheds its dims' names
+            self._new[var] = inputs[0]
         elif isinstance(node.op, CheckParameterValue):
             valid = pt.all([pt.as_tensor(condition) for condition in inputs[1:]])
             self._new[var] = pt.switch(valid, inputs[0], -np.inf)

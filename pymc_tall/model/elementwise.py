@@ -129,7 +129,22 @@ def foreign_rule(scalar_op: Any, n_inputs: int) -> Rule | None:
     if n_inputs > 4 or scalar_op.nout != 1:
         return None
     key = register_foreign(scalar_op, n_inputs)
-    return lambda *args: make(Op.FOREIGN, *args, payload=key)
+
+    def apply(*args: Expr) -> Expr:
+        is_gamma = isinstance(scalar_op, (ps.GammaInc, ps.GammaIncC))
+        if is_gamma and args[0].op == Op.CONSTANT and args[0].payload in range(1, 30):
+            # With a whole first argument these are elementary, as in a Poisson truncated at 0.
+            x, count = args[1], int(args[0].payload)
+            series = ex.total(
+                [ex.power(x, ex.constant(k)) / math.factorial(k) for k in range(count)]
+            )
+            if isinstance(scalar_op, ps.GammaIncC):
+                return _exp(-x) * series
+            if count == 1:
+                return -make(Op.EXPM1, -x)
+        return make(Op.FOREIGN, *args, payload=key)
+
+    return apply
 
 
 FOREIGN_OPS: dict[int, tuple[Any, int]] = {}

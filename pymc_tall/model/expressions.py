@@ -36,6 +36,7 @@ _FOLDS: dict[Any, Callable] = {
     Op.ADD: np.add, Op.SUB: np.subtract, Op.MUL: np.multiply, Op.DIV: np.divide,
     Op.NEG: np.negative, Op.SQUARE: np.square, Op.ABS: np.abs, Op.EXP: np.exp, Op.LOG: np.log,
     Op.LESS: np.less, Op.LESS_EQUAL: np.less_equal, Op.EQUAL: np.equal,
+    Op.FLOOR: np.floor, Op.IS_NAN: np.isnan, Op.IS_INF: np.isinf,
 }  # fmt: skip
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import pymc as pm
 from pytensor.graph.basic import Variable
 
+from pymc_tall._compat import without_named_dims
 from pymc_tall._errors import BadDataError, NotTallError, warn
 from pymc_tall.model.graph import Graph, ancestors, inputs_read
 from pymc_tall.model.summands import longest_axis
@@ -82,7 +83,8 @@ def warn_of_row_deterministics(model: pm.Model, graph: Graph, n_rows: int) -> No
     """Warn of Deterministics that would read all rows for every draw that PyMC stores."""
     if n_rows < 10 * MANY_ROWS or not model.deterministics:
         return
-    pairs = zip(model.deterministics, model.replace_rvs_by_values(model.deterministics))
+    graphs = without_named_dims(model.replace_rvs_by_values(model.deterministics))
+    pairs = zip(model.deterministics, graphs)
     tall = {d.name: v for d, v in pairs if longest_axis(graph, v) >= n_rows // 2}
     if tall:
         gigabytes = sum(map(graph.size, tall.values())) * 8 * _TYPICAL_DRAWS / 1e9

@@ -12,7 +12,7 @@ from pytensor.compile.ops import ViewOp
 from pytensor.graph.basic import Variable
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import CAReduce
-from pytensor.tensor.extra_ops import CumOp
+from pytensor.tensor.extra_ops import CumOp, Repeat
 from pytensor.tensor.reshape import JoinDims, SplitDims
 from pytensor.tensor.shape import Reshape, SpecifyShape
 from pytensor.tensor.special import LogSoftmax, Softmax
@@ -22,6 +22,7 @@ from pymc_tall._errors import NotTallError
 from pymc_tall.kernels.program import Op
 from pymc_tall.model import expressions as ex
 from pymc_tall.model.elementwise import native_rule
+from pymc_tall.model.rearranging import as_indexing
 from pymc_tall.model.scalarize import (
     Scalarizer,
     broadcast_input,
@@ -93,7 +94,14 @@ def _reshape(s: Scalarizer, var: Variable, axis: int, pick: Pick) -> np.ndarray:
     for own_axis, length in enumerate(old):
         if length == new[axis] and np.prod(old[:own_axis]) == np.prod(new[:axis]):
             return s.rows(x, own_axis, pick).reshape(*new[:axis], 1, *new[axis + 1 :])
-    raise ties_rows(var, "mixes the row axis with another")
+    return _rearrangement(s, var, axis, pick)
+
+
+@rule(Repeat)
+def _rearrangement(s: Scalarizer, var: Variable, axis: int, pick: Pick) -> np.ndarray:
+    if any(map(s.graph.by_parameter, var.owner.inputs[1:])):
+        raise ties_rows(var, "has a shape that depends on the parameters")
+    return broadcast_input(s, as_indexing(s.graph, var), var.ndim, axis, pick)
 
 
 @rule(pt.basic.Join)

@@ -208,13 +208,17 @@ def _check(s: Scalarizer, var: Variable, axis: int, pick: Pick) -> np.ndarray:
     valid = ex.ONE
     for condition in (part for c in var.owner.inputs[1:] for part in _conjuncts(c)):
         shape = graph.shape(condition)
-        if length not in shape or pick.positions != range(length):
+        if length not in shape:
             s.row_free_checks.append(condition)
         elif not _is_identity(graph, condition):
             own_axis = axis if shape[axis : axis + 1] == (length,) else shape.index(length)
             try:  # any axis of this length will do, since every entry is tested in some row
-                valid = reduce(ex.multiply, s.rows(condition, own_axis, pick).flat, valid)
+                holds = reduce(ex.multiply, s.rows(condition, own_axis, pick).flat)
             except NotTallError:
+                holds = None
+            if holds is ex.ONE or (holds is not None and pick == Pick.of(range(length))):
+                valid = valid * holds
+            else:  # rows that are left out would go untested
                 s.row_free_checks.append(condition)
     value = s.rows(var.owner.inputs[0], axis, pick)
     return elementwise(lambda v: ex.switch(valid, v, ex.MINUS_INFINITY), value)

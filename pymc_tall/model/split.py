@@ -12,12 +12,14 @@ import pytensor.tensor as pt
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Variable
 
+from pymc_tall._compat import without_named_dims
 from pymc_tall._errors import NotTallError
 from pymc_tall.model import expressions as ex
 from pymc_tall.model import indexing, refusals, rules  # noqa: F401 (they register their rules)
 from pymc_tall.model.base import Base, Parameters
 from pymc_tall.model.graph import Graph, ancestors
 from pymc_tall.model.layout import Coefficients, cut_term, lay_out
+from pymc_tall.model.rearranging import flattened
 from pymc_tall.model.scalarize import Scalarizer
 from pymc_tall.model.sources import Pick
 from pymc_tall.model.summands import longest_axis, summands
@@ -50,7 +52,7 @@ class ModelReader:
         self._model = model
         self._named = model.observed_RVs + model.potentials
         with _deep_recursion():
-            self._logps = model.logp(model.free_RVs + self._named, sum=False)
+            self._logps = without_named_dims(model.logp(model.free_RVs + self._named, sum=False))
             point = _initial_point(model)
             self._parameters = Parameters(point)
             self._graph = Graph({var: point[var.name] for var in model.value_vars})
@@ -84,7 +86,7 @@ class ModelReader:
                 try:
                     term, rest = self._term(name, array, phi)
                 except NotTallError as error:
-                    if length >= max(_FEW_ROWS, n_rows // 100):
+                    if length >= max(_FEW_ROWS, n_rows // 20):
                         raise self._not_a_sum(name, error) from None
             base += rest
             refusals.check_reads_no_rows(graph, rest + phi.pieces(), n_rows, repr(name))
@@ -106,15 +108,28 @@ class ModelReader:
             return None, [array]  # a prior on many parameters, written as a Potential
         if graph.size(array) == 1:
             raise NotTallError(f"the operation {_last_to_combine_rows(graph, array)} ties them")
-        axis, scalarizer = int(np.argmax(shape)), Scalarizer(graph)
-        root = ex.total(list(scalarizer.rows(array, axis, Pick.of(range(shape[axis]))).flat))
-        cut = cut_term(root)
+        try:
+            n, scalarizer, root, cut = self._one_row(array)
+        except NotTallError as error:
+            if graph.size(array) == max(shape):
+                raise
+            try:  # a wide table: perhaps each entry can be a row
+                n, scalarizer, root, cut = self._one_row(flattened(graph, array))
+            except NotTallError:
+                raise error from None
         if not cut:
             return None, [array]
         phi.origins.update(scalarizer.origins)
         checks = [pt.all(c) for c in dict.fromkeys(map(graph.twin, scalarizer.row_free_checks))]
         valid = [pt.switch(reduce(pt.and_, checks), 0.0, -np.inf)] if checks else []
-        return lay_out(name, shape[axis], root, cut, phi), valid
+        return lay_out(name, n, root, cut, phi), valid
+
+    def _one_row(self, array: Variable) -> tuple[int, Scalarizer, ex.Expr, list[ex.Expr]]:
+        """Take the longest axis for the rows, and return what one of them adds, with its cut."""
+        shape, scalarizer = self._graph.shape(array), Scalarizer(self._graph)
+        n = max(shape)
+        root = ex.total(list(scalarizer.rows(array, shape.index(n), Pick.of(range(n))).flat))
+        return n, scalarizer, root, cut_term(root)
 
     @staticmethod
     def _not_a_sum(name: str, cause: NotTallError) -> NotTallError:

@@ -71,8 +71,8 @@ def doubts(proxy: Proxy, trial: Trial) -> str | None:
         cause = "without a proxy, a subsample can seldom decide"
     else:
         cause = f"{n:,} rows are too few for subsampling to pay on this model"
-    advice = "That is still fewer than NUTS makes." if passes < 5 else "NUTS may well be faster."
+    advice = "NUTS makes more, but is simpler" if passes < 5 else "NUTS may well be faster"
     return (
-        f"A draw will cost about {passes:.1f} full passes over the data: {cause}. This costs time, "
-        f"not accuracy. {advice}"
+        f"A draw will cost about {passes:.1f} full passes over the data: {cause}. The step's "
+        f"guarantee is not affected. {advice}."
     )

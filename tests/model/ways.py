@@ -255,5 +255,40 @@ def group_level_predictor():
 
 
 @way(2)
+def repeated_and_tiled():
+    normal(pt.repeat(beta("a", 7), np.bincount(g)) + pt.tile(beta("b", 6), N // 6))
+
+
+@way(2)
+def ravelled_panel():
+    normal((beta("a", (6, 1)) + pm.Normal("b") * x.reshape(6, -1)).ravel())
+
+
+@way(2)
+def wide_table():
+    normal(beta("a", 50) + pm.Normal("b") * x[:100, None], np.outer(y[:100], x[:50]))
+
+
+@way(1)
+def masked_potential():
+    pm.Potential("rows", pm.logp(pm.Bernoulli.dist(logit_p=X @ beta()), binary)[x > 0].sum())
+
+
+@way(2)
+def hurdle():
+    pm.HurdlePoisson("y", pm.math.sigmoid(X @ beta("c")), rate(), observed=counts)
+
+
+@way(2)
+def named_dims():
+    import pymc.dims as pmd
+
+    pm.modelcontext(None).add_coords({"row": range(N), "column": range(3), "group": range(7)})
+    mu = (pmd.Data("X", X, dims=("row", "column")) * pmd.Normal("b", dims="column")).sum("column")
+    mu = mu + pmd.Normal("a", dims="group")[pmd.Data("g", g, dims="row")]
+    pmd.Normal("y", mu, pmd.HalfNormal("s"), observed=pmd.Data("v", y, dims="row"))
+
+
+@way(2)
 def as_many_columns_as_groups():
     normal(beta("a", (3, 3))[g % 3] @ np.ones(3) + X @ beta())
