@@ -27,10 +27,15 @@ def sample(model, step, **options):
     return pm.sample(model=model, step=step, **(defaults | quiet | options))
 
 
+def mcse(x):
+    """Return the Monte Carlo standard error of the mean. ArviZ 0.x wraps it in an array."""
+    return np.asarray(az.mcse(x)).item()
+
+
 def z_scores(draws, mean, sd):
     """Return the errors of the mean and of the variance of (chain, draw) draws."""
     x = (np.asarray(draws) - mean) / sd
-    return np.array([(y.mean() - at) / float(az.mcse(y)) for y, at in ((x, 0), (x**2, 1))])
+    return np.array([(y.mean() - at) / mcse(y) for y, at in ((x, 0), (x**2, 1))])
 
 
 def worst_z(idata, truth):
@@ -46,9 +51,7 @@ def worst_z(idata, truth):
 def two_sample_z(a, b):
     """Return the larger gap between the means, or the variances, of two (chain, draw) arrays."""
     pairs = [(a, b), ((a - a.mean()) ** 2, (b - b.mean()) ** 2)]
-    return max(
-        abs(x.mean() - y.mean()) / np.hypot(float(az.mcse(x)), float(az.mcse(y))) for x, y in pairs
-    )
+    return max(abs(x.mean() - y.mean()) / np.hypot(mcse(x), mcse(y)) for x, y in pairs)
 
 
 def moments(grid, log_density):

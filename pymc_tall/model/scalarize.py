@@ -251,4 +251,4 @@ def _is_identity(graph: Graph, condition: Variable) -> bool:
     rng = np.random.default_rng(0)
     point = {v: (a + rng.normal(0, 0.1, a.shape)).astype(a.dtype) for v, a in graph.point.items()}
     gap = graph.value(gaps[-1], point)
-    return not np.any(gap > 100 * np.finfo(gap.dtype).eps)
+    return not np.any(gap > 1e-6)  # PyMC's formulas have some float32 constants
