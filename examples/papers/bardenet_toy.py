@@ -36,13 +36,14 @@ def run(y: np.ndarray, method: type, options: dict) -> dict[str, float]:
         warnings.simplefilter("ignore", tall.TallWarning)
         pm.Normal("y", pm.Flat("mu"), pm.math.exp(pm.Flat("log_sigma")), observed=y)
         step = method(proposal="random_walk", steps_per_draw=1, **options)
-        idata = pm.sample(4000, tune=500, step=step, chains=2, random_seed=1, progressbar=False)
-    draws = np.array([idata.posterior[name].values.ravel() for name in ("mu", "log_sigma")])
+        draws = 4000 if step.plan.rows_per_draw < N / 2 else 800
+        idata = pm.sample(draws, tune=200, step=step, chains=2, random_seed=1, progressbar=False)
+    values = np.array([idata.posterior[name].values.ravel() for name in ("mu", "log_sigma")])
     means, sds = exact_posterior(y)
     return {
         "rows": float(idata.sample_stats["rows_read"].mean()),
-        "bias": np.abs((draws.mean(axis=1) - means) / sds).max(),
-        "width": max(draws.std(axis=1) / sds, key=lambda ratio: abs(np.log(ratio))),
+        "bias": np.abs((values.mean(axis=1) - means) / sds).max(),
+        "width": max(values.std(axis=1) / sds, key=lambda ratio: abs(np.log(ratio))),
     }
 
 

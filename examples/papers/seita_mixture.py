@@ -14,8 +14,8 @@ SETTINGS = {"temperature": 1e4, "proposal_scale": 0.15, "proxy": None, "steps_pe
 # The method, its own arguments, the draws to take, and the mean batch in the paper.
 METHODS = [
     (tall.MinibatchBarker, {"batch_size": 50}, 3000, 182),
-    (tall.AusterityMH, {"batch_size": 50, "epsilon": 0.005}, 3000, 13_540),
-    (tall.ConfidenceMH, {"delta": 0.01, "bound": "serfling"}, 300, 65_759),
+    (tall.AusterityMH, {"batch_size": 50, "epsilon": 0.005}, 1000, 13_540),
+    (tall.ConfidenceMH, {"delta": 0.01, "bound": "serfling"}, 50, 65_759),
 ]
 
 
@@ -34,7 +34,7 @@ def mean_batch(model: pm.Model, method: type, options: dict, draws: int) -> floa
     with model, warnings.catch_warnings():
         warnings.simplefilter("ignore", tall.TallWarning)  # two modes, and costly tests: we know
         step = method(**SETTINGS, **options)
-        idata = pm.sample(draws, tune=100, step=step, chains=2, random_seed=1, progressbar=False)
+        idata = pm.sample(draws, tune=50, step=step, chains=2, random_seed=1, progressbar=False)
     return float(idata.sample_stats["rows_read"].mean())
 
 
