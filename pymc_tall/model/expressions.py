@@ -69,7 +69,7 @@ class Expr:
         return multiply(self, _wrap(other))
 
     def __truediv__(self, other: "Expr | float") -> "Expr":
-        return self if _wrap(other) is ONE else make(Op.DIV, self, _wrap(other))
+        return divide(self, _wrap(other))
 
     def __rtruediv__(self, other: float) -> "Expr":
         return make(Op.DIV, constant(other), self)
@@ -144,6 +144,9 @@ def subtract(a: Expr, b: Expr) -> Expr:
         return make(Op.SIGMOID, -b.args[0])
     if a is ONE and b.op == Op.MUL and b.args[0] is HALF and b.args[1].op == Op.ERFC:
         return HALF * make(Op.ERFC, -b.args[1].args[0])
+    if a is ONE and b.op == Op.DIV and b.args[1].op == Op.ADD and b.args[0] in b.args[1].args:
+        x, y = b.args[1].args  # 1 − x / (x + y) = y / (x + y)
+        return (y if b.args[0] is x else x) / b.args[1]
     return make(Op.SUB, a, b)
 
 
@@ -154,6 +157,15 @@ def multiply(a: Expr, b: Expr) -> Expr:
     if a is ZERO and b.low >= 0 and b.high <= 1:  # elsewhere, b may be infinite or NaN
         return ZERO
     return b if a is ONE else a if b is ONE else make(Op.MUL, a, b)
+
+
+def divide(a: Expr, b: Expr) -> Expr:
+    """Return a / b. Positive factors cancel, which intervals could not see for themselves."""
+    if b.op == Op.DIV and a.op == Op.MUL and b.args[0] is a.args[0] and b.low > 0:
+        ratio = a.args[1]  # x (y / s) / (x / s) = y: a mean, taken to a probability and back
+        if ratio.op == Op.DIV and ratio.args[1] is b.args[1]:
+            return ratio.args[0]
+    return a if b is ONE else make(Op.DIV, a, b)
 
 
 def chain(a: Expr, b: Expr) -> Expr:

@@ -36,6 +36,16 @@ def test_a_switch_between_two_forms_of_one_function_is_no_kink():
     assert uncompiled.bounded(uncompiled.split(model)).proxy.n_exact == 0
 
 
+def test_a_mean_taken_to_a_probability_and_back_keeps_its_bounds_tight():
+    with pm.Model() as model:
+        mu = pm.math.exp(3 + ways.X @ ways.beta() / 3)
+        pm.NegativeBinomial("y", mu=mu, alpha=pm.HalfNormal("alpha"), observed=20 * ways.counts)
+    parts = uncompiled.split(model)
+    uncompiled.assert_equals_logp(model, parts)
+    residuals = uncompiled.bounded(parts, sd=0.003)
+    assert 0.01 < uncompiled.worst_ratio(residuals) <= 1
+
+
 def test_narrow_integers_wrap_as_in_pymc():
     with pm.Model() as model:
         small = pm.Data("small", (20 * ways.counts).astype("int8"))
