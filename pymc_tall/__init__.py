@@ -6,10 +6,16 @@ from pymc_tall._errors import BadDataError, NotTallError, TallWarning
 from pymc_tall.steps.approximate import AusterityMH, MinibatchBarker, NaiveMH
 from pymc_tall.steps.confidence import ConfidenceMH
 from pymc_tall.steps.exact import DelayedAcceptanceMH, ExactMH, FireflyMC, PseudoMarginalMH
+from pymc_tall.steps.piecewise import BouncyParticle, ZigZag
+from pymc_tall.steps.schedules import PolynomialDecay
+from pymc_tall.steps.stochastic import SGHMC, SGLD
 
 __all__ = [
+    "SGHMC",
+    "SGLD",
     "AusterityMH",
     "BadDataError",
+    "BouncyParticle",
     "ConfidenceMH",
     "DelayedAcceptanceMH",
     "ExactMH",
@@ -17,7 +23,9 @@ __all__ = [
     "MinibatchBarker",
     "NaiveMH",
     "NotTallError",
+    "PolynomialDecay",
     "PseudoMarginalMH",
     "TallWarning",
+    "ZigZag",
 ]
 __version__ = version("pymc_tall")

@@ -79,7 +79,8 @@ def run_intervals(
     """Return the lower and upper ends of the outputs, for arguments between lows and highs."""
     n_rows = columns.shape[1]
     out_lo, out_hi = np.empty((program.n_outputs, n_rows)), np.empty((program.n_outputs, n_rows))
-    lo, hi = np.empty((program.n_registers, BLOCK)), np.empty((program.n_registers, BLOCK))
+    shape = program.n_registers, min(n_rows, BLOCK)
+    lo, hi = np.empty(shape), np.empty(shape)
     code = program.code
     for start in range(0, n_rows, BLOCK):
         size = min(BLOCK, n_rows - start)

@@ -11,7 +11,7 @@ from pymc_tall.kernels.proposal import Proposed, State
 from pymc_tall.kernels.random_walk import RandomWalk
 
 # Draws a minibatch, and returns the function θ → ĝ(θ) on those rows.
-NewGradient = Callable[[np.random.Generator], Callable[[np.ndarray], np.ndarray]]
+NewGradient = Callable[[], Callable[[np.ndarray], np.ndarray]]
 
 
 class Langevin(RandomWalk):
@@ -34,7 +34,7 @@ class Langevin(RandomWalk):
 
     def propose(self, state: State, rng: np.random.Generator) -> Proposed:
         """Propose a move."""
-        gradient = self._new_gradient(rng)
+        gradient = self._new_gradient()
 
         def drift(theta: np.ndarray) -> np.ndarray:
             white = np.empty(len(theta))

@@ -90,7 +90,7 @@ class Base:
     ) -> Density:
         """Return (base + exact rows + polynomial) × power, for use in this process."""
         density = kernel.new_density(
-            *self._functions, self._constants, recentring, polynomial, _NO_ROWS, power
+            *self._functions, self._constants, recentring, polynomial, NO_ROWS, power
         )
         for rows in exact:
             if len(rows.weights):
@@ -99,7 +99,7 @@ class Base:
 
 
 _NO_INDICES = np.empty((0, 0), np.int64)
-_NO_ROWS = ExactRows(
+NO_ROWS = ExactRows(
     assemble([]),
     Design(0, _NO_INDICES, _NO_INDICES),
     Batch(np.empty((0, 0)), _NO_INDICES),

@@ -34,11 +34,11 @@ from pymc_tall.model.scalarize import (
 from pymc_tall.model.sources import Pick
 
 MOST_SPARSE_ENTRIES = 64  # in one row of a sparse design
-_log_sum_exp = partial(reduce, ex.logaddexp)
+log_sum_exp = partial(reduce, ex.logaddexp)
 
 
-def _axes(var: Variable) -> tuple[int, ...]:
-    """The axes of its first input along which an op works."""
+def axes_of(var: Variable) -> tuple[int, ...]:
+    """Return the axes of its first input along which an op works."""
     axis, ndim = var.owner.op.axis, var.owner.inputs[0].ndim
     return tuple(range(ndim)) if axis is None else tuple(np.atleast_1d(axis) % ndim)
 
@@ -50,10 +50,10 @@ def _unchanged(s: Scalarizer, var: Variable, axis: int, pick: Pick) -> np.ndarra
 
 @rule(CAReduce, *_compat.LOG_SUM_EXP)
 def _reduction(s: Scalarizer, var: Variable, axis: int, pick: Pick) -> np.ndarray:
-    op, (x,), axes = var.owner.op, var.owner.inputs, _axes(var)
+    op, (x,), axes = var.owner.op, var.owner.inputs, axes_of(var)
     entries = s.rows(x, [a for a in range(x.ndim) if a not in axes][axis], pick)
     if not isinstance(op, CAReduce):
-        return reduce_axes(_log_sum_exp, entries, axes).squeeze(axes)
+        return reduce_axes(log_sum_exp, entries, axes).squeeze(axes)
     if isinstance(op.scalar_op, ps.Add):
         return reduce_axes(ex.total, entries, axes).squeeze(axes)
     combine = native_rule(op.scalar_op, x.dtype, var.dtype)
@@ -65,15 +65,15 @@ def _reduction(s: Scalarizer, var: Variable, axis: int, pick: Pick) -> np.ndarra
 @rule(*_compat.LOG_ADD_EXP)
 def _log_add_exp(s: Scalarizer, var: Variable, axis: int, pick: Pick) -> np.ndarray:
     inputs = (broadcast_input(s, i, var.ndim, axis, pick) for i in var.owner.inputs)
-    return elementwise(lambda *args: _log_sum_exp(args), *inputs)
+    return elementwise(lambda *args: log_sum_exp(args), *inputs)
 
 
 @rule(Softmax, LogSoftmax)
 def _softmax(s: Scalarizer, var: Variable, axis: int, pick: Pick) -> np.ndarray:
-    if axis in _axes(var):
+    if axis in axes_of(var):
         raise ties_rows(var)
     x = s.rows(var.owner.inputs[0], axis, pick)
-    logs = x - reduce_axes(_log_sum_exp, x, _axes(var))
+    logs = x - reduce_axes(log_sum_exp, x, axes_of(var))
     return (
         elementwise(partial(ex.make, Op.EXP), logs) if isinstance(var.owner.op, Softmax) else logs
     )
@@ -81,10 +81,10 @@ def _softmax(s: Scalarizer, var: Variable, axis: int, pick: Pick) -> np.ndarray:
 
 @rule(CumOp)
 def _cumulative(s: Scalarizer, var: Variable, axis: int, pick: Pick) -> np.ndarray:
-    if axis in _axes(var):
+    if axis in axes_of(var):
         raise ties_rows(var)
     accumulate = np.cumsum if var.owner.op.mode == "add" else np.cumprod
-    return accumulate(s.rows(var.owner.inputs[0], axis, pick), axis=_axes(var)[0])
+    return accumulate(s.rows(var.owner.inputs[0], axis, pick), axis=axes_of(var)[0])
 
 
 @rule(Reshape, JoinDims, SplitDims)

@@ -14,6 +14,7 @@ from pytensor.graph.basic import Variable
 
 from pymc_tall._compat import without_named_dims
 from pymc_tall._errors import NotTallError
+from pymc_tall.kernels.program import Program
 from pymc_tall.model import expressions as ex
 from pymc_tall.model import indexing, refusals, rules  # noqa: F401 (they register their rules)
 from pymc_tall.model.base import Base, Parameters
@@ -21,6 +22,7 @@ from pymc_tall.model.graph import Graph, ancestors
 from pymc_tall.model.layout import Coefficients, cut_term, lay_out
 from pymc_tall.model.rearranging import flattened
 from pymc_tall.model.scalarize import Scalarizer
+from pymc_tall.model.slopes import slopes_program
 from pymc_tall.model.sources import Pick
 from pymc_tall.model.summands import longest_axis, summands
 from pymc_tall.model.term import Term
@@ -95,9 +97,15 @@ class ModelReader:
             else:
                 small.append(name)
         refusals.warn_of_row_deterministics(self._model, graph, n_rows)
-        compiled = Base(graph, self._parameters, base, phi.pieces())
+        self._row_free = base, phi.pieces()
+        compiled = Base(graph, self._parameters, *self._row_free)
         small = [name for name in dict.fromkeys(small) if all(name != t.name for t in terms)]
         return Split(self._parameters, compiled, terms, small)
+
+    def slopes(self) -> tuple[Program, np.ndarray]:
+        """Return ``slopes_program`` for the split, or raise ``NotTallError`` with the cause."""
+        with _deep_recursion():
+            return slopes_program(self._graph, self._parameters, *self._row_free)
 
     def _term(
         self, name: str, array: Variable, phi: Coefficients

@@ -1,49 +1,93 @@
-"""Minibatches for the stochastic gradient."""
-
-from collections.abc import Callable
+"""A chain's supply of minibatches for the stochastic gradient."""
 
 import numpy as np
 
-from pymc_tall.kernels.density import add_base, add_proxy_and_exact_rows, coefficients_at
-from pymc_tall.kernels.stochastic_gradient import Minibatch, add_residual_gradient
+from pymc_tall.kernels.density import Density
+from pymc_tall.kernels.proposal import State
+from pymc_tall.kernels.stochastic_gradient import Minibatches, add_to_buffer, estimate, new_buffer
+from pymc_tall.model.base import NO_ROWS
 from pymc_tall.proxy.setup import Proxy
+from pymc_tall.rows.memory import Chunk
+
+_BUFFER_ROWS = 16_384  # enough to spread Python's cost, and few enough to stay in the cache
+_MOST_BATCHES = 2048
 
 
 class StochasticGradient:
-    """Unbiased estimates of the true posterior's gradient."""
+    """Unbiased estimates of the true posterior's gradient. No batch is handed out twice.
 
-    def __init__(self, proxy: Proxy) -> None:
-        self._proxy = proxy
+    A batch has about ``size`` rows, drawn uniformly with replacement from each term in proportion
+    to its length. If ``size`` is None, it has one row of each term, drawn by weight.
+    """
+
+    def __init__(self, proxy: Proxy, size: int | None, rng: np.random.Generator) -> None:
+        self._proxy, self._by_weight, self._rng = proxy, size is None, rng
         # The rows' control variate is the plain quadratic, so the density must hold just that.
         polynomial = proxy.polynomial
         quadratic = polynomial._replace(cubic=np.empty(0), damping=0 * polynomial.damping)
         self.density = proxy.split.base.density(quadratic, proxy.exact, 1.0, proxy.recentring)
+        shares = (term.rows.n / proxy.split.n_rows for term in proxy.split.terms)
+        self._sizes = [max(round((size or 0) * share), 1) for share in shares]
+        self.size = sum(self._sizes)
+        self.cost = self.size + proxy.n_merged  # the rows that one estimate reads
+        self._length = int(np.clip(_BUFFER_ROWS // max(self.size, 1), 1, _MOST_BATCHES))
+        self._used = self._length
 
-    def draw(self, size: int, rng: np.random.Generator) -> list[Minibatch]:
-        """Draw about ``size`` rows with replacement, from each term in proportion to its length."""
-        proxy, batches = self._proxy, []
-        for term, exact in zip(proxy.split.terms, proxy.exact_positions):
-            m = max(round(size * term.rows.n / proxy.split.n_rows), 1)
-            positions = rng.integers(term.rows.n, size=m)
-            weights = np.full(m, proxy.weight * term.rows.n / m)
-            if len(exact):
-                weights[exact[exact.searchsorted(positions) % len(exact)] == positions] = 0
-            slopes = term.formula.residual_gradient(min(proxy.degree, 2))
-            batches.append(
-                Minibatch(slopes, term.design, term.batch(term.rows.take(positions)), weights)
-            )
+    def reserve(self, count: int) -> range:
+        """Return the numbers in ``self.buffer`` of up to ``count`` new batches, and at least one."""
+        if self._used == self._length:
+            first, *others = [self._draw(t) for t in range(len(self._sizes))] or [(*NO_ROWS, 0)]
+            self.buffer, self._used = new_buffer(Minibatches(*first)), 0
+            for rows in others:
+                add_to_buffer(self.buffer, rows)
+        batches = range(self._used, min(self._used + count, self._length))
+        self._used = batches.stop
         return batches
 
-    def on(self, batches: list[Minibatch]) -> Callable[[np.ndarray], np.ndarray]:
-        """Return θ → ĝ(θ) on the given rows."""
+    def at(self, theta: np.ndarray, batch: int) -> np.ndarray:
+        """Return ĝ(θ) on a reserved batch, or NaNs where θ is impossible."""
+        gradient = np.zeros(len(theta))
+        possible = estimate(self.density, self.buffer, batch, theta, gradient)
+        return gradient if possible else gradient + np.nan
 
-        def estimate(theta: np.ndarray) -> np.ndarray:
-            phi = coefficients_at(self.density, theta)
-            phi_gradient, gradient = np.empty(len(phi)), np.full(len(theta), np.nan)
-            add_proxy_and_exact_rows(self.density, phi, phi_gradient)
-            for rows in batches:
-                add_residual_gradient(rows, self._proxy.polynomial.anchor, phi, phi_gradient)
-            add_base(self.density, theta, phi_gradient, gradient)
-            return gradient
+    def _draw(self, t: int) -> Minibatches:
+        term, size = self._proxy.split.terms[t], self._sizes[t]
+        draw = self._weighted if self._by_weight else self._uniform
+        chunk, weights = draw(t, size * self._length)
+        slopes = term.formula.residual_gradient(min(self._proxy.degree, 2))
+        weights *= self._proxy.weight / size
+        return Minibatches(slopes, term.design, term.batch(chunk), weights, size)
 
-        return estimate
+    def _uniform(self, t: int, count: int) -> tuple[Chunk, np.ndarray]:
+        """Return rows, each with 1 / its chance; or with 0 if it is an exact row."""
+        rows, exact = self._proxy.split.terms[t].rows, self._proxy.exact_positions[t]
+        chunk, weights = rows.sample(count, self._rng), np.full(count, float(rows.n))
+        if len(exact):
+            weights[exact[exact.searchsorted(chunk.positions) % len(exact)] == chunk.positions] = 0
+        return chunk, weights
+
+    def _weighted(self, t: int, count: int) -> tuple[Chunk, np.ndarray]:
+        assert self._proxy.weighted is not None
+        rows = self._proxy.weighted[t]
+        if not (total := rows.totals.sum()):  # no row has a residual
+            return self._uniform(t, count)[0], np.zeros(count)
+        strata = self._rng.choice(len(rows.totals), count, p=rows.totals / total)
+        chunk, weights = rows.draw(strata, self._rng)
+        return chunk, total / weights.values.sum(axis=0)
+
+
+def has_jump(density: Density, thetas: np.ndarray) -> bool:
+    """Say whether the density jumps between any two consecutive ``thetas``. Gradients miss that."""
+
+    def unexplained(ends: tuple[State, State]) -> float:
+        a, b = ends
+        return abs(b.logp - a.logp - (a.gradient + b.gradient) @ (b.theta - a.theta) / 2)
+
+    for start, end in zip(thetas, thetas[1:]):
+        for _ in range(8):  # close in on the piece that the gradient explains least
+            states = [State.at(density, theta) for theta in np.linspace(start, end, 9)]
+            worst = max(zip(states, states[1:]), key=unexplained)
+            start, end = worst[0].theta, worst[1].theta
+        if unexplained(worst) > 1e-2:
+            return True
+    return False

@@ -1,6 +1,7 @@
 """The rows' log-likelihood during set-up: its subsample, its sum and its expansion."""
 
 from collections.abc import Callable, Iterator
+from functools import cached_property
 from typing import TypeVar
 
 import numpy as np
@@ -22,18 +23,22 @@ _SMOOTHING = 0.1  # of the distance in η over which one row's log-likelihood ch
 class Likelihood:
     """All terms together, times ``weight``. It counts the passes that it makes."""
 
-    def __init__(self, split: Split, weight: float, rng: np.random.Generator) -> None:
+    def __init__(self, split: Split, weight: float) -> None:
         self.terms, self.weight, self.size = split.terms, weight, split.base.n_coefficients
         self.passes = 0.0
         self._n = split.n_rows
+
+    @cached_property
+    def batches(self) -> list[Batch]:
+        """A few random rows of each term."""
         dense = sum(len(term.design.dense) for term in self.terms)
         share = max(_SUBSAMPLE, 40 * dense) / max(self._n, 1)
-        self.batches = []
+        batches, rng = [], np.random.default_rng(0)
         for term in self.terms:
             n = term.rows.n
             size = min(n, max(round(share * n), 200))
-            chunk = term.rows.take(np.sort(rng.choice(n, size, replace=False)))
-            self.batches.append(term.batch(chunk))
+            batches.append(term.batch(term.rows.take(np.sort(rng.choice(n, size, replace=False)))))
+        return batches
 
     def subsample(self) -> list[ExactRows]:
         """Return a few random rows of each term, standing for themselves alone.

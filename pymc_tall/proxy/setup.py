@@ -6,6 +6,7 @@ It uses a fixed seed, so that ``random_seed`` alone fixes the draws.
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -70,18 +71,24 @@ class Proxy:
         return sum(len(rows.weights) for rows in self.exact)
 
 
+class Needs(NamedTuple):
+    """What a method asks of set-up."""
+
+    taylor: bool  # a proxy
+    cubic: bool  # with a cubic for indexed coefficients
+    bounds: bool  # bounds and exact rows
+    recentre: bool  # chains may use other coordinates than the model's
+
+
 def set_up(
     reader: ModelReader,
-    *,
-    taylor: bool,
-    bounds: bool,
-    recentre: bool,
+    split: Split,
+    needs: Needs,
     temperature: float,
     report: Callable[[str], None],
 ) -> Proxy:
-    """Build the proxy. Without ``bounds`` there are no exact rows either."""
-    report("splitting and compiling the model")
-    return _SetUp(reader, reader.split(), 1 / temperature, report).run(taylor, bounds, recentre)
+    """Build the proxy."""
+    return _SetUp(reader, split, 1 / temperature, report).run(needs)
 
 
 class _SetUp:
@@ -90,7 +97,7 @@ class _SetUp:
     ) -> None:
         self._reader, self._split, self._report = reader, split, report
         self._rng = np.random.default_rng(0)
-        self._likelihood = Likelihood(split, weight, self._rng)
+        self._likelihood = Likelihood(split, weight)
         self._is_dense = np.full(self._likelihood.size, not split.terms)
         for term in split.terms:
             self._is_dense[term.design.dense[:, 2]] = True
@@ -105,8 +112,9 @@ class _SetUp:
         self._survey: Survey | None = None
         self._damping = 0.0
 
-    def run(self, taylor: bool, bounds: bool, recentre: bool) -> Proxy:
-        pilot = self._settle(bounds, recentre)
+    def run(self, needs: Needs) -> Proxy:
+        taylor, cubic, bounds, recentre = needs
+        pilot = self._settle(3 if cubic and not self._is_dense.all() else 2, bounds, recentre)
         self._verify(pilot)
         if bounds and not taylor:
             self._take_survey(self._region(pilot), 0, None)
@@ -114,11 +122,8 @@ class _SetUp:
             self._expansion = replace(
                 Expansion.zero(len(self._anchor)), value=self._expansion.value
             )
-        found, terms, weighted = self._survey, self._split.terms, None
+        found, terms = self._survey, self._split.terms
         region = found.region if found else replace(self._region(pilot), anchor=self._anchor)
-        if found and found.weights is not None:
-            n_strata = len(region.limits)
-            weighted = [WeightedRows(t.rows, w, n_strata) for t, w in zip(terms, found.weights)]
         return Proxy(
             split=self._split,
             weight=self._likelihood.weight,
@@ -128,7 +133,7 @@ class _SetUp:
             exact=found.exact if found else [],
             exact_positions=found.exact_positions if found else [np.empty(0, int) for _ in terms],
             region=region,
-            weighted=weighted,
+            weighted=found.weighted if found else None,
             recentring=self._recentring,
             pilot=pilot,
             passes=self._likelihood.passes,
@@ -153,7 +158,7 @@ class _SetUp:
         self._survey = survey(self._likelihood, region, degree, kept)
         self._anchor, self._expansion, self._damping = region.anchor, self._survey.expansion, 0.0
 
-    def _settle(self, bounds: bool, recentre: bool) -> Pilot:
+    def _settle(self, degree: int, bounds: bool, recentre: bool) -> Pilot:
         """Move the anchor to the proxy posterior's mean, and return a pilot on the last proxy."""
         pilot, surveys = self._begin(self._mode), 0
         centre = pilot.phis[0]
@@ -186,7 +191,7 @@ class _SetUp:
             else:
                 # The first survey rests on a pilot that knew no exact rows. Later ones only add.
                 kept = self._survey.exact_positions if self._survey and surveys > 1 else None
-                self._take_survey(self._region(new), 2 if self._is_dense.all() else 3, kept)
+                self._take_survey(self._region(new), degree, kept)
                 surveys += 1
         if len(pilot.thetas) == 1:
             raise RuntimeError(

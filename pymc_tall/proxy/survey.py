@@ -15,7 +15,7 @@ from pymc_tall.proxy.expansion import Expansion, expand, expand_cubic
 from pymc_tall.proxy.likelihood import Likelihood
 from pymc_tall.proxy.region import Region
 from pymc_tall.rows.memory import Chunk
-from pymc_tall.rows.weighted import Weights
+from pymc_tall.rows.weighted import WeightedRows, Weights
 
 # A row is exact if its residual this many sds from the anchor is larger than this. With fewer exact
 # rows the proxy's tails are too light, and chains miss the true tails with a healthy R-hat.
@@ -33,7 +33,7 @@ class Survey:
     expansion: Expansion  # of the rows that are not exact
     exact: list[ExactRows]  # identical rows are merged
     exact_positions: list[np.ndarray]
-    weights: list[Weights] | None  # None if a formula has no bound
+    weighted: list[WeightedRows] | None  # None if a formula has no bound
 
 
 class _Part(NamedTuple):
@@ -96,7 +96,7 @@ def survey(
         expansions.append(expansion)
         exact.append(term.as_exact(batch, likelihood.weight * counts))
         positions.append(np.concatenate(rows))
-        weights.append(all_weights)
+        weights.append(WeightedRows(term.rows, all_weights, len(region.limits)))
     if len(region.watched):
         region = replace(region, watched=region.watched * read)
     total = Expansion.total(expansions, size, likelihood.weight)

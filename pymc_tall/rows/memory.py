@@ -31,6 +31,10 @@ class MemoryRows:
         """Fetch the rows at ``positions``."""
         return Chunk(positions, [array[positions] for array in self.arrays])
 
+    def sample(self, count: int, rng: np.random.Generator) -> Chunk:
+        """Draw rows uniformly, with replacement."""
+        return self.take(rng.integers(self.n, size=count))
+
     def map(self, function: Callable[[Chunk], T]) -> Iterator[T]:
         """Make one pass. Results come in row order, so sums do not depend on the threads."""
 

@@ -12,8 +12,8 @@ from rich.console import Console
 from pymc_tall._compat import Step
 from pymc_tall._errors import warn
 from pymc_tall.kernels.adaptation import blas_threads, steps_needed
-from pymc_tall.model.split import ModelReader
-from pymc_tall.proxy.setup import Proxy, set_up
+from pymc_tall.model.split import ModelReader, Split
+from pymc_tall.proxy.setup import Needs, Proxy, set_up
 from pymc_tall.steps import arguments
 from pymc_tall.steps.forecast import Trial, describe, doubts, trial_run
 from pymc_tall.steps.handover import Handover
@@ -27,7 +27,7 @@ STATS: dict[str, tuple[Any, Any]] = {
     "n_steps": (np.int64, []),
     "warning": (SamplerWarning, None),
 }
-_TARGET_CORRELATION = 0.45  # between draws: an ESS near 1,500 from 4 × 1,000
+TARGET_CORRELATION = 0.45  # between draws: an ESS near 1,500 from 4 × 1,000
 
 
 class Chain(Protocol):
@@ -52,6 +52,7 @@ class TallStep(Step):
 
     # What a subclass may change, on the class or before it calls __init__.
     _taylor = True  # whether there is a proxy
+    _cubic = True  # whether it has a cubic for indexed coefficients
     _bounds = True  # whether there are bounds, exact rows and a trust region
     _recentre = True  # whether chains may use other coordinates than the model's
     _most_steps = 1000  # that tuning may choose for a draw
@@ -86,20 +87,20 @@ class TallStep(Step):
             np.errstate(all="ignore"),  # searches stray into overflow, and check for it
         ):
             self._reader: ModelReader | None = ModelReader(model)
+            status.update(f"{name}: splitting and compiling the model")
+            split = self._reader.split()
+            self._inspect(self._reader, split)
             self._proxy: Proxy = set_up(
                 self._reader,
-                taylor=self._taylor,
-                bounds=self._bounds,
-                recentre=self._recentre,
-                temperature=temperature,
-                report=lambda stage: status.update(f"{name}: {stage}"),
+                split,
+                Needs(self._taylor, self._cubic, self._bounds, self._recentre),
+                temperature,
+                lambda stage: status.update(f"{name}: {stage}"),
             )
             status.update(f"{name}: making a trial run")
             fixed = np.random.default_rng(0)
             self._prepare(fixed)
-            # It also loads every kernel, once, before PyMC forks.
-            chain = self._new_chain(self._proxy.pilot.thetas[-1], fixed)
-            trial = trial_run(chain, steps_per_draw or self._first_steps(), self._proxy)
+            trial = self._trial(fixed)
         guarantee, assumes, departs = self._claims()
         self._plan = Plan(
             rows=self._proxy.split.n_rows,
@@ -121,11 +122,19 @@ class TallStep(Step):
         """What set-up found, what a draw will cost, and the guarantee that holds. Print it."""
         return self._plan
 
+    def _inspect(self, reader: ModelReader, split: Split) -> None:
+        """Take from the model what else the method needs, or refuse it, before any pass."""
+
     def _prepare(self, rng: np.random.Generator) -> None:
         """Finish set-up, once ``self._proxy`` exists."""
 
     def _new_chain(self, theta: np.ndarray, rng: np.random.Generator) -> Chain:
         raise NotImplementedError
+
+    def _trial(self, rng: np.random.Generator) -> Trial:
+        """Run a chain briefly. That also loads every kernel, once, before PyMC forks."""
+        chain = self._new_chain(self._proxy.pilot.thetas[-1], rng)
+        return trial_run(chain, self._fixed_steps or self._first_steps(), self._proxy)
 
     def _first_steps(self) -> int:
         """Return the steps a draw with which tuning begins."""
@@ -204,7 +213,7 @@ class TallStep(Step):
         if self._fixed_steps is None:
             self._window.append(theta)
             if len(self._window) == self._window_length:
-                needed = steps_needed(np.array(self._window), self._steps, _TARGET_CORRELATION)
+                needed = steps_needed(np.array(self._window), self._steps, TARGET_CORRELATION)
                 self._steps = min(needed, 4 * self._steps, self._most_steps)
                 self._window, self._window_length = [], min(2 * self._window_length, 300)
 

@@ -20,6 +20,19 @@ proxy : {"taylor", None}
 proposal_scale : float, optional
     A fixed sd for an isotropic walk, or for the Langevin noise, on the unconstrained scale. By
     default the proposal is shaped like the posterior, and its size is tuned.""",
+    "diffusion": """\
+step_size : float or callable, optional
+    A fixed size, or a schedule such as `PolynomialDecay`: a function from the step's number,
+    counted from 0, to its size. By default it is tuned for a variance bias under 2%. It is in
+    whitened coordinates, where the posterior's precision is about 1.
+batch_size : int, optional
+    The rows that a step draws. By default it is chosen from the gradient's noise.
+precondition : bool, default True
+    With False, nothing is whitened, and ``step_size`` is on the model's unconstrained scale.""",
+    "control_variate": """\
+control_variate : bool, default True
+    Whether the rows estimate only the gradient of their residuals. With False they estimate the
+    whole gradient, and an independent draw costs passes over the data.""",
     "shared": """\
 model : pymc.Model, optional
     By default, the model of the enclosing ``with`` block.

@@ -1,6 +1,7 @@
 """What the Metropolis methods share: all but the acceptance test."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -124,10 +125,10 @@ class MetropolisStep(TallStep):
 
     def _new_chain(self, theta: np.ndarray, rng: np.random.Generator) -> MetropolisChain:
         residuals = Residuals(self._proxy, self._power, self._noisy_test and not self._taylor)
-        proposal = self._new_proposal(residuals)
+        proposal = self._new_proposal(residuals, rng)
         return MetropolisChain(residuals, proposal, self._test(residuals, rng), theta, rng)
 
-    def _new_proposal(self, residuals: Residuals) -> Proposal:
+    def _new_proposal(self, residuals: Residuals, rng: np.random.Generator) -> Proposal:
         pilot, density = self._proxy.pilot, residuals.density
         d = pilot.thetas.shape[1]
         if self._proposal == "hmc":
@@ -142,12 +143,11 @@ class MetropolisStep(TallStep):
             settings = Metric.diagonal(np.ones(d)), self._scale, None
         if is_walk:
             return RandomWalk(density, *settings)
-        gradient = StochasticGradient(self._proxy)
+        gradient = StochasticGradient(self._proxy, _LANGEVIN_BATCH, rng)
 
-        def new_gradient(rng: np.random.Generator) -> Callable[[np.ndarray], np.ndarray]:
-            batches = gradient.draw(_LANGEVIN_BATCH, rng)
-            residuals.rows_read += sum(len(rows.weights) for rows in batches)
-            return gradient.on(batches)
+        def new_gradient() -> Callable[[np.ndarray], np.ndarray]:
+            residuals.rows_read += gradient.size
+            return partial(gradient.at, batch=gradient.reserve(1).start)
 
         return Langevin(density, *settings, new_gradient)
 

@@ -1,0 +1,50 @@
+"""Lay out a proxy for the bounds on event rates, and bound it again on a larger region."""
+
+from dataclasses import replace
+
+import numpy as np
+from scipy import sparse
+
+from pymc_tall.kernels.program import Program
+from pymc_tall.kernels.rate_bounds import Envelope
+from pymc_tall.proxy.likelihood import Likelihood
+from pymc_tall.proxy.setup import Proxy
+from pymc_tall.proxy.survey import survey
+
+_GROWTH = 1.4
+
+
+def envelope(proxy: Proxy, slopes: Program, places: np.ndarray) -> Envelope:
+    """Return what ``rate_bounds`` needs, for a bounded proxy without a cubic."""
+    assert proxy.weighted is not None
+    p, region, size = proxy.polynomial, proxy.region, len(proxy.region.anchor)
+    hessian = sparse.csr_array((p.curvatures, p.neighbours, p.starts), (size, size)).toarray()
+    n_factors = len(region.whitening)
+    own = (np.eye(size) - region.loadings.T @ region.whitening)[: len(region.watched)]
+    to_region = np.vstack([region.whitening / max(n_factors, 1) ** 0.5, region.watched[:, None] * own])
+    return Envelope(
+        slopes,
+        places,
+        np.array([hessian, 0 * hessian]),
+        np.array([to_region, 0 * to_region]),
+        n_factors,
+        region.limits,
+        float(sum(rows.totals.sum() for rows in proxy.weighted)),
+        proxy.degree,
+    )
+
+
+def enlarged(proxy: Proxy) -> Proxy:
+    """Return the proxy for a larger trust region around the same anchor. It costs a pass."""
+    likelihood = Likelihood(proxy.split, proxy.weight)
+    region = replace(proxy.region, limits=_GROWTH * proxy.region.limits)
+    found = survey(likelihood, region, proxy.degree, proxy.exact_positions)
+    return replace(
+        proxy,
+        constant=found.expansion.value,
+        polynomial=found.expansion.polynomial(region.anchor),
+        exact=found.exact,
+        exact_positions=found.exact_positions,
+        region=found.region,
+        weighted=found.weighted,
+    )

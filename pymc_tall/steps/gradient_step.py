@@ -1,0 +1,27 @@
+"""What the methods that follow the stochastic gradient share."""
+
+from typing import Any
+
+import numpy as np
+
+from pymc_tall._errors import NotTallError
+from pymc_tall.proxy.gradient import has_jump
+from pymc_tall.steps import arguments
+from pymc_tall.steps.base import TallStep
+
+
+class GradientStep(TallStep):
+    """They never evaluate the density, so it must be continuous."""
+
+    def __init__(self, vars: Any = None, *, control_variate: bool = True, **shared: Any) -> None:
+        self._taylor = arguments.choice("control_variate", control_variate, (True, False))
+        super().__init__(vars, **shared)
+
+    def _prepare(self, rng: np.random.Generator) -> None:
+        # Rows with a jump in reach are exact rows, so the proxy posterior shows it.
+        if has_jump(self._proxy.density(), self._proxy.pilot.thetas[-12:]):
+            raise NotTallError(
+                "The log-density jumps as the parameters change, as with a switch between two "
+                f"levels. {type(self).__name__} follows gradients, which do not see a jump. Smooth "
+                "it with a sigmoid, or use ExactMH."
+            )

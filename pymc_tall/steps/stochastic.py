@@ -1,0 +1,139 @@
+"""SGLD and SGHMC."""
+
+from typing import Any
+
+import numpy as np
+
+from pymc_tall.kernels import sghmc, sgld
+from pymc_tall.kernels.metric import Metric
+from pymc_tall.proxy.gradient import StochasticGradient
+from pymc_tall.steps import arguments
+from pymc_tall.steps.diffusion import DiffusionStep, Dynamics
+from pymc_tall.steps.docstrings import with_shared_docs
+
+_BIASED = "none: biased by the step size; see the variance_inflation stat"
+_ASSUMES = "a posterior near enough to Gaussian for that stat to measure the bias"
+_DAMPING = 1.5  # friction over √η; 2 is critical for a standard normal
+
+
+class _Langevin(Dynamics):
+    def run(
+        self, gradient: StochasticGradient, sizes: np.ndarray, first: int, theta: Any, sums: Any
+    ) -> bool:
+        rows = gradient.density, gradient.buffer, first
+        return sgld.sgld(*rows, self.metric, sizes, theta, sums[0], self.rng)
+
+    def inflation(self, step_size: float, moments: np.ndarray) -> float:
+        return sgld.inflation(step_size, moments[0]).max()
+
+    def decay(self, step_size: float) -> float:
+        return step_size / 2
+
+
+class _Hamiltonian(Dynamics):
+    def __init__(self, metric: Metric, rng: np.random.Generator, friction: float | None) -> None:
+        super().__init__(metric, rng)
+        self._fixed = friction
+        d = len(metric.scale)
+        self._momentum, self._last = rng.standard_normal(d), np.zeros(d)
+
+    def _friction(self, sizes: Any) -> Any:
+        if self._fixed is None:
+            return np.minimum(_DAMPING * np.sqrt(sizes), 1.0)
+        return self._fixed + 0 * sizes
+
+    def run(
+        self, gradient: StochasticGradient, sizes: np.ndarray, first: int, theta: Any, sums: Any
+    ) -> bool:
+        rows, state = (gradient.density, gradient.buffer, first), (theta, self._momentum, self._last)
+        return sghmc.sghmc(*rows, self.metric, sizes, self._friction(sizes), *state, sums, self.rng)
+
+    def inflation(self, step_size: float, moments: np.ndarray) -> float:
+        return sghmc.inflation(step_size, self._friction(step_size), *moments).max()
+
+    def decay(self, step_size: float) -> float:
+        root = step_size**0.5  # with much friction, the motion is a slow diffusion
+        return root / max(self._friction(step_size) / root, 2.0)
+
+
+@with_shared_docs
+class SGLD(DiffusionStep):
+    """Stochastic-gradient Langevin dynamics: θ ← θ + (ε/2) ĝ + N(0, ε), with no accept step.
+
+    Parameters
+    ----------
+    %(vars)s
+    %(diffusion)s
+    %(control_variate)s
+    %(shared)s
+
+    %(errors)s
+        Also if the variance inflation passes 10%.
+
+    Notes
+    -----
+    **Guarantee.** None: the step size makes the draws too wide. For a Gaussian target of precision
+    P and a gradient noise of variance V, their variance is (1 + εV/4) / (P (1 − εP/4)). The stat
+    ``variance_inflation`` estimates that excess for the worst whitened coordinate. A chain that
+    blows up raises ``pymc.exceptions.SamplingError``.
+
+    **Departures** from Welling & Teh (2011). The proxy is the gradient's control variate (Baker et
+    al. 2019), exact rows are read at every step, coordinates are whitened, and the step size is
+    constant. ``SGLD(control_variate=False, precondition=False, step_size=PolynomialDecay(...))``
+    is the paper's method.
+
+    Examples
+    --------
+    >>> with model:  # doctest: +SKIP
+    ...     idata = pm.sample(step=SGLD())
+    """
+
+    def _dynamics(self, rng: np.random.Generator) -> Dynamics:
+        return _Langevin(self._metric, rng)
+
+    def _claims(self) -> tuple[str, str, str]:
+        return _BIASED, _ASSUMES, "by default a control variate, whitening and a constant step"
+
+
+@with_shared_docs
+class SGHMC(DiffusionStep):
+    """Stochastic-gradient HMC: θ ← θ + v, then v ← (1 − α) v + η ĝ + N(0, 2αη).
+
+    Parameters
+    ----------
+    %(vars)s
+    friction : float, optional
+        α, from 0 to 1: the share of the velocity that a step removes. By default 1.5 √η, which
+        follows the tuned step size η. With 0, the gradient's noise heats the chain without limit.
+    %(diffusion)s
+    %(control_variate)s
+    %(shared)s
+
+    %(errors)s
+        Also if the variance inflation passes 10%.
+
+    Notes
+    -----
+    **Guarantee.** None: the step size makes the draws too wide. For a Gaussian target of precision
+    P and a gradient noise of variance V, their variance is (1 + ηV/(2α)) / (P (1 − ηP/(4 − 2α))).
+    The stat ``variance_inflation`` estimates that excess for the worst whitened coordinate. A chain
+    that blows up raises ``pymc.exceptions.SamplingError``.
+
+    **Departures** from Chen, Fox & Guestrin (2014). The proxy is the gradient's control variate,
+    exact rows are read at every step, and coordinates are whitened. The momentum is never drawn
+    again, and the injected noise is not reduced by an estimate of the gradient's (their β̂ is 0).
+    """
+
+    def __init__(self, vars: Any = None, *, friction: float | None = None, **shared: Any) -> None:
+        if friction is not None and arguments.number("friction", friction, zero=True) > 1:
+            raise ValueError(f"friction must be a number from 0 to 1, not {friction!r}.")
+        if friction == 0 and shared.get("step_size") is None:
+            raise ValueError("With friction=0 no step size has a small bias, so pass a step_size.")
+        self._friction = friction
+        super().__init__(vars, **shared)
+
+    def _dynamics(self, rng: np.random.Generator) -> Dynamics:
+        return _Hamiltonian(self._metric, rng, self._friction)
+
+    def _claims(self) -> tuple[str, str, str]:
+        return _BIASED, _ASSUMES, "by default a control variate and whitening; β̂ = 0"
