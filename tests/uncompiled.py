@@ -13,7 +13,6 @@ from pymc_tall.proxy.region import Region
 from pymc_tall.proxy.residuals import Point, Residuals
 from pymc_tall.proxy.setup import Proxy
 from pymc_tall.proxy.survey import survey
-from pymc_tall.rows.weighted import WeightedRows
 
 
 class InterpretedBase:
@@ -66,17 +65,12 @@ def bounded(parts, taylor=True, sd=0.01):
         is_dense[term.design.dense[:, 2]] = True
     degree = taylor * (2 if is_dense.all() else 3)
     with np.errstate(all="ignore"):
-        found = survey(
-            Likelihood(parts, 1.0, rng), Region.around(phis, is_dense, 0.01, 1), degree, None
-        )
+        found = survey(Likelihood(parts, 1.0), Region.around(phis, is_dense, 0.01, 1), degree, None)
     region = found.region
     polynomial = found.expansion.polynomial(region.anchor, 0, region)
-    weighted = found.weights and [
-        WeightedRows(t.rows, w, len(region.limits)) for t, w in zip(parts.terms, found.weights)
-    ]
     proxy = Proxy(
         parts, 1.0, degree, found.expansion.value, polynomial, found.exact, found.exact_positions,
-        region, weighted, UNCHANGED, None, 0.0,
+        region, found.weighted, UNCHANGED, None, 0.0,
     )  # fmt: skip
     return Residuals(proxy)
 

@@ -1,28 +1,22 @@
-"""The models that the benchmarks fit, and the figure that they report."""
+"""The models that the benchmarks fit."""
 
-import arviz as az
 import numpy as np
 import pymc as pm
 from scipy.special import expit
 
+PRIOR_SD = 2.5
 
-def logistic(n: int, d: int = 10) -> pm.Model:
-    """Logistic regression on standard normal predictors, with a signal of sd about 1."""
+
+def logistic_data(n: int, d: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return standard normal predictors, and outcomes whose log-odds have an sd of about 1."""
     rng = np.random.default_rng(0)
-    x = rng.standard_normal((n, d))
-    y = (rng.random(n) < expit(x @ rng.normal(0, d**-0.5, d))).astype(np.int64)
+    beta, x = rng.normal(0, d**-0.5, d), rng.standard_normal((n, d))
+    return x, (rng.random(n) < expit(x @ beta)).astype(np.int64)
+
+
+def logistic_model(x: np.ndarray, y: np.ndarray) -> pm.Model:
+    """Return the logistic regression of y on x."""
     with pm.Model() as model:
-        beta = pm.Normal("beta", 0, 2.5, shape=d)
-        pm.Bernoulli("y", logit_p=pm.Data("x", x) @ beta, observed=y)
+        beta = pm.Normal("beta", 0, PRIOR_SD, shape=x.shape[1])
+        pm.Bernoulli("y", logit_p=pm.Data("x", x) @ beta, observed=pm.Data("y_data", y))
     return model
-
-
-def draws_of(idata, model: pm.Model) -> np.ndarray:
-    """Return the free variables as one (chain, draw, scalar) array."""
-    blocks = [idata.posterior[rv.name].values for rv in model.free_RVs]
-    return np.concatenate([b.reshape(*b.shape[:2], -1) for b in blocks], axis=-1)
-
-
-def least_ess(draws: np.ndarray) -> float:
-    """Return the smallest bulk ESS of any scalar."""
-    return min(float(az.ess(x)) for x in np.moveaxis(draws, -1, 0))

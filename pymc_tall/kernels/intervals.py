@@ -34,15 +34,15 @@ def _multiply(a: float, b: float, c: float, d: float) -> Interval:
 
 
 @inner_jit
-def _unary(op: int, low: float, high: float, number: float) -> Interval:
-    x = unary(op, low, number)
+def _unary(op: int, low: float, high: float, x: float, y: float) -> Interval:
+    """Return the range of a function on [low, high], given its values x and y at the ends."""
     if low == high:
         return _hull(x, x)
     if op == Op.IS_NAN or op == Op.IS_INF:
         return 0.0, 0.0 if math.isfinite(high - low) else 1.0
     if op == Op.LGAMMA and low <= 0:
         return -math.inf, math.inf
-    x, y = _hull(x, unary(op, high, number))
+    x, y = _hull(x, y)
     # All of these are monotone but for the turning points that follow.
     if op == Op.LGAMMA and low < _LGAMMA_ARGMIN < high:
         x = math.lgamma(_LGAMMA_ARGMIN)
@@ -79,7 +79,7 @@ def run_intervals(
     """Return the lower and upper ends of the outputs, for arguments between lows and highs."""
     n_rows = columns.shape[1]
     out_lo, out_hi = np.empty((program.n_outputs, n_rows)), np.empty((program.n_outputs, n_rows))
-    shape = program.n_registers, min(n_rows, BLOCK)
+    shape = program.n_registers + 2, min(n_rows, BLOCK)
     lo, hi = np.empty(shape), np.empty(shape)
     code = program.code
     for start in range(0, n_rows, BLOCK):
@@ -88,11 +88,14 @@ def run_intervals(
             op, to, a, b, c = code[k, 0], code[k, 1], code[k, 2], code[k, 3], code[k, 4]
             number = program.numbers[k]
             if op >= Op.EXP:
-                x = y = 0.0
-                for i in range(size):
-                    if i == 0 or lo[a, i] != lo[a, i - 1] or hi[a, i] != hi[a, i - 1]:
-                        x, y = _unary(op, lo[a, i], hi[a, i], number)
-                    lo[to, i], hi[to, i] = x, y
+                unary(op, number, lo[a], lo[to, :size], lo[-2:])
+                unary(op, number, hi[a], hi[to, :size], lo[-2:])
+                if op <= Op.SOFTPLUS:  # these only rise or only fall
+                    for i in range(size):
+                        lo[to, i], hi[to, i] = _hull(lo[to, i], hi[to, i])
+                else:
+                    for i in range(size):
+                        lo[to, i], hi[to, i] = _unary(op, lo[a, i], hi[a, i], lo[to, i], hi[to, i])
             elif op == Op.CONSTANT:
                 for i in range(size):
                     lo[to, i], hi[to, i] = _hull(number, number)

@@ -13,8 +13,9 @@ from typing import NamedTuple
 import numba
 import numpy as np
 
+from pymc_tall.kernels import vector
 from pymc_tall.kernels.jit import inner_jit, jit
-from pymc_tall.kernels.special import erfcx, polygamma, softplus
+from pymc_tall.kernels.special import erfcx, polygamma
 
 BLOCK = 256  # rows at a time: the registers stay in the cache
 
@@ -88,18 +89,7 @@ def _foreign(key: int, instruction: np.ndarray, registers: np.ndarray, size: int
 
 
 @inner_jit
-def unary(op: int, x: float, number: float) -> float:
-    """Apply a function of one variable."""
-    if op == Op.EXP:
-        return math.exp(x)
-    if op == Op.SIGMOID:
-        return 1 / (1 + math.exp(-x))
-    if op == Op.SOFTPLUS:
-        return softplus(x)
-    if op == Op.LOG:
-        return math.log(x)
-    if op == Op.LOG1P:
-        return math.log1p(x)
+def _slow_unary(op: int, x: float, number: float) -> float:
     if op == Op.EXPM1:
         return math.expm1(x)
     if op == Op.LOG1MEXP:
@@ -126,6 +116,24 @@ def unary(op: int, x: float, number: float) -> float:
 
 
 @inner_jit
+def unary(op: int, number: float, x: np.ndarray, out: np.ndarray, scratch: np.ndarray) -> None:
+    """Apply a function of one variable to the first ``len(out)`` entries of x."""
+    if op == Op.EXP:
+        vector.exp(x, out)
+    elif op == Op.SIGMOID:
+        vector.sigmoid(x, out, scratch[0])
+    elif op == Op.SOFTPLUS:
+        vector.softplus(x, out, scratch[0], scratch[1])
+    elif op == Op.LOG:
+        vector.log(x, out)
+    elif op == Op.LOG1P:
+        vector.log1p(x, out, scratch[0])
+    else:
+        for i in range(len(out)):  # gammaln(nu) is computed once, not for each row
+            out[i] = out[i - 1] if i and x[i] == x[i - 1] else _slow_unary(op, x[i], number)
+
+
+@inner_jit
 def logaddexp(x: float, y: float) -> float:
     """Return log(exp(x) + exp(y))."""
     if x == y:  # covers two infinities
@@ -138,7 +146,7 @@ def run(program: Program, columns: np.ndarray, arguments: np.ndarray) -> np.ndar
     """Return the outputs of ``program``. All three arrays have one column for each row."""
     n_rows = columns.shape[1]
     outputs = np.empty((program.n_outputs, n_rows))
-    r = np.empty((program.n_registers, min(n_rows, BLOCK)))
+    r = np.empty((program.n_registers + 2, min(n_rows, BLOCK)))  # the last two are scratch
     code = program.code
     for start in range(0, n_rows, BLOCK):
         size = min(BLOCK, n_rows - start)
@@ -146,12 +154,7 @@ def run(program: Program, columns: np.ndarray, arguments: np.ndarray) -> np.ndar
             op, to, a, b, c = code[k, 0], code[k, 1], code[k, 2], code[k, 3], code[k, 4]
             number = program.numbers[k]
             if op >= Op.EXP:
-                x = y = math.inf
-                for i in range(size):
-                    if i == 0 or r[a, i] != x:  # gammaln(nu) is computed once, not for each row
-                        x = r[a, i]
-                        y = unary(op, x, number)
-                    r[to, i] = y
+                unary(op, number, r[a], r[to, :size], r[-2:])
             elif op == Op.CONSTANT:
                 for i in range(size):
                     r[to, i] = number

@@ -8,12 +8,6 @@ _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)
 
 
 @inner_jit
-def softplus(x: float) -> float:
-    """Return log(1 + exp(x))."""
-    return (x if x > 0 else 0.0) + math.log1p(math.exp(-abs(x)))
-
-
-@inner_jit
 def erfcx(x: float) -> float:
     """Return exp(x²) erfc(x)."""
     if x < 25:

@@ -21,7 +21,9 @@ def envelope(proxy: Proxy, slopes: Program, places: np.ndarray) -> Envelope:
     hessian = sparse.csr_array((p.curvatures, p.neighbours, p.starts), (size, size)).toarray()
     n_factors = len(region.whitening)
     own = (np.eye(size) - region.loadings.T @ region.whitening)[: len(region.watched)]
-    to_region = np.vstack([region.whitening / max(n_factors, 1) ** 0.5, region.watched[:, None] * own])
+    to_region = np.vstack(
+        [region.whitening / max(n_factors, 1) ** 0.5, region.watched[:, None] * own]
+    )
     return Envelope(
         slopes,
         places,

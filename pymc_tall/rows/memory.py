@@ -29,7 +29,11 @@ class MemoryRows:
 
     def take(self, positions: np.ndarray) -> Chunk:
         """Fetch the rows at ``positions``."""
-        return Chunk(positions, [array[positions] for array in self.arrays])
+        # ``take`` is thrice as quick as an index, but would first copy an array of another layout.
+        parts = (
+            a.take(positions, 0) if a.flags.c_contiguous else a[positions] for a in self.arrays
+        )
+        return Chunk(positions, list(parts))
 
     def sample(self, count: int, rng: np.random.Generator) -> Chunk:
         """Draw rows uniformly, with replacement."""

@@ -31,6 +31,8 @@ class Dynamics:
 
     def __init__(self, metric: Metric, rng: np.random.Generator) -> None:
         self.metric, self.rng = metric, rng
+        # Effects that are each too wide by ι shift their common scale by about ι √d of its sds.
+        self.target = _TARGET_INFLATION * min(1.0, 10 / len(metric.scale) ** 0.5)
 
     def run(
         self, gradient: StochasticGradient, sizes: np.ndarray, first: int, theta: Any, sums: Any
@@ -49,7 +51,17 @@ class Dynamics:
     def tuned_size(self, moments: np.ndarray) -> float:
         """Return the step size that meets the target for the inflation."""
         return math.exp(
-            brentq(lambda x: self.inflation(math.exp(x), moments) - _TARGET_INFLATION, -200, 200)
+            brentq(lambda x: self.inflation(math.exp(x), moments) - self.target, -200, 200)
+        )
+
+    def too_wide(self, inflation: float, step_size: float) -> str | None:
+        """Return the warning for a large inflation."""
+        if inflation <= _LARGE_INFLATION * self.target / _TARGET_INFLATION:
+            return None
+        return (
+            f"The variance inflation is about {inflation:.0%} at step_size={step_size:.3g}: the "
+            "draws are too spread out, and R-hat and ESS will not show it. Pass a smaller "
+            "step_size or a larger batch_size, or use ExactMH."
         )
 
 
@@ -90,9 +102,15 @@ class DiffusionChain:
             done += len(batches)
         self._steps_taken, self._draws = self._steps_taken + steps, self._draws + 1
         # The last step's end has not been evaluated yet.
-        if fine and sums.max() < _BLOWN_UP and State.at(self._gradient.density, theta).logp > -np.inf:
+        if (
+            fine
+            and sums.max() < _BLOWN_UP
+            and State.at(self._gradient.density, theta).logp > -np.inf
+        ):
             # One far excursion must not halt tuning; a lasting one still tells within a few draws.
-            seen = np.minimum(sums / steps, 100 * self._moments[0]) if self._tuning else sums / steps
+            seen = (
+                np.minimum(sums / steps, 100 * self._moments[0]) if self._tuning else sums / steps
+            )
             self._moments += (seen - self._moments) / min(self._draws + 50, _MEMORY)
             self.theta = theta
         elif self._tuning:
@@ -107,7 +125,7 @@ class DiffusionChain:
         if self._tuning and self._draws % 10 == 0:
             self._step_size = self._dynamics.tuned_size(self._moments)
         inflation = self._dynamics.inflation(size, self._moments)
-        message = too_wide(inflation, size)
+        message = self._dynamics.too_wide(inflation, size)
         return {
             "rows_read": done * self._gradient.cost + self._gradient.cost - self._gradient.size,
             "full_passes": 0,
@@ -121,17 +139,6 @@ class DiffusionChain:
     def stop_tuning(self) -> None:
         """Freeze the step size."""
         self._tuning = False
-
-
-def too_wide(inflation: float, step_size: float) -> str | None:
-    """Return the warning for a large inflation."""
-    if inflation <= _LARGE_INFLATION:
-        return None
-    return (
-        f"The variance inflation is about {inflation:.0%} at step_size={step_size:.3g}: the draws "
-        "are too spread out, and R-hat and ESS will not show it. Pass a smaller step_size or a "
-        "larger batch_size, or use ExactMH."
-    )
 
 
 class DiffusionStep(GradientStep):
@@ -181,9 +188,8 @@ class DiffusionStep(GradientStep):
             """First keep the noise's bias small, then the steps few, then the work least."""
             noisy, quiet = (dynamics.inflation(size(batch), moments(m)) for m in (batch, np.inf))
             work = steps(batch) * (_STEP_COST + len(signal) + self._proxy.n_merged + batch)
-            return max(noisy, _TARGET_INFLATION * 1.01, 1.3 * quiet), max(
-                steps(batch), self._most_steps
-            ), work
+            enough = max(1.01 * dynamics.target, 1.3 * quiet)
+            return max(noisy, enough), max(steps(batch), self._most_steps), work
 
         choices = np.geomspace(10, max(self._proxy.split.n_rows, 10), 40).round().astype(int)
         batch = self._batch_size = self._batch_size or min(choices.tolist(), key=cost)
@@ -229,4 +235,5 @@ class DiffusionStep(GradientStep):
         ]
 
     def _doubts(self, trial: Trial) -> str | None:
-        return too_wide(self._inflation, self._first_size) or super()._doubts(trial)
+        dynamics = self._dynamics(np.random.default_rng(0))
+        return dynamics.too_wide(self._inflation, self._first_size) or super()._doubts(trial)

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from scipy import stats
 
 from pymc_tall._errors import NotTallError
 from pymc_tall.proxy.gradient import has_jump
@@ -19,7 +20,9 @@ class GradientStep(TallStep):
 
     def _prepare(self, rng: np.random.Generator) -> None:
         # Rows with a jump in reach are exact rows, so the proxy posterior shows it.
-        if has_jump(self._proxy.density(), self._proxy.pilot.thetas[-12:]):
+        thetas = self._proxy.pilot.thetas
+        farthest = np.argsort(np.abs(stats.zscore(thetas)).max(axis=1))[-16:]
+        if has_jump(self._proxy.density(), thetas[np.sort(farthest)]):
             raise NotTallError(
                 "The log-density jumps as the parameters change, as with a switch between two "
                 f"levels. {type(self).__name__} follows gradients, which do not see a jump. Smooth "

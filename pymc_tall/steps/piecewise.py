@@ -204,3 +204,7 @@ class BouncyParticle(PiecewiseStep):
 
     def _process(self, d: int, rng: np.random.Generator) -> tuple[Callable, np.ndarray]:
         return partial(bouncy, refresh_rate=self._refresh_rate), rng.standard_normal(d)
+
+    def _first_steps(self) -> int:
+        # Only refreshment changes the distance from the mode, and slowly among many parameters.
+        return 1 + len(self._proxy.split.parameters.initial) // 8

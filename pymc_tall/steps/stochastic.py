@@ -45,7 +45,10 @@ class _Hamiltonian(Dynamics):
     def run(
         self, gradient: StochasticGradient, sizes: np.ndarray, first: int, theta: Any, sums: Any
     ) -> bool:
-        rows, state = (gradient.density, gradient.buffer, first), (theta, self._momentum, self._last)
+        rows, state = (
+            (gradient.density, gradient.buffer, first),
+            (theta, self._momentum, self._last),
+        )
         return sghmc.sghmc(*rows, self.metric, sizes, self._friction(sizes), *state, sums, self.rng)
 
     def inflation(self, step_size: float, moments: np.ndarray) -> float:
@@ -116,8 +119,8 @@ class SGHMC(DiffusionStep):
     -----
     **Guarantee.** None: the step size makes the draws too wide. For a Gaussian target of precision
     P and a gradient noise of variance V, their variance is (1 + ηV/(2α)) / (P (1 − ηP/(4 − 2α))).
-    The stat ``variance_inflation`` estimates that excess for the worst whitened coordinate. A chain
-    that blows up raises ``pymc.exceptions.SamplingError``.
+    The stat ``variance_inflation`` estimates that excess for the worst whitened coordinate, and
+    overstates it at large steps. A chain that blows up raises ``pymc.exceptions.SamplingError``.
 
     **Departures** from Chen, Fox & Guestrin (2014). The proxy is the gradient's control variate,
     exact rows are read at every step, and coordinates are whitened. The momentum is never drawn

@@ -12,11 +12,11 @@ STARTS, STEPS = 1500, 4
 SUBSAMPLING = [tall.ConfidenceMH, tall.ExactMH, tall.FireflyMC, tall.PseudoMarginalMH]
 
 
-def drift(method, **options):
+def drift(method, starts=STARTS, **options):
     """Return the largest error after the steps, in standard errors, and their stats."""
     model, posterior = helpers.rare_counts()
     step, rng = helpers.quietly(method, model, **options), np.random.default_rng(0)
-    starts, ends, stats = posterior.rvs(STARTS, random_state=rng), [], []
+    starts, ends, stats = posterior.rvs(starts, random_state=rng), [], []
     for start in starts:
         chain = step._new_chain(np.array([start]), rng)
         chain.stop_tuning()
@@ -26,7 +26,7 @@ def drift(method, **options):
     u = posterior.cdf(ends)  # uniform, if the ends are exact draws
     errors = [(u.mean() - 1 / 2) * 12**0.5, (((u - 0.5) ** 2).mean() - 1 / 12) * 180**0.5]
     means = {name: np.mean([s[name] for s in stats]) for name in stats[0]}
-    return np.abs(errors).max() * STARTS**0.5, means
+    return np.abs(errors).max() * len(starts) ** 0.5, means
 
 
 @pytest.mark.parametrize("method", [*SUBSAMPLING, tall.DelayedAcceptanceMH])
@@ -68,4 +68,4 @@ def test_other_proposals(method, options):
 def test_langevin_without_its_reverse_density_is_caught(monkeypatch):
     propose = Langevin.propose
     monkeypatch.setattr(Langevin, "propose", lambda *args: propose(*args)._replace(log_hastings=0))
-    assert drift(tall.ExactMH, proposal="langevin")[0] > helpers.Z_LIMIT
+    assert drift(tall.ExactMH, 4 * STARTS, proposal="langevin")[0] > helpers.Z_LIMIT

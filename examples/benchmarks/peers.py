@@ -1,0 +1,132 @@
+"""Each sampler, set up as its documentation advises. Clocks include mode finding and compilation."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import arviz as az
+import numpy as np
+import pymc as pm
+from scipy import optimize
+from workloads import PRIOR_SD
+
+CHAINS, DRAWS = 4, 1000
+
+
+@dataclass
+class Run:
+    """A sampler's time, and a summary of its draws."""
+
+    seconds: float
+    ess: float  # the smallest bulk ESS
+    mean: np.ndarray
+    sd: np.ndarray
+
+    @classmethod
+    def of(cls, started: float, draws: np.ndarray) -> "Run":
+        """Stop the clock, and summarise (chain, draw, scalar) draws."""
+        seconds = time.perf_counter() - started
+        ess = min(float(az.ess(x)) for x in np.moveaxis(draws, -1, 0))
+        return cls(seconds, ess, draws.mean((0, 1)), draws.std((0, 1)))
+
+    def gaps(self, truth: "Run") -> tuple[float, float]:
+        """Return the largest error of a mean, in sds, and the largest relative error of an sd."""
+        errors = (self.mean - truth.mean) / truth.sd, self.sd / truth.sd - 1
+        return tuple(np.abs(errors).max(axis=1))
+
+
+def draws_of(idata, model: pm.Model) -> np.ndarray:
+    """Return the free variables as one (chain, draw, scalar) array."""
+    blocks = [idata.posterior[rv.name].values for rv in model.free_RVs]
+    return np.concatenate([b.reshape(*b.shape[:2], -1) for b in blocks], axis=-1)
+
+
+def ours(model: pm.Model, method: type, draws: int = DRAWS, **options) -> Run:
+    """Run one of our steps."""
+    started = time.perf_counter()
+    with model:
+        step = method(**options)
+        idata = pm.sample(
+            draws, step=step, chains=CHAINS, cores=2, random_seed=1, progressbar=False
+        )
+    return Run.of(started, draws_of(idata, model))
+
+
+def _jax():
+    import jax
+
+    jax.config.update("jax_enable_x64", True)
+    return jax
+
+
+def _log_prior(beta):
+    return -0.5 * (beta @ beta) / PRIOR_SD**2
+
+
+def _log_likelihood(beta, row):
+    eta = row[0] @ beta
+    return row[1] * eta - _jax().nn.softplus(eta)
+
+
+def _mode(data) -> tuple[np.ndarray, np.ndarray]:
+    """Return the mode of the logistic regression, and the posterior's precision there."""
+    jax, (n, d) = _jax(), data[0].shape
+
+    def loss(beta, data):
+        return -(_log_prior(beta) + _log_likelihood(beta, data).sum()) / n
+
+    objective = jax.jit(jax.value_and_grad(loss))
+    options = {"gtol": 0.01 / n**0.5, "ftol": 0}  # to about 0.02 sd
+    mode = optimize.minimize(objective, np.zeros(d), (data,), "L-BFGS-B", True, options=options).x
+    x = np.asarray(data[0][:20_000])
+    p = 1 / (1 + np.exp(-x @ mode))
+    return mode, (x.T * p * (1 - p)) @ x * n / len(x)
+
+
+def _blackjax_chain(data, draws: int, thinning: int | None = None):
+    """Return a compiled function from a key and the data to a chain's draws."""
+    import blackjax
+    from blackjax.sgmcmc import gradients
+
+    jax, n = _jax(), len(data[1])
+    mode, precision = _mode(data)
+    low, high = np.linalg.eigvalsh(precision)[[0, -1]]
+    step_size = 0.03 / high  # BlackJAX's is half of Welling and Teh's ε
+    thinning = thinning or int(0.8 / (step_size * low))  # for our own autocorrelation, of 0.45
+
+    def chain(key, data):
+        plain = gradients.grad_estimator(_log_prior, _log_likelihood, n)
+        sgld = blackjax.sgld(gradients.control_variates(plain, mode, data))
+
+        def step(beta, key):
+            rows, noise = jax.random.split(key)
+            rows = jax.random.randint(rows, (100,), 0, n)
+            return sgld.step(noise, beta, (data[0][rows], data[1][rows]), step_size), None
+
+        def draw(beta, key):
+            return (jax.lax.scan(step, beta, jax.random.split(key, thinning))[0],) * 2
+
+        return jax.lax.scan(draw, mode, jax.random.split(key, draws))[1]
+
+    return jax.jit(chain)
+
+
+def blackjax_sgld(x: np.ndarray, y: np.ndarray) -> Run:
+    """Run BlackJAX's SGLD with control variates, from the mode, on batches of 100."""
+    jax, started = _jax(), time.perf_counter()
+    data = jax.device_put((x, y))
+    chain = _blackjax_chain(data, DRAWS + 20)
+    with ThreadPoolExecutor(2) as pool:
+        chains = pool.map(lambda k: np.asarray(chain(jax.random.key(k), data)), range(CHAINS))
+    return Run.of(started, np.array(list(chains))[:, 20:])
+
+
+def blackjax_step_time(x: np.ndarray, y: np.ndarray, steps: int) -> float:
+    """Return the seconds that a step of BlackJAX's SGLD takes, once it is compiled."""
+    jax = _jax()
+    data = jax.device_put((x, y))
+    chain = _blackjax_chain(data, 100, steps // 100)
+    for k in range(2):
+        started = time.perf_counter()
+        chain(jax.random.key(k), data).block_until_ready()
+    return (time.perf_counter() - started) / steps
