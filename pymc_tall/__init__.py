@@ -3,6 +3,10 @@
 from importlib.metadata import version
 
 from pymc_tall._errors import BadDataError, NotTallError, TallWarning
+from pymc_tall.diagnostics.audit import audit
+from pymc_tall.diagnostics.compare import compare
+from pymc_tall.diagnostics.loo import loo
+from pymc_tall.diagnostics.plots import plot_cost, plot_decision
 from pymc_tall.steps.approximate import AusterityMH, MinibatchBarker, NaiveMH
 from pymc_tall.steps.confidence import ConfidenceMH
 from pymc_tall.steps.exact import DelayedAcceptanceMH, ExactMH, FireflyMC, PseudoMarginalMH
@@ -27,5 +31,10 @@ __all__ = [
     "PseudoMarginalMH",
     "TallWarning",
     "ZigZag",
+    "audit",
+    "compare",
+    "loo",
+    "plot_cost",
+    "plot_decision",
 ]
 __version__ = version("pymc_tall")

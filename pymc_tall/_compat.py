@@ -1,11 +1,14 @@
-"""Every difference between PyMC 5.28 and 6, and every use of a private PyMC or PyTensor name."""
+"""Every difference between the supported versions of PyMC and ArviZ, and every private name."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from importlib import import_module
 from typing import Any
 
+import arviz as az
 import numpy as np
 import pytensor
+import xarray as xr
 from numba import types
 from pymc.step_methods.compound import BlockedStep
 from pytensor.compile.builders import OpFromGraph
@@ -17,6 +20,7 @@ from rich.progress import TextColumn
 from rich.table import Column
 
 _PYTENSOR_3 = int(pytensor.__version__.split(".")[0]) >= 3
+_ARVIZ_1 = int(az.__version__.split(".")[0]) >= 1
 
 SOLVE = import_module(f"pytensor.tensor.{'linalg' if _PYTENSOR_3 else 'slinalg'}").SolveBase
 
@@ -142,3 +146,47 @@ class Step(BlockedStep):
             return recent | {"failing": bool(stats.get("diverging") or stats.get("warning"))}
 
         return (update,)
+
+
+def psis_loo(thetas: np.ndarray, log_likelihood: np.ndarray) -> tuple[np.ndarray, Any]:
+    """Return ArviZ's score and Pareto k for each row of a (chain, draw, row) array."""
+    groups = {"posterior": {"theta": thetas[..., :100]}, "log_likelihood": {"y": log_likelihood}}
+    dims = {"y": ["row"]}
+    idata = az.from_dict(groups, dims=dims) if _ARVIZ_1 else az.from_dict(**groups, dims=dims)
+    result = az.loo(idata, pointwise=True, **({} if _ARVIZ_1 else {"scale": "log"}))
+    return (result.elpd_i if _ARVIZ_1 else result.loo_i).values, result.pareto_k
+
+
+def subsampled_loo(
+    *,
+    pointwise: np.ndarray,
+    surrogate: np.ndarray,
+    p: float,
+    subsampling_se: float,
+    sampled: np.ndarray,
+    pareto_k: Any,
+    n_samples: int,
+) -> Any:
+    """Return ArviZ's kind of result for leave-one-out cross-validation."""
+    n, good_k = len(pointwise), min(1 - 1 / np.log10(n_samples), 0.7)
+    # ArviZ 0.x prints the first three by position.
+    fields = {
+        "elpd" if _ARVIZ_1 else "elpd_loo": float(pointwise.sum()),
+        "se": float(np.hypot(np.sqrt(n * pointwise.var()), subsampling_se)),
+        "p" if _ARVIZ_1 else "p_loo": float(p),
+        "n_samples": n_samples,
+        "n_data_points": n,
+        "warning": bool((pareto_k > good_k).any()),
+        "elpd_i" if _ARVIZ_1 else "loo_i": xr.DataArray(pointwise, dims="row"),
+        "pareto_k": pareto_k,
+        "scale": "log",
+        "good_k": good_k,
+        "subsample_size": len(sampled),
+        "subsampling_se": float(subsampling_se),
+    }
+    if not _ARVIZ_1:
+        return az.ELPDData(data=list(fields.values()), index=list(fields))
+    utils = import_module("arviz_stats.utils")
+    kind = getattr(utils, "ELPDDataLOOSubsample", None) or partial(utils.ELPDData, kind="loo")
+    approximate = xr.DataArray(surrogate, dims="row")
+    return kind(**fields, loo_subsample_observations=sampled, elpd_loo_approx=approximate)

@@ -11,8 +11,6 @@ import numpy as np
 
 from pymc_tall.kernels.jit import jit
 
-PASS_COST = 0.25  # reading this share of the rows at random takes as long as a pass
-
 
 class Point(Protocol):
     """A value of θ, with what the rows have said about it so far."""
@@ -47,6 +45,7 @@ class Residuals(Protocol):
     """A chain's access to the rows. It counts every row that it evaluates."""
 
     n: int
+    pass_cost: float  # reading this many rows at random takes as long as a pass
 
     def move_bound(self, move: Move) -> Bound | None:
         """Bound |r_i|, the same way for a move and its reverse. None: only a pass can tell."""

@@ -5,11 +5,43 @@ import math
 import numpy as np
 from scipy.special import stdtr
 
-from pymc_tall.kernels.acceptance import AcceptanceTest, Move, Residuals, Shuffle, next_look
+from pymc_tall.kernels.acceptance import Bound, Move, Residuals, Shuffle, next_look
+from pymc_tall.kernels.sequential import SequentialTest
 
 
-class AusterityTest(AcceptanceTest):
-    """Add rows, without replacement, until a t-test at level ε tells their mean from ψ.
+class TTest:
+    """Stop when a t-test at level ε tells the mean of draws from n values from the threshold."""
+
+    def __init__(self, threshold: float, epsilon: float, batch_size: int, n: int) -> None:
+        self._threshold, self._epsilon, self._batch_size, self._n = (
+            threshold,
+            epsilon,
+            batch_size,
+            n,
+        )
+        self._seen, self._total, self._squares = 0, 0.0, 0.0
+
+    def next_size(self) -> int:
+        """Add a batch."""
+        return min(next_look(self._seen, self._batch_size), self._n)
+
+    def look(self, values: np.ndarray) -> bool | None:
+        """Take in more values. Say whether the mean is above the threshold, or None if unsure."""
+        t = self._seen = self._seen + len(values)
+        self._total += values.sum()
+        self._squares += np.square(values).sum()
+        if not math.isfinite(self._squares):  # a row is impossible at the proposed point
+            return False
+        mean = self._total / t
+        variance = max(self._squares - t * mean**2, 0) / (t - 1)
+        error = math.sqrt(variance / t * (1 - (t - 1) / (self._n - 1)))
+        if error == 0 or stdtr(t - 1, -abs(mean - self._threshold) / error) < self._epsilon:
+            return bool(mean > self._threshold)
+        return None
+
+
+class AusterityTest(SequentialTest):
+    """Add rows, without replacement, until a t-test is significant.
 
     Nothing bounds its error: the looks are not corrected for, and their mean may be far from normal.
     """
@@ -20,23 +52,18 @@ class AusterityTest(AcceptanceTest):
         super().__init__(residuals, rng)
         self._epsilon, self._batch_size = epsilon, batch_size
         self._shuffle = Shuffle(residuals.n)
+        if epsilon == 0 or residuals.n <= batch_size:
+            self.most_rows = -1
 
     def accepts(self, move: Move) -> bool:
         """Decide."""
-        n, log_u = self.residuals.n, self.log_uniform()
-        if self._epsilon == 0 or n <= self._batch_size:
-            return log_u < move.known + self.full_pass(move)
-        threshold = (log_u - move.known) / n
-        t, total, squares = 0, 0.0, 0.0
-        while True:
-            stop = min(next_look(t, self._batch_size), n)
-            sample = self.residuals.take(self._shuffle.rows(t, stop, self.rng))
-            r = self.residuals.change(sample, move)
-            t, total, squares = stop, total + r.sum(), squares + np.square(r).sum()
-            if not math.isfinite(squares):  # a row is impossible at the proposed point
-                return False
-            mean = total / t
-            variance = max(squares - t * mean**2, 0) / (t - 1)
-            error = math.sqrt(variance / t * (1 - (t - 1) / (n - 1)))
-            if error == 0 or stdtr(t - 1, -abs(mean - threshold) / error) < self._epsilon:
-                return mean > threshold
+        return self.decide(move, None, self.log_uniform() - move.known)
+
+    def rule(self, bound: Bound | None, threshold: float) -> TTest:
+        """Return the rule for one decision."""
+        return TTest(threshold, self._epsilon, self._batch_size, self.residuals.n)
+
+    def values(self, move: Move, bound: Bound | None, start: int, stop: int) -> np.ndarray:
+        """Read more rows, and return Z = n r_i."""
+        sample = self.residuals.take(self._shuffle.rows(start, stop, self.rng))
+        return self.residuals.n * self.residuals.change(sample, move)

@@ -1,16 +1,13 @@
-"""The confidence test (Bardenet, Doucet & Holmes 2014, 2017).
-
-Metropolis–Hastings accepts when Σ r_i > ψ = log u − known. Read rows until a stopping rule is sure
-on which side the sum lies.
-"""
+"""The confidence test (Bardenet, Doucet & Holmes 2014, 2017): a sequential test with a guarantee."""
 
 import numpy as np
 
-from pymc_tall.kernels.acceptance import PASS_COST, AcceptanceTest, Bound, Move, Residuals, Shuffle
+from pymc_tall.kernels.acceptance import Bound, Move, Residuals, Shuffle
+from pymc_tall.kernels.sequential import SequentialTest
 from pymc_tall.kernels.stopping import Bernstein, Betting, Serfling, StoppingRule
 
 
-class ConfidenceTest(AcceptanceTest):
+class ConfidenceTest(SequentialTest):
     """Each decision is that of Metropolis–Hastings with probability at least 1 − δ."""
 
     def __init__(
@@ -18,40 +15,38 @@ class ConfidenceTest(AcceptanceTest):
     ) -> None:
         super().__init__(residuals, rng)
         self._delta, self._rule = delta, rule
-        self._shuffle = Shuffle(residuals.n if rule == "serfling" else 0)
+        if rule == "serfling":
+            self._shuffle = Shuffle(residuals.n)
+        else:
+            self.most_rows = residuals.pass_cost
 
     def accepts(self, move: Move) -> bool:
         """Decide."""
         threshold = self.log_uniform() - move.known
-        bound, decision = self.residuals.move_bound(move), None
-        if bound is not None:
-            if abs(threshold) >= bound.total:  # no sum of residuals could reach it
-                return threshold < 0
-            subsample = self._uniformly if self._rule == "serfling" else self._by_weight
-            decision = subsample(move, bound, threshold)
-        return self.full_pass(move) > threshold if decision is None else decision
+        bound = self.residuals.move_bound(move)
+        if bound is None:
+            return self.full_pass(move) > threshold
+        if abs(threshold) >= bound.total:  # no sum of residuals could reach it
+            return threshold < 0
+        return self.decide(move, bound, threshold)
 
-    def _by_weight(self, move: Move, bound: Bound, threshold: float) -> bool | None:
-        """With row i drawn in proportion to B_i, Z = S r_i / B_i has mean Σ r_i and |Z| ≤ S."""
-        rule_type = Betting if self._rule == "betting" else Bernstein
-        rule: StoppingRule = rule_type(threshold, bound.total, self._delta)
-        seen, decision = 0, None
-        while decision is None and (size := rule.next_size()) <= PASS_COST * self.residuals.n:
-            sample = self.residuals.draw(bound, size - seen, self.rng)
-            decision = rule.look(
-                self.residuals.change(sample, move) * (bound.total / sample.bounds)
-            )
-            seen = size
-        return decision
-
-    def _uniformly(self, move: Move, bound: Bound, threshold: float) -> bool:
-        """The 2014 test: Z = n r_i, without replacement, so the last look is exact."""
+    def rule(self, bound: Bound | None, threshold: float) -> StoppingRule:
+        """Return the rule for one decision, given the range of Z."""
+        assert bound is not None
         n = self.residuals.n
-        rule = Serfling(threshold, n * bound.largest, self._delta, n)
-        seen, decision = 0, None
-        while decision is None:
-            size = rule.next_size()
-            sample = self.residuals.take(self._shuffle.rows(seen, size, self.rng), bound)
-            decision = rule.look(n * self.residuals.change(sample, move))
-            seen = size
-        return decision
+        if self._rule == "serfling":
+            return Serfling(threshold, n * bound.largest, self._delta, n)
+        return (Betting if self._rule == "betting" else Bernstein)(
+            threshold, bound.total, self._delta
+        )
+
+    def values(self, move: Move, bound: Bound | None, start: int, stop: int) -> np.ndarray:
+        """Read more rows, and return their Z."""
+        assert bound is not None
+        residuals = self.residuals
+        if self._rule == "serfling":  # the test of 2014: without replacement, so it ends exact
+            sample = residuals.take(self._shuffle.rows(start, stop, self.rng), bound)
+            return residuals.n * residuals.change(sample, move)
+        # With row i drawn in proportion to its bound B_i, Z = S r_i / B_i lies within ±S = Σ B_i.
+        sample = residuals.draw(bound, stop - start, self.rng)
+        return residuals.change(sample, move) * (bound.total / sample.bounds)

@@ -147,7 +147,7 @@ def proxy(p: Polynomial, phi: np.ndarray, gradient: np.ndarray) -> tuple[float, 
     return value, value + change
 
 
-@inner_jit
+@jit
 def add_rows(rows: ExactRows, phi: np.ndarray, gradient: np.ndarray) -> float:
     """Return the rows' weighted log-likelihood, and add its gradient in φ to ``gradient``."""
     outputs = run(rows.gradient, rows.batch.columns, predictors(rows.design, rows.batch, phi))

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pymc_tall.kernels.acceptance import PASS_COST, AcceptanceTest, Move
+from pymc_tall.kernels.acceptance import AcceptanceTest, Move
 
 
 class FireflyTest(AcceptanceTest):
@@ -17,7 +17,7 @@ class FireflyTest(AcceptanceTest):
         """Decide."""
         bound = self.residuals.region_bound()
         inside = move.current.inside and move.proposed.inside
-        if bound is None or not inside or 2 * bound.total >= PASS_COST * self.residuals.n:
+        if bound is None or not inside or 2 * bound.total >= self.residuals.pass_cost:
             # A move with the bits summed out. That is exact, as the next step draws them all anew.
             return self.log_uniform() < move.known + self.full_pass(move)
 

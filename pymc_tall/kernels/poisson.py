@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pymc_tall.kernels.acceptance import PASS_COST, AcceptanceTest, Move, Residuals
+from pymc_tall.kernels.acceptance import AcceptanceTest, Move, Residuals
 
 
 class PoissonTest(AcceptanceTest):
@@ -20,7 +20,7 @@ class PoissonTest(AcceptanceTest):
         """Decide."""
         bound = self.residuals.move_bound(move)
         # The choice of a pass must be the same for the reverse move: use the rate, not the count.
-        if bound is None or bound.total >= PASS_COST * self.residuals.n:
+        if bound is None or bound.total >= self.residuals.pass_cost:
             return self.log_uniform() < move.known + self.full_pass(move)
         if self._screen and self.log_uniform() >= move.known:
             return False

@@ -40,6 +40,17 @@ def predictors(design: Design, batch: Batch, phi: np.ndarray) -> np.ndarray:
     return eta
 
 
+def along(design: Design, batch: Batch, directions: np.ndarray) -> np.ndarray:
+    """Return η for many φ at once, as (predictors, directions, rows)."""
+    moves = np.empty((design.n_predictors, len(directions), batch.columns.shape[1]))
+    for j, out in enumerate(moves):
+        _, columns, coefficients = design.dense[design.dense[:, 0] == j].T
+        np.matmul(directions[:, coefficients], batch.columns[columns], out=out)
+    for (j, column), index in zip(design.indexed, batch.indices):
+        moves[j] += directions.take(index, axis=1) * batch.columns[column]
+    return moves
+
+
 @jit
 def add_gradient(design: Design, batch: Batch, slopes: np.ndarray, gradient: np.ndarray) -> None:
     """Turn each row's derivatives in η into derivatives in φ, and add them to ``gradient``."""

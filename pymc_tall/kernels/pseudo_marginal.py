@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pymc_tall.kernels.acceptance import PASS_COST, AcceptanceTest, Move, Point, Residuals
+from pymc_tall.kernels.acceptance import AcceptanceTest, Move, Point, Residuals
 
 _BLOCKS = 10  # one is drawn again with each move, so successive estimates correlate at 0.9
 _LOWEST_RATE = 10.0
@@ -29,7 +29,7 @@ class PseudoMarginalTest(AcceptanceTest):
         super().__init__(residuals, rng)
         self._bound = residuals.region_bound()
         self._rate = max(1.1 * self._bound.total, _LOWEST_RATE) if self._bound else np.inf
-        if self._rate >= PASS_COST * residuals.n:
+        if self._rate >= residuals.pass_cost:
             self._bound = None
         self._rows = _Rows(np.empty(0, int), np.empty(0, int))
         for block in range(_BLOCKS):

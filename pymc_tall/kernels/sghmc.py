@@ -31,7 +31,8 @@ def sghmc(
     """Take the steps θ ← θ + v, v ← (1 − α) v + η ĝ + N(0, 2αη) in place.
 
     Adds each ĝ² to ``sums[0]``. Adds half the squared change from the ``last`` ĝ to ``sums[1]``.
-    That is the noise's variance for small steps, and more for large ones. Returns False if the chain blew up.
+    That is the noise's variance for small steps, and more for large ones.
+    Returns False if the chain blew up.
     """
     d = len(theta)
     gradient, white, move = np.empty(d), np.empty(d), np.empty(d)

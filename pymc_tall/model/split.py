@@ -1,10 +1,11 @@
 """Split a model's logp into a base and terms that are sums over rows."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import reduce
+from typing import Any
 
 import numpy as np
 import pymc as pm
@@ -49,7 +50,7 @@ class Split:
 class ModelReader:
     """Reads a model once, and later checks the split against it."""
 
-    def __init__(self, model: pm.Model) -> None:
+    def __init__(self, model: pm.Model, data: Mapping[str, Any] | None = None) -> None:
         refusals.check_variables(model)
         self._model = model
         self._named = model.observed_RVs + model.potentials
@@ -77,7 +78,7 @@ class ModelReader:
             refusals.check_not_random(graph, var.name, logp)
             arrays += [(var.name, array) for array in summands(graph, logp)]
         lengths = [longest_axis(graph, array) for _, array in arrays]
-        n_rows = max(lengths, default=0)
+        n_rows = self._n_rows = max(lengths, default=0)
         refusals.check_parameter_count(graph, n_rows)
         refusals.check_reads_no_rows(graph, base, n_rows, "a prior")
 
@@ -96,11 +97,15 @@ class ModelReader:
                 terms.append(term)
             else:
                 small.append(name)
-        refusals.warn_of_row_deterministics(self._model, graph, n_rows)
         self._row_free = base, phi.pieces()
         compiled = Base(graph, self._parameters, *self._row_free)
         small = [name for name in dict.fromkeys(small) if all(name != t.name for t in terms)]
         return Split(self._parameters, compiled, terms, small)
+
+    def warn_of_row_deterministics(self) -> None:
+        """Warn if storing a draw would read all rows."""
+        with _deep_recursion():
+            refusals.warn_of_row_deterministics(self._model, self._graph, self._n_rows)
 
     def slopes(self) -> tuple[Program, np.ndarray]:
         """Return ``slopes_program`` for the split, or raise ``NotTallError`` with the cause."""
@@ -146,9 +151,10 @@ class ModelReader:
             "NUTS for this model, or write the likelihood with one independent term for each row."
         )
 
-    def verify(self, thetas: Sequence[np.ndarray], ours: Sequence[float]) -> None:
-        """Raise unless base + rows, given as ``ours``, is the model's own logp at each θ."""
+    def verify(self, split: Split, thetas: Any, phis: Any, bases: Sequence[float]) -> None:
+        """Raise unless the base plus the rows at φ is the model's own logp, at each θ."""
         graph = self._graph
+        ours = sum((term.totals(list(phis)) for term in split.terms), np.array(bases))
         varying = [v for v in ancestors(self._logps) if hasattr(v, "dtype") and v.owner]
         single = any(v.dtype in ("float16", "float32") and graph.size(v) > 1 for v in varying)
         for theta, value in zip(thetas, ours):

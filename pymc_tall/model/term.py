@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pymc_tall._errors import BadDataError
-from pymc_tall.kernels.density import ExactRows
+from pymc_tall.kernels.density import ExactRows, add_rows
 from pymc_tall.kernels.predictors import Batch, Design, predictors
 from pymc_tall.kernels.program import Program, run
 from pymc_tall.model.formula import Formula
@@ -59,6 +59,18 @@ class Term:
             return np.array([self.log_likelihood(batch, phi).sum() for phi in phis])
 
         return sum(self.rows.map(add_up), np.zeros(len(phis)))
+
+    def gradients(self, phis: np.ndarray) -> np.ndarray:
+        """Make one pass, and return the gradient of all rows at each φ."""
+
+        def add_up(chunk: Chunk) -> np.ndarray:
+            batch, sums = self.batch(chunk), np.zeros(phis.shape)
+            rows = self.as_exact(batch, np.ones(len(chunk.positions)))
+            for phi, gradient in zip(phis, sums):
+                add_rows(rows, phi, gradient)
+            return sums
+
+        return sum(self.rows.map(add_up), np.zeros(phis.shape))
 
     def as_exact(self, batch: Batch, weights: np.ndarray) -> ExactRows:
         """Return rows in the form in which a density reads them."""

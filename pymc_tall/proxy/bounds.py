@@ -14,7 +14,7 @@ from itertools import product
 import numpy as np
 
 from pymc_tall.kernels.intervals import run_intervals
-from pymc_tall.kernels.predictors import Batch
+from pymc_tall.kernels.predictors import Batch, along
 from pymc_tall.kernels.program import run
 from pymc_tall.model.term import Term
 from pymc_tall.proxy.region import Region
@@ -50,7 +50,7 @@ class Boxes:
 
     def __init__(self, term: Term, batch: Batch, eta: np.ndarray, region: Region) -> None:
         self.term, self.batch, self.eta = term, batch, eta
-        self.along_factors = moves = region.along_factors(term.design, batch)
+        self.along_factors = moves = along(term.design, batch, region.loadings)
         # s_i0 for each predictor, and s_ik for each indexed slot
         self.shared = np.sqrt(moves.shape[1] * np.einsum("jfi,jfi->ji", moves, moves))
         self.own = np.abs(batch.columns[term.design.indexed[:, 1]]) * region.sd[batch.indices]

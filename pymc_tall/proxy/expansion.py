@@ -82,7 +82,7 @@ def expand(term: Term, batch: Batch, derivatives: np.ndarray, size: int) -> Expa
 def expand_cubic(
     design: Design, batch: Batch, thirds: np.ndarray, along_factors: np.ndarray, size: int
 ) -> np.ndarray:
-    """Return ``Expansion.cubic``, from each f_jjj and the result of ``Region.along_factors``.
+    """Return ``Expansion.cubic``, from each f_jjj and ``Boxes.along_factors``.
 
     A predictor moves by δ + Σ_k x_k, where δ comes from the factors and x_k from a group's own part.
     Of the third-order terms f_jjj (δ + Σ x_k)³ / 6, the large ones are kept: x_k³ and 3 x_k² δ.

@@ -18,7 +18,6 @@ from scipy import stats
 
 from pymc_tall.kernels.density import split_displacement
 from pymc_tall.kernels.jit import dot
-from pymc_tall.kernels.predictors import Batch, Design
 
 _MOST_SHARED_DIRECTIONS = 40
 
@@ -115,16 +114,6 @@ class Region:
             for z in blocks
             if z.size
         )
-
-    def along_factors(self, design: Design, batch: Batch) -> np.ndarray:
-        """Return how far each factor moves each predictor, as (predictors, factors, rows)."""
-        moves = np.empty((design.n_predictors, len(self.loadings), batch.columns.shape[1]))
-        for j, out in enumerate(moves):
-            _, columns, coefficients = design.dense[design.dense[:, 0] == j].T
-            np.matmul(self.loadings[:, coefficients], batch.columns[columns], out=out)
-        for (j, column), index in zip(design.indexed, batch.indices):
-            moves[j] += self.loadings.take(index, axis=1) * batch.columns[column]
-        return moves
 
 
 def _largest_correlation(z: np.ndarray) -> float:

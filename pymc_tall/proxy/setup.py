@@ -232,6 +232,6 @@ class _SetUp:
     def _verify(self, pilot: Pilot) -> None:
         self._report("checking the split against the model")
         thetas = [rescaled(self._recentring, w, w, 1.0) for w in pilot.thetas[[0, -1]]]
-        rows = self._likelihood.totals(*pilot.phis[[0, -1]]) / self._likelihood.weight
-        self._reader.verify(thetas, rows + [State.at(self._search.prior, x).logp for x in thetas])
-        self._likelihood.passes += len(thetas)
+        bases = [State.at(self._search.prior, theta).logp for theta in thetas]
+        self._reader.verify(self._split, thetas, pilot.phis[[0, -1]], bases)
+        self._likelihood.passes += 1 + len(thetas)

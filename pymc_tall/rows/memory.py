@@ -7,6 +7,8 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from pymc_tall.rows.gather import gather
+
 T = TypeVar("T")
 
 _MOST_THREADS = 8  # beyond this, memory bandwidth and the GIL are the limit
@@ -37,7 +39,8 @@ class MemoryRows:
 
     def sample(self, count: int, rng: np.random.Generator) -> Chunk:
         """Draw rows uniformly, with replacement."""
-        return self.take(rng.integers(self.n, size=count))
+        positions = rng.integers(self.n, size=count)
+        return Chunk(positions, [gather(array, positions) for array in self.arrays])
 
     def map(self, function: Callable[[Chunk], T]) -> Iterator[T]:
         """Make one pass. Results come in row order, so sums do not depend on the threads."""

@@ -25,6 +25,10 @@ STATS: dict[str, tuple[Any, Any]] = {
     "accepted": (np.float64, []),
     "step_size": (np.float64, []),
     "n_steps": (np.int64, []),
+    # A step cannot add attributes to the result, so these three are repeated with every draw.
+    "total_rows": (np.int64, []),
+    "setup_seconds": (np.float64, []),
+    "setup_passes": (np.float64, []),
     "warning": (SamplerWarning, None),
 }
 TARGET_CORRELATION = 0.45  # between draws: an ESS near 1,500 from 4 × 1,000
@@ -89,6 +93,7 @@ class TallStep(Step):
             self._reader: ModelReader | None = ModelReader(model)
             status.update(f"{name}: splitting and compiling the model")
             split = self._reader.split()
+            self._reader.warn_of_row_deterministics()
             self._inspect(self._reader, split)
             self._proxy: Proxy = set_up(
                 self._reader,
@@ -113,6 +118,11 @@ class TallStep(Step):
             _details=(*describe(self._proxy), *self._details()),
             _fine_print=(("assumes", assumes), ("departs", departs)),
         )
+        self._constant = {
+            "total_rows": self._plan.rows,
+            "setup_seconds": self._plan.seconds,
+            "setup_passes": self._plan.passes,
+        }
         if message := self._doubts(trial):
             warn(message)
         self._start_chain(np.random.default_rng(rng))
@@ -207,7 +217,7 @@ class TallStep(Step):
         elif not self._warned:  # PyMC logs a warning again with every draw that carries it
             warning = stats.get("warning") or self._stuck(before, theta)
             self._warned = warning is not None
-        return point | self._proxy.to_point(theta), [stats | {"warning": warning}]
+        return point | self._proxy.to_point(theta), [stats | self._constant | {"warning": warning}]
 
     def _tune_steps(self, theta: np.ndarray) -> None:
         if self._fixed_steps is None:

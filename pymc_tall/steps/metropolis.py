@@ -1,5 +1,6 @@
 """What the Metropolis methods share: all but the acceptance test."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -46,24 +47,26 @@ class MetropolisChain:
         """The current θ."""
         return self.point.state.theta
 
+    def propose(self) -> tuple[Move | None, dict[str, Any]]:
+        """Return a move, or None if it is to an impossible point; and the proposal's stats."""
+        state, log_hastings, evaluations, stats = self.proposal.propose(self.point.state, self._rng)
+        self.residuals.rows_read += evaluations * self._exact_rows
+        if not math.isfinite(state.logp + log_hastings):
+            return None, stats
+        proposed = self.residuals.point(state)
+        return Move(self.point, proposed, proposed.known - self.point.known + log_hastings), stats
+
     def advance(self, steps: int) -> dict[str, Any]:
         """Take some Metropolis steps, and return the stats of the draw that they make."""
         residuals, accepted, n_steps, diverging = self.residuals, 0, 0, False
         residuals.rows_read = residuals.full_passes = 0
         for _ in range(steps):
-            state, log_hastings, evaluations, stats = self.proposal.propose(
-                self.point.state, self._rng
-            )
-            residuals.rows_read += evaluations * self._exact_rows
+            move, stats = self.propose()
             n_steps += stats["n_steps"]
             diverging |= stats.get("diverging", False)
-            moved = False
-            if np.isfinite(state.logp + log_hastings):
-                proposed = residuals.point(state)
-                known = proposed.known - self.point.known + log_hastings
-                if moved := bool(self.test.accepts(Move(self.point, proposed, known))):
-                    self.point = proposed
-                    accepted += 1
+            if moved := bool(move and self.test.accepts(move)):
+                self.point = move.proposed  # type: ignore[union-attr, assignment]
+                accepted += 1
             if self._tuning:
                 self.proposal.tune(self.point.state, moved)
         if "diverging" in stats:

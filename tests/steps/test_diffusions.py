@@ -87,7 +87,7 @@ def test_both_modes_of_welling_and_tehs_mixture():
         schedule = tall.PolynomialDecay.between(first, last, 1_000_000)
         options = {"control_variate": False, "precondition": False, "steps_per_draw": 250}
         step = quietly(tall.SGLD, model, step_size=schedule, batch_size=1, **options)
-        idata = sample(model, step, draws=3900, tune=100, chains=1)
+        idata = sample(model, step, draws=3900, tune=100, chains=3)
         second, sizes = idata.posterior["theta"].values[..., 1], idata.sample_stats["step_size"]
         for side in (1, -1):
             terms = ((side * second > 0.7) - truth[side * b > 0.7].sum()) * sizes.values

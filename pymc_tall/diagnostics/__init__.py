@@ -1,0 +1,1 @@
+"""Checks of a fit, comparisons between fits, and plots."""

@@ -1,0 +1,129 @@
+"""Subsampled PSIS-LOO (Magnusson, Andersen, Jonasson & Vehtari 2020), with the proxy as surrogate.
+
+Let a row's predictors have posterior covariance V, and its formula f the gradient g and Hessian H
+at their mean. To second order, the row's leave-one-out score is f + tr(HV)/2 − gᵀVg/2, and its
+share of the effective parameters is gᵀVg. PSIS on a few rows corrects the sum of these.
+"""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pymc as pm
+
+from pymc_tall._compat import psis_loo, subsampled_loo
+from pymc_tall.diagnostics.fit import Fit, thinned
+from pymc_tall.kernels.predictors import along, predictors
+from pymc_tall.kernels.program import run
+from pymc_tall.model.term import Term
+from pymc_tall.rows.memory import Chunk
+from pymc_tall.steps import arguments
+
+_MOST_DRAWS = 10_000
+_MOST_FACTORS = 100
+
+
+def loo(
+    idata: Any,
+    model: pm.Model | None = None,
+    *,
+    var_name: str | None = None,
+    observations: int = 1000,
+    random_seed: int = 0,
+    data: Mapping[str, Any] | None = None,
+) -> Any:
+    """Estimate the leave-one-out predictive score from one pass and a subsample of the rows.
+
+    It needs no ``log_likelihood`` group, and never holds a number for each draw and row.
+
+    Parameters
+    ----------
+    idata : DataTree or InferenceData
+        A result of any sampler that holds all the model's free variables.
+    model : pymc.Model, optional
+        By default, the model of the enclosing ``with`` block.
+    var_name : str, optional
+        The observed variable, if the model has several. Its rows are left out whole.
+    observations : int, default 1000
+        The random rows that get PSIS. So do a quarter as many of the most influential rows.
+    random_seed : int, default 0
+        Picks the random rows. Use the same one for all the models that you compare.
+    data : dict, optional
+        The real rows, if the step was given ``data``.
+
+    Returns
+    -------
+    ELPDData
+        As from ``az.loo(pointwise=True)``, so ``az.compare`` takes it. ``subsampling_se`` is the
+        standard error that subsampling adds. ``pareto_k`` covers the rows that got PSIS.
+    """
+    model = pm.modelcontext(model)
+    observations = arguments.count("observations", observations, least=2)
+    thetas = thinned(idata, model, _MOST_DRAWS)
+    with np.errstate(all="ignore"):
+        fit = Fit(model, data, thetas)
+    term = _term(fit, var_name)
+    n, centre = term.rows.n, fit.phis.mean(axis=0)
+    parts = term.rows.map(partial(_surrogate, term, centre, _factors(fit.phis - centre)))
+    scores, penalties = np.concatenate(list(parts), axis=1)
+
+    m = min(observations, n)
+    sampled = np.sort(np.random.default_rng(random_seed).choice(n, m, replace=False))
+    influence = np.where(np.isfinite(scores), penalties, np.inf)
+    influential = np.argpartition(-influence, m // 4)[: m // 4]
+    rows = np.union1d(sampled, influential)
+    batch = term.batch(term.rows.take(rows))
+    log_likelihood = np.array([term.log_likelihood(batch, phi) for phi in fit.phis])
+    exact_scores, pareto_k = psis_loo(thetas, log_likelihood.reshape(*thetas.shape[:2], -1))
+    fitted = np.logaddexp.reduce(log_likelihood, axis=0) - np.log(len(log_likelihood))
+
+    # The difference estimator. Influential rows count for themselves, and random ones for the rest.
+    is_known, is_sampled = np.isin(rows, influential), np.isin(rows, sampled)
+    scores[rows[is_known]] = exact_scores[is_known]
+    penalties[rows[is_known]] = (fitted - exact_scores)[is_known]
+    errors = (exact_scores - scores[rows])[is_sampled]
+    pointwise = scores + errors.mean() * np.isin(np.arange(n), sampled, invert=True)
+    pointwise[sampled] += errors
+    return subsampled_loo(
+        pointwise=pointwise,
+        surrogate=scores,
+        p=penalties.sum() + n * (fitted - exact_scores - penalties[rows])[is_sampled].mean(),
+        subsampling_se=n * errors.std(ddof=1) * np.sqrt((1 - m / n) / m),
+        sampled=sampled,
+        pareto_k=pareto_k.assign_coords(row=rows),
+        n_samples=len(log_likelihood),
+    )
+
+
+def _term(fit: Fit, name: str | None) -> Term:
+    names = [term.name for term in fit.split.terms]
+    matching = [term for term in fit.split.terms if name in (None, term.name)]
+    if len(matching) != 1:
+        raise ValueError(
+            f"var_name must name one sum over many rows, and this model has {names}. For a "
+            "variable of few rows, use az.loo."
+        )
+    return matching[0]
+
+
+def _factors(centred: np.ndarray) -> np.ndarray:
+    """Return F, of few rows, such that FᵀF is about the covariance of the draws."""
+    if centred.shape[1] <= _MOST_FACTORS:
+        return np.linalg.qr(centred, mode="r") / np.sqrt(len(centred))
+    some = centred[:: -(-len(centred) // _MOST_FACTORS)]
+    return some / np.sqrt(len(some))
+
+
+def _surrogate(term: Term, centre: np.ndarray, factors: np.ndarray, chunk: Chunk) -> np.ndarray:
+    """Return each row's approximate score, and its share of the effective parameters."""
+    batch, k = term.batch(chunk), term.design.n_predictors
+    f, *rest = run(term.formula.expansion(2), batch.columns, predictors(term.design, batch, centre))
+    moves, curvature, penalty = along(term.design, batch, factors), 0.0, 0.0
+    for (i, j), second in zip(term.formula.pairs, rest[k:]):
+        covariance = (2 - (i == j)) * np.einsum("fr,fr->r", moves[i], moves[j])
+        curvature, penalty = (
+            curvature + second * covariance,
+            penalty + rest[i] * rest[j] * covariance,
+        )
+    return np.array([f + (curvature - penalty) / 2, penalty])

@@ -1,0 +1,77 @@
+"""Subsampled LOO against ArviZ's, which reads every row at every draw."""
+
+from functools import cache
+
+import arviz as az
+import numpy as np
+import pymc as pm
+import pytest
+from scipy import special
+
+import pymc_tall as tall
+from pymc_tall.diagnostics import loo as module
+from tests import helpers
+
+
+def field(result, new, old):
+    return np.asarray(getattr(result, new if hasattr(result, new) else old))
+
+
+@cache
+def fitted(kind, n):
+    rng = np.random.default_rng(0)
+    x, group = rng.normal(size=n), rng.integers(120, size=n)
+    y = rng.random(n) < special.expit(x + rng.normal(0, 0.5, 120)[group])
+    with pm.Model() as model:
+        eta = pm.Normal("b") * x
+        if kind == "groups":
+            pm.Bernoulli("y", logit_p=eta + pm.Normal("a", 0, 0.5, shape=120)[group], observed=y)
+        elif kind == "flat":
+            pm.Bernoulli("y", logit_p=eta, observed=y)
+        else:
+            pm.Normal("y", eta, pm.HalfNormal("sigma"), observed=x + rng.standard_t(3, n))
+    return model, helpers.sample(model, helpers.quietly(tall.ExactMH, model), draws=300)
+
+
+def gaps(kind, n):
+    """Return the errors of elpd and p, in the standard errors that subsampling adds."""
+    model, idata = fitted(kind, n)
+    ours = tall.loo(idata, model, observations=300)
+    full = pm.compute_log_likelihood(idata.copy(), model=model, progressbar=False)
+    theirs = az.loo(full, pointwise=True)
+    assert ours.se == pytest.approx(theirs.se, rel=0.01)
+    pairs = ("elpd", "elpd_loo"), ("p", "p_loo")
+    return [abs(field(ours, *f) - field(theirs, *f)) / ours.subsampling_se for f in pairs], ours
+
+
+@pytest.mark.parametrize("n", [3000, pytest.param(20_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kind", ["groups", "outliers"])
+def test_against_arviz(kind, n):
+    (elpd, p), ours = gaps(kind, n)
+    print(kind, n, elpd, p, ours.subsampling_se)
+    assert elpd < 3
+    assert p * ours.subsampling_se < 0.05 * field(ours, "p", "p_loo")
+    assert ours.subsampling_se < 0.05 * ours.se
+
+
+def test_the_subsample_corrects_a_wrong_surrogate(monkeypatch):
+    surrogate = module._surrogate
+    monkeypatch.setattr(module, "_surrogate", lambda *args: surrogate(*args) * 1.1)
+    model, idata = fitted("flat", 3000)
+    wrong = tall.loo(idata, model)
+    monkeypatch.undo()
+    truth = field(tall.loo(idata, model), "elpd", "elpd_loo")
+    assert abs(field(wrong, "elpd", "elpd_loo") - truth) < 3 * wrong.subsampling_se < 0.01 * -truth
+
+
+def test_arviz_compares_and_prints_the_results():
+    results = {kind: tall.loo(*fitted(kind, 3000)[::-1]) for kind in ("flat", "groups")}
+    table = az.compare(results)
+    assert list(table.index) == ["groups", "flat"]
+    assert abs(table.loc["flat", "elpd_diff"]) > 2 * table.loc["flat", "dse"] > 0
+    assert "elpd_loo" in str(results["flat"])
+
+
+def test_an_unknown_variable():
+    with pytest.raises(ValueError, match=r"var_name .* \['y'\]"):
+        tall.loo(*fitted("flat", 3000)[::-1], var_name="z")
