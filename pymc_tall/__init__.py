@@ -7,6 +7,7 @@ from pymc_tall.diagnostics.audit import audit
 from pymc_tall.diagnostics.compare import compare
 from pymc_tall.diagnostics.loo import loo
 from pymc_tall.diagnostics.plots import plot_cost, plot_decision
+from pymc_tall.shards.sample import sample_shards
 from pymc_tall.steps.approximate import AusterityMH, MinibatchBarker, NaiveMH
 from pymc_tall.steps.confidence import ConfidenceMH
 from pymc_tall.steps.exact import DelayedAcceptanceMH, ExactMH, FireflyMC, PseudoMarginalMH
@@ -36,5 +37,6 @@ __all__ = [
     "loo",
     "plot_cost",
     "plot_decision",
+    "sample_shards",
 ]
 __version__ = version("pymc_tall")

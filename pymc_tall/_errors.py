@@ -3,6 +3,8 @@
 import os
 import traceback
 import warnings
+from importlib import import_module
+from typing import Any
 
 
 class NotTallError(ValueError):
@@ -21,6 +23,14 @@ class BadDataError(ValueError):
 
 class TallWarning(UserWarning):
     """Sampling goes on, but it will be slow or the result needs a second look."""
+
+
+def import_dask(feature: str) -> Any:
+    """Return Dask, or say how to get it."""
+    try:
+        return import_module("dask")
+    except ImportError as error:
+        raise ImportError(f'{feature} needs Dask: pip install "pymc_tall[dask]"') from error
 
 
 def warn(message: str) -> None:

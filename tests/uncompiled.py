@@ -7,7 +7,7 @@ import numpy as np
 from pymc_tall.kernels.acceptance import Move
 from pymc_tall.kernels.density import proxy as polynomial_at
 from pymc_tall.kernels.recentring import UNCHANGED
-from pymc_tall.model.split import ModelReader
+from pymc_tall.model.reader import ModelReader
 from pymc_tall.proxy.likelihood import Likelihood
 from pymc_tall.proxy.region import Region
 from pymc_tall.proxy.residuals import Point, Residuals
@@ -16,7 +16,7 @@ from pymc_tall.proxy.survey import survey
 
 
 class InterpretedBase:
-    def __init__(self, graph, parameters, parts, coefficients):
+    def __init__(self, graph, parameters, parts, coefficients, adjustable):
         self.graph, self.parameters, self.parts, self.pieces = (
             graph,
             parameters,
@@ -39,9 +39,9 @@ class InterpretedBase:
         return None
 
 
-def split(model):
-    with patch("pymc_tall.model.split.Base", InterpretedBase):
-        return ModelReader(model).split()
+def split(model, data=None):
+    with patch("pymc_tall.model.reader.Base", InterpretedBase):
+        return ModelReader(model, data).split()
 
 
 def assert_equals_logp(model, parts):
@@ -70,7 +70,7 @@ def bounded(parts, taylor=True, sd=0.01):
     polynomial = found.expansion.polynomial(region.anchor, 0, region)
     proxy = Proxy(
         parts, 1.0, degree, found.expansion.value, polynomial, found.exact, found.exact_positions,
-        region, found.weighted, UNCHANGED, None, 0.0,
+        region, found.weighted, UNCHANGED, None, 0.0, False,
     )  # fmt: skip
     return Residuals(proxy)
 

@@ -16,7 +16,7 @@ import pymc as pm
 from scipy import stats
 
 from pymc_tall._errors import NotTallError
-from pymc_tall.diagnostics.fit import Fit, thinned
+from pymc_tall.diagnostics.fit import checked_split, thinned
 from pymc_tall.kernels.metric import Metric, fit_metric
 from pymc_tall.model import refusals
 from pymc_tall.steps import arguments
@@ -99,15 +99,15 @@ def audit(
 
 
 def _gradients(model: pm.Model, data: Mapping[str, Any] | None, thetas: np.ndarray) -> np.ndarray:
+    flat = thetas.reshape(-1, thetas.shape[-1])
     try:
-        return Fit(model, data, thetas).gradients()
+        return checked_split(model, data, thetas).gradients(flat)
     except NotTallError:
         if data is not None:
             raise
     function = model.logp_dlogp_function(ravel_inputs=True)  # slower, but for any model
     function.set_extra_values({})
-    flat = thetas.reshape(-1, thetas.shape[-1]).astype(function.dtype)
-    return np.array([function(theta)[1].copy() for theta in flat])
+    return np.array([function(theta)[1].copy() for theta in flat.astype(function.dtype)])
 
 
 def _labels(model: pm.Model) -> list[str]:

@@ -6,11 +6,9 @@ from typing import Any
 import numpy as np
 import pymc as pm
 
-from pymc_tall.kernels.density import add_base, coefficients_at
-from pymc_tall.kernels.proposal import State
-from pymc_tall.model.split import ModelReader
+from pymc_tall.model.reader import ModelReader
+from pymc_tall.model.split import Split
 from pymc_tall.model.transforms import unconstrain
-from pymc_tall.proxy.expansion import Expansion
 
 
 def thinned(idata: Any, model: pm.Model, most: int) -> np.ndarray:
@@ -24,25 +22,9 @@ def thinned(idata: Any, model: pm.Model, most: int) -> np.ndarray:
     return thetas
 
 
-class Fit:
-    """The split of a model, checked against its logp at two of the draws ``thetas``."""
-
-    def __init__(self, model: pm.Model, data: Mapping[str, Any] | None, thetas: np.ndarray) -> None:
-        reader = ModelReader(model, data)
-        self.split = split = reader.split()
-        self.thetas = np.ascontiguousarray(thetas.reshape(-1, thetas.shape[-1]))
-        size = split.base.n_coefficients
-        self._prior = split.base.density(Expansion.zero(size).polynomial(np.zeros(size)))
-        self.phis = np.array([coefficients_at(self._prior, theta) for theta in self.thetas])
-        ends = self.thetas[[0, -1]]
-        reader.verify(
-            split, ends, self.phis[[0, -1]], [State.at(self._prior, x).logp for x in ends]
-        )
-
-    def gradients(self) -> np.ndarray:
-        """Return the full-data gradient at each draw. One pass serves them all."""
-        of_rows = sum((term.gradients(self.phis) for term in self.split.terms), 0 * self.phis)
-        gradients = np.full(self.thetas.shape, np.nan)
-        for theta, phi_gradient, gradient in zip(self.thetas, of_rows, gradients):
-            add_base(self._prior, theta, phi_gradient, gradient)
-        return gradients
+def checked_split(model: pm.Model, data: Mapping[str, Any] | None, thetas: np.ndarray) -> Split:
+    """Return the model's split, checked against its logp at two of the draws."""
+    reader = ModelReader(model, data)
+    split = reader.split()
+    reader.verify(split, thetas[[0, -1], [0, -1]])
+    return split

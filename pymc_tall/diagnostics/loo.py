@@ -13,11 +13,12 @@ import numpy as np
 import pymc as pm
 
 from pymc_tall._compat import psis_loo, subsampled_loo
-from pymc_tall.diagnostics.fit import Fit, thinned
+from pymc_tall.diagnostics.fit import checked_split, thinned
 from pymc_tall.kernels.predictors import along, predictors
 from pymc_tall.kernels.program import run
+from pymc_tall.model.split import Split
 from pymc_tall.model.term import Term
-from pymc_tall.rows.memory import Chunk
+from pymc_tall.rows.source import Chunk
 from pymc_tall.steps import arguments
 
 _MOST_DRAWS = 10_000
@@ -62,11 +63,11 @@ def loo(
     observations = arguments.count("observations", observations, least=2)
     thetas = thinned(idata, model, _MOST_DRAWS)
     with np.errstate(all="ignore"):
-        fit = Fit(model, data, thetas)
-    term = _term(fit, var_name)
-    n, centre = term.rows.n, fit.phis.mean(axis=0)
-    parts = term.rows.map(partial(_surrogate, term, centre, _factors(fit.phis - centre)))
-    scores, penalties = np.concatenate(list(parts), axis=1)
+        split = checked_split(model, data, thetas)
+    term, phis = _term(split, var_name), split.coefficients(thetas.reshape(-1, thetas.shape[-1]))
+    n, centre = term.rows.n, phis.mean(axis=0)
+    parts = term.rows.sum(partial(_surrogate, term, centre, _factors(phis - centre)))
+    scores, penalties = np.concatenate(parts, axis=1)
 
     m = min(observations, n)
     sampled = np.sort(np.random.default_rng(random_seed).choice(n, m, replace=False))
@@ -74,7 +75,7 @@ def loo(
     influential = np.argpartition(-influence, m // 4)[: m // 4]
     rows = np.union1d(sampled, influential)
     batch = term.batch(term.rows.take(rows))
-    log_likelihood = np.array([term.log_likelihood(batch, phi) for phi in fit.phis])
+    log_likelihood = np.array([term.log_likelihood(batch, phi) for phi in phis])
     exact_scores, pareto_k = psis_loo(thetas, log_likelihood.reshape(*thetas.shape[:2], -1))
     fitted = np.logaddexp.reduce(log_likelihood, axis=0) - np.log(len(log_likelihood))
 
@@ -96,9 +97,9 @@ def loo(
     )
 
 
-def _term(fit: Fit, name: str | None) -> Term:
-    names = [term.name for term in fit.split.terms]
-    matching = [term for term in fit.split.terms if name in (None, term.name)]
+def _term(split: Split, name: str | None) -> Term:
+    names = [term.name for term in split.terms]
+    matching = [term for term in split.terms if name in (None, term.name)]
     if len(matching) != 1:
         raise ValueError(
             f"var_name must name one sum over many rows, and this model has {names}. For a "
@@ -115,7 +116,7 @@ def _factors(centred: np.ndarray) -> np.ndarray:
     return some / np.sqrt(len(some))
 
 
-def _surrogate(term: Term, centre: np.ndarray, factors: np.ndarray, chunk: Chunk) -> np.ndarray:
+def _surrogate(term: Term, centre: np.ndarray, factors: np.ndarray, chunk: Chunk) -> list:
     """Return each row's approximate score, and its share of the effective parameters."""
     batch, k = term.batch(chunk), term.design.n_predictors
     f, *rest = run(term.formula.expansion(2), batch.columns, predictors(term.design, batch, centre))
@@ -126,4 +127,4 @@ def _surrogate(term: Term, centre: np.ndarray, factors: np.ndarray, chunk: Chunk
             curvature + second * covariance,
             penalty + rest[i] * rest[j] * covariance,
         )
-    return np.array([f + (curvature - penalty) / 2, penalty])
+    return [np.array([f + (curvature - penalty) / 2, penalty])]  # lists add up by joining

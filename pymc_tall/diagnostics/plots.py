@@ -40,11 +40,17 @@ def plot_cost(idata: Any, *, ax: Any = None) -> Any:
     ax.hist(
         rows, edges, weights=np.full(len(rows), 100 / len(rows)), color=_BLUE, edgecolor="white"
     )
-    ax.axvline(rows.mean(), color=_VERMILION, linewidth=2.5, label=f"Mean: {rows.mean():,.1f}")
+    ax.axvline(
+        rows.mean(),
+        color=_VERMILION,
+        linewidth=2.5,
+        label=f"Mean: {rows.mean():,.{0 if rows.mean() > 100 else 2}f}",
+    )
     if n:
         ax.axvline(n, color="black", linestyle="--", linewidth=2, label=f"All rows: {n:,}")
     ax.set_xscale("symlog", linthresh=1, linscale=0.4)
     ax.set(xlabel="Rows read by a draw", ylabel="Share of draws (%)", xlim=(-0.5, 2 * edges[-1]))
+    ax.set(yscale="log", ylim=(50 / len(rows), 200))  # the rare, dear draws make up the mean
     ax.legend(loc="best")
     return ax
 
@@ -83,15 +89,14 @@ def plot_decision(step: Any, *, ax: Any = None, random_seed: int = 0) -> Any:
     ax.axhline(d.threshold, color=_VERMILION, linewidth=2.5, label="Threshold")
     ax.axhline(d.truth, color="black", linestyle="--", label="All rows")
     # Early intervals can be vast, and would flatten the end of the story.
-    reach = 8 * max(high[-1] - low[-1], abs(d.threshold - d.truth))
-    bottom, top = ax.get_ylim()
+    reach = max(1.5 * np.ptp(d.intervals[-3:]), 3 * abs(d.threshold - d.truth))
     outcome = {True: "Accepted", False: "Rejected", None: "Left to a full pass"}[d.accepted]
     ax.set(
         xscale="log",
         xlabel="Rows read",
         ylabel="Sum of the residuals' changes",
-        ylim=(max(bottom, d.truth - reach), min(top, d.truth + reach)),
+        ylim=(d.truth - 1.3 * reach, d.truth + reach),
         title=f"{outcome} after {d.rows[-1]:,} of {chain.residuals.n:,} rows",
     )
-    ax.legend(loc="upper right")
+    ax.legend(loc="lower center", ncols=2, framealpha=1, fontsize="small")
     return ax

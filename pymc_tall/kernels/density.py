@@ -45,6 +45,13 @@ class Polynomial(NamedTuple):
     whitening: np.ndarray  # (factors, coefficients)
     loadings: np.ndarray  # (factors, coefficients)
 
+    @classmethod
+    def zero(cls, size: int) -> "Polynomial":
+        """Return the proxy of no rows."""
+        zeros, none, no_matrix = np.zeros(size), np.empty(0), np.empty((0, 0))
+        hessian = np.zeros(size + 1, np.uint32), np.empty(0, np.uint32), none
+        return cls(zeros, zeros, *hessian, zeros, none, no_matrix, none, no_matrix, no_matrix)
+
 
 class ExactRows(NamedTuple):
     """Rows of one term that are read at every evaluation, each ``weights`` times over."""

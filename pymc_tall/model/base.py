@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
+from copy import copy
 
 import numpy as np
 import pytensor
@@ -59,6 +60,7 @@ class Base:
         parameters: Parameters,
         parts: Sequence[Variable],
         coefficients: Sequence[Variable],
+        adjustable: bool = False,
     ) -> None:
         theta, constants, v = pt.dvector("theta"), pt.dvector("constants"), pt.dvector("v")
         rebuilder = _Rebuilder(graph, parameters, theta, constants)
@@ -72,6 +74,12 @@ class Base:
             np.float64(0),
             *((piece * v[end - size : end]).sum() for piece, size, end in zip(pieces, sizes, ends)),
         )
+        if adjustable:
+            d = len(parameters.initial)
+            power, precision, shift = map(
+                rebuilder.lift, (np.ones(()), np.zeros((d, d)), np.zeros(d))
+            )
+            base = power * base + (theta * (shift - (precision * theta).sum(axis=1) / 2)).sum()
         base = rewrite_pregrad(base)
         gradient = pytensor.grad(base + pulled, theta, disconnected_inputs="ignore")
         self.n_coefficients = int(ends[-1])
@@ -80,6 +88,17 @@ class Base:
             _compile([theta, constants], [pt.concatenate(pieces)], kernel.COEFFICIENTS_SIGNATURE),
             _compile([theta, v, constants], [base[None], gradient], kernel.BASE_SIGNATURE),
         )
+
+    def adjusted(self, power: float, precision: np.ndarray, shift: np.ndarray) -> "Base":
+        """Return power × base + shift·θ − θᵀ precision θ / 2. The base must be ``adjustable``."""
+        new, last = copy(self), np.concatenate([[power], precision.ravel(), shift])
+        new._constants = np.concatenate([self._constants[: -len(last)], last])
+        return new
+
+    @property
+    def prior(self) -> Density:
+        """The base alone, for use in this process."""
+        return self.density(Polynomial.zero(self.n_coefficients))
 
     def density(
         self,
@@ -148,15 +167,19 @@ class _Rebuilder:
         else:
             self._new.update(zip(node.outputs, node.op.make_node(*inputs).outputs))
 
+    def lift(self, value: np.ndarray) -> Variable:
+        """Add an array to the constants, and return the variable that reads it."""
+        start = 1 + sum(map(len, self.lifted))
+        self.lifted.append(value.ravel().astype(float))
+        return _shaped(self._constants, start, value.shape)
+
     def _fixed(self, var: Variable) -> Variable:
         twin = self._graph.twin(var)
         if twin not in self._new:
             value = self._graph.value(var)
             is_real = isinstance(var.type, TensorType) and var.dtype.startswith("float")
             if is_real and value.size > _LARGEST_CONSTANT:
-                start = 1 + sum(map(len, self.lifted))
-                self.lifted.append(value.ravel().astype(float))
-                self._new[twin] = _shaped(self._constants, start, value.shape).astype(var.dtype)
+                self._new[twin] = self.lift(value).astype(var.dtype)
             else:
                 self._new[twin] = var.type.make_constant(value)
         return self._new[twin]

@@ -147,17 +147,22 @@ def foreign_rule(scalar_op: Any, n_inputs: int) -> Rule | None:
     return apply
 
 
+def as_function(scalar_op: Any) -> Callable[..., np.ndarray]:
+    """Return a scalar operation as a function of arrays."""
+    if isinstance(scalar_op, (ps.Add, ps.Mul)):  # of any number of inputs
+        return lambda *args: reduce(np.add if isinstance(scalar_op, ps.Add) else np.multiply, args)
+    if spec := getattr(scalar_op, "nfunc_spec", None):
+        module, _, name = spec[0].rpartition(".")
+        return getattr(import_module(module or "numpy"), name)
+    return np.vectorize(scalar_op.impl, otypes=[float])
+
+
 FOREIGN_OPS: dict[int, tuple[Any, int]] = {}
 
 
 def register_foreign(scalar_op: Any, n_inputs: int) -> int:
     """Make an operation known to this process's kernels, and return its key."""
     key = zlib.crc32(f"{type(scalar_op).__module__}.{type(scalar_op)}.{scalar_op}".encode())
-    if spec := getattr(scalar_op, "nfunc_spec", None):
-        module, _, name = spec[0].rpartition(".")
-        function = getattr(import_module(module or "numpy"), name)
-    else:
-        function = np.vectorize(scalar_op.impl, otypes=[float])
     FOREIGN_OPS[key] = scalar_op, n_inputs
-    FOREIGN_FUNCTIONS[key] = function, n_inputs
+    FOREIGN_FUNCTIONS[key] = as_function(scalar_op), n_inputs
     return key

@@ -7,6 +7,7 @@ they build, mostly to keep logarithms of tiny probabilities finite.
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import reduce
+from threading import RLock
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -94,13 +95,15 @@ def _range(op: Op | str, args: tuple[Expr, ...], payload: Any) -> tuple[float, f
 
 
 _KNOWN: WeakValueDictionary[Hashable, Expr] = WeakValueDictionary()
+_INTERNING = RLock()  # a Dask worker unpickles formulas in several threads
 
 
 def _intern(op: Op | str, args: tuple[Expr, ...], payload: Any) -> Expr:
     key = (op, *map(id, args), repr(payload) if op == Op.CONSTANT else payload)
-    found = _KNOWN.get(key)
-    if found is None:
-        found = _KNOWN[key] = Expr(op, args, payload)
+    with _INTERNING:
+        found = _KNOWN.get(key)
+        if found is None:
+            found = _KNOWN[key] = Expr(op, args, payload)
     return found
 
 

@@ -2,6 +2,7 @@
 
 from collections import ChainMap, Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -14,11 +15,14 @@ from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.replace import graph_replace
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.random.type import RandomType
-from pytensor.tensor.shape import Shape, Shape_i
+from pytensor.tensor.shape import Shape, Shape_i, SpecifyShape
 
 from pymc_tall import _compat
+from pymc_tall._errors import NotTallError
+from pymc_tall.model.lazy import drops_rows, is_lazy, lazily, needs_all_rows
 
 _SMALL = 4096  # values up to this many entries are remembered
+HEAD = 5000  # the first remote rows, which stand for all in checks that need them in memory
 
 
 def is_elementwise(node: Apply | None, scalar_type: type | tuple[type, ...]) -> bool:
@@ -49,25 +53,55 @@ def ancestors(roots: Sequence[Variable], known: Any = ()) -> Iterator[Variable]:
             stack.extend((parent, False) for parent in reversed(inputs_read(var)))
 
 
-class Graph:
-    """Shapes, values and dependence, for graphs of the parameters in ``point``."""
+def _inherits(var: Variable, known: dict[Variable, bool]) -> bool:
+    for v in ancestors([var], known):
+        known[v] = any(known[parent] for parent in inputs_read(v))
+    return known[var]
 
-    def __init__(self, point: Mapping[Variable, np.ndarray]) -> None:
-        self.point = dict(point)
+
+class Graph:
+    """Shapes, values and dependence, for graphs of the parameters in ``point``.
+
+    The ``remote`` values replace the model's own data, with other shapes. They may be Dask arrays.
+    """
+
+    def __init__(
+        self, point: Mapping[Variable, np.ndarray], remote: Mapping[Variable, Any] | None = None
+    ) -> None:
+        self.point, self._remote = dict(point), dict(remote or {})
+        self._values = dict(self._remote)
         self.n_parameters = sum(value.size for value in point.values())
         self._by_parameter: dict[Variable, bool] = dict.fromkeys(point, True)
-        self._shapes: dict[Variable, tuple[int, ...]] = {v: a.shape for v, a in point.items()}
-        self._values: dict[Variable, Any] = {}
+        self._is_remote = {var: np.ndim(value) > 0 for var, value in self._values.items()}
+        self._has_lazy = any(map(is_lazy, self._values.values()))
+        self._shapes = {var: value.shape for var, value in (self.point | self._values).items()}
         self._inlined: dict[Apply, list[Variable]] = {}
         self._twins: dict[Variable, Variable] = {}
         self._by_structure: dict[Hashable, Variable] = {}
 
     def by_parameter(self, var: Variable) -> bool:
         """Say whether the value of ``var`` depends on the parameters."""
-        known = self._by_parameter
-        for v in ancestors([var], known):
-            known[v] = any(known[parent] for parent in inputs_read(v))
-        return known[var]
+        return _inherits(var, self._by_parameter)
+
+    def is_remote(self, var: Variable) -> bool:
+        """Say whether the value of ``var`` depends on the rows of ``data=``."""
+        return bool(self._remote) and _inherits(var, self._is_remote)
+
+    def in_memory(self, roots: Sequence[Variable] = ()) -> "Graph":
+        """Return the graph on the first remote rows. In ``roots``, means remain those of all rows."""
+        if not self._has_lazy:
+            return self
+        heads = {
+            var: np.asarray(value[:HEAD], var.dtype) if np.ndim(value) else np.minimum(value, HEAD)
+            for var, value in self._remote.items()
+        }
+        head = Graph(self.point, heads)
+        for var in ancestors(roots):
+            is_real = "float" in getattr(var, "dtype", "") and not self.by_parameter(var)
+            if is_real and self.size(var) <= _SMALL and self.shape(var) == head.shape(var):
+                with suppress(NotTallError):  # a short column
+                    head._values[var] = self.value(self.twin(var))
+        return head
 
     def is_random(self, var: Variable) -> bool:
         """Say whether ``var`` changes from one evaluation to the next."""
@@ -103,7 +137,14 @@ class Graph:
 
     def _infer_shape(self, var: Variable) -> Sequence:
         static, node = getattr(var.type, "shape", ()), var.owner
-        if None not in static:
+        if self._remote and node and any(n != 1 for n in static):  # they may be the stand-ins'
+            if isinstance(node.op, SpecifyShape):
+                return self.shape(node.inputs[0])
+            if isinstance(node.op, pt.basic.Alloc):  # from ``shape=`` or ``dims=``; real rows win
+                asked, own = self.values(node.inputs[1:]), self.shape(node.inputs[0])
+                own = (1,) * (len(asked) - len(own)) + own
+                return [a if n == 1 else n for a, n in zip(asked, own)]
+        elif None not in static:
             return static
         if node is None:
             return self.value(var).shape
@@ -123,16 +164,21 @@ class Graph:
         try:
             lengths = _compat.infer_shape(node, shapes)[var.index]
         except Exception:  # ops may lack the method, and refuse in several ways
-            return self.value(var).shape
+            return self.value(var, lazy=True).shape
         return self.values([pt.as_tensor(length) for length in lengths])
 
     def size(self, var: Variable) -> int:
         """Return the number of entries of ``var``."""
         return int(np.prod(self.shape(var), dtype=object))
 
-    def value(self, var: Variable, point: Mapping[Variable, np.ndarray] | None = None) -> Any:
-        """Compute one variable; see ``values``."""
-        return self.values([var], point)[0]
+    def value(
+        self, var: Variable, point: Mapping[Variable, np.ndarray] | None = None, lazy: bool = False
+    ) -> Any:
+        """Compute one variable; see ``values``. With ``lazy``, it may come back as a Dask array."""
+        value = self.values([var], point)[0]
+        if is_lazy(value) and not lazy:
+            raise needs_all_rows(var)
+        return value
 
     def values(
         self, roots: Sequence[Variable], point: Mapping[Variable, np.ndarray] | None = None
@@ -149,6 +195,8 @@ class Graph:
             with np.errstate(all="ignore"):
                 result = self._compute(var, [read(parent) for parent in inputs_read(var)])
             keep = getattr(result, "size", 1) <= _SMALL and not self.by_parameter(var)
+            if keep and is_lazy(result) and drops_rows(var):
+                result = np.asarray(result.compute(), var.dtype)
             (self._values if keep else live)[var] = result
             for parent in inputs_read(var):  # let go of whole columns as soon as possible
                 uses[parent] -= 1
@@ -166,6 +214,12 @@ class Graph:
         if isinstance(op, (Shape, Shape_i)):
             shape = np.array(self.shape(node.inputs[0]), np.int64)
             return shape if isinstance(op, Shape) else np.asarray(shape[op.i])
+        if self._remote and isinstance(op, SpecifyShape):
+            return inputs[0]
+        if self._remote and isinstance(op, pt.basic.Alloc):
+            return np.broadcast_to(inputs[0], self.shape(var))
+        if self._has_lazy and (result := lazily(var, inputs)) is not None:
+            return result
         if isinstance(op, CheckParameterValue):
             return inputs[0] if all(inputs[1:]) else np.full(np.shape(inputs[0]), -np.inf)
         if isinstance(op, OpFromGraph):

@@ -18,6 +18,7 @@ from pymc_tall._errors import NotTallError
 from pymc_tall.kernels.program import Op
 from pymc_tall.model import expressions as ex
 from pymc_tall.model.expressions import Expr
+from pymc_tall.model.lazy import is_lazy, needs_all_rows
 from pymc_tall.model.scalarize import Scalarizer, broadcast_input, elementwise, rule, ties_rows
 from pymc_tall.model.sources import Pick
 
@@ -28,6 +29,7 @@ class _Index:
     def __init__(self, s: Scalarizer, var: Variable) -> None:
         self.entries: list[Any] = []
         self.variables: dict[int, Variable] = {}  # the graphs behind the arrays, by axis
+        self.lazy: dict[int, Any] = {}  # the arrays that are in Dask, by axis
         # For each axis of the result: the axis that is sliced, None for a new one, or "arrays".
         layout: list[Any] = []
 
@@ -36,7 +38,10 @@ class _Index:
                 return item
             if s.graph.by_parameter(item):
                 raise ties_rows(var, "has an index that depends on the parameters")
-            return s.graph.value(item)
+            entry = s.graph.value(item, lazy=True)
+            if is_lazy(entry) and entry.dtype == bool:
+                raise needs_all_rows(var)
+            return entry
 
         for item in _compat.index_of(var.owner):
             is_slice = isinstance(item, slice)
@@ -48,6 +53,9 @@ class _Index:
                 self.entries += [entry] if entry else []
                 continue
             layout.append("arrays")
+            if is_lazy(entry):  # rows read it through its variable; here only its shape matters
+                self.lazy[len(self.entries)] = entry
+                entry = np.broadcast_to(0, entry.shape)
             if np.asarray(entry).dtype == bool:
                 self.entries += entry.nonzero()
             else:
@@ -101,7 +109,12 @@ def _get(s: Scalarizer, var: Variable, axis: int, pick: Pick) -> np.ndarray:
         entry, length = index.entries[own_axis], index.shape[own_axis]
         one_for_each_row = entry.size == entry.shape[from_end]
         if one_for_each_row and length > s.graph.n_parameters and np.all(entry < length):
-            inner = Pick.of(np.asarray(pick.take(entry.ravel()), np.int64) % length)
+            if own_axis not in index.lazy:
+                inner = Pick.of(np.asarray(pick.take(entry.ravel()), np.int64) % length)
+            elif entry.size == length and _counts_rows(s, index.variables[own_axis]):
+                inner = pick
+            else:
+                continue
             try:
                 inside = s.rows(x, own_axis, inner)
             except NotTallError:
@@ -109,6 +122,8 @@ def _get(s: Scalarizer, var: Variable, axis: int, pick: Pick) -> np.ndarray:
             others = {k: p for k, p in positions.items() if k != own_axis}
             return _select(partial(index.apply, inside), zeros, others, index.shape)
 
+    if index.lazy.keys() - positions.keys():
+        raise needs_all_rows(var)
     table = s.graph.twin(x)
     if (size := s.graph.size(table)) > max(100 * s.graph.n_parameters, 1_000_000):
         raise ties_rows(var, f"reads a table of {size:,} entries that does not run row by row")
@@ -116,6 +131,12 @@ def _get(s: Scalarizer, var: Variable, axis: int, pick: Pick) -> np.ndarray:
     for own_axis, position in positions.items():
         flat = position * float(np.prod(index.shape[own_axis + 1 :])) + flat
     return elementwise(lambda i: ex.make(ex.LOOKUP, i, payload=table), flat)
+
+
+def _counts_rows(s: Scalarizer, var: Variable) -> bool:
+    """Say whether an index in Dask is 0, 1, 2 and so on, as in ``p[arange(n), y]``."""
+    numbers = s.graph.value(var, lazy=True).ravel()
+    return bool(numbers[0] == 0) and bool((np.diff(numbers) == 1).all())
 
 
 def _wrap_index(i: Expr, length: int) -> Expr:

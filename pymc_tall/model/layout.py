@@ -17,9 +17,11 @@ from pymc_tall.model.cut import OFFSET, Slot, fewest_predictors, linear_form
 from pymc_tall.model.expressions import Expr
 from pymc_tall.model.formula import Formula, argument
 from pymc_tall.model.graph import Graph
+from pymc_tall.model.lazy import is_lazy
 from pymc_tall.model.sources import Source
 from pymc_tall.model.term import Term
 from pymc_tall.rows.memory import MemoryRows
+from pymc_tall.rows.source import Rows
 
 MOST_PREDICTORS = 32
 MOST_DENSE_COEFFICIENTS = 1000
@@ -109,6 +111,14 @@ def cut_term(root: Expr) -> list[Expr]:
     return found
 
 
+def _rows(arrays: list, n: int, chunk_size: int) -> Rows:
+    if not any(map(is_lazy, arrays)):
+        return MemoryRows(arrays, n, chunk_size)
+    from pymc_tall.rows.remote import DaskRows  # Dask is optional
+
+    return DaskRows(arrays, n, chunk_size)
+
+
 def lay_out(name: str, n: int, root: Expr, cut: Sequence[Expr], phi: Coefficients) -> Term:
     """Build the term whose rows each compute ``root`` from the predictors ``cut``."""
     forms = [linear_form(predictor) for predictor in cut]
@@ -148,7 +158,7 @@ def lay_out(name: str, n: int, root: Expr, cut: Sequence[Expr], phi: Coefficient
     chunk_size = int(np.clip(_CHUNK_ENTRIES // (len(column) + len(cut) ** 2), 2048, 32768))
     return Term(
         name=name,
-        rows=MemoryRows([source.array for source in read], n, chunk_size),
+        rows=_rows([source.array for source in read], n, chunk_size),
         source_names=[source.name for source in read],
         source_columns=[
             slice(None) if len(ks) == s.array.shape[1] else sorted(ks) for s, ks in read.items()

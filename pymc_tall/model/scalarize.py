@@ -22,6 +22,7 @@ from pymc_tall.model import expressions as ex
 from pymc_tall.model.elementwise import foreign_rule, native_rule
 from pymc_tall.model.expressions import Expr
 from pymc_tall.model.graph import Graph, ancestors, is_elementwise
+from pymc_tall.model.lazy import is_lazy
 from pymc_tall.model.sources import Pick, Source
 
 MOST_ENTRIES = 20_000  # of any one variable, in one row
@@ -81,7 +82,11 @@ class Scalarizer:
             # Arithmetic on columns is done chunk by chunk, so that it needs no second copy.
             if node and (isinstance(node.op, (DimShuffle, pt.basic.Alloc)) or self._native(var)):
                 return RULES[type(node.op)](self, var, axis, pick)
-            return self.source(var, self.graph.value(var), axis, pick)
+            try:
+                return self.source(var, self.graph.value(var, lazy=True), axis, pick)
+            except NotTallError:  # Dask cannot do it, but a rule may, row by row
+                if not any(op_type in RULES for op_type in type(node.op).__mro__):
+                    raise
         if node is None:
             raise NotTallError(f"the free variable {var.name!r} has a value for each row")
         for op_type in type(node.op).__mro__:
@@ -92,13 +97,16 @@ class Scalarizer:
     def source(self, var: Variable, value: np.ndarray, axis: int, pick: Pick) -> np.ndarray:
         """Return expressions that read the rows of ``value``, which was computed from ``var``."""
         shape = (*value.shape[:axis], 1, *value.shape[axis + 1 :])
-        value = np.moveaxis(np.asarray(value), axis, 0)
-        if value.strides[0] == 0:  # the same in every row
+        value = np.moveaxis(value, axis, 0)
+        if is_lazy(value):
+            key: Hashable = (value.name, pick)  # type: ignore[attr-defined]
+        elif value.strides[0] == 0:  # the same in every row
             return elementwise(ex.constant, value[0]).reshape(shape)
-        key = (value.ctypes.data, value.shape, value.strides, value.dtype, pick)
+        else:
+            key = (value.ctypes.data, value.shape, value.strides, value.dtype, pick)
         if key not in self._sources:
             names = [v.name for v in ancestors([var]) if v.name and self.graph.size(v) > 1]
-            array = np.asarray(pick.take(value)).reshape(len(pick.positions), -1)
+            array = pick.take(value).reshape(len(pick.positions), -1)
             self._sources[key] = Source(array, names[-1] if names else "")
             self._known[key] = value  # keeps the address in the key from being used again
         return self._sources[key].leaves(shape)
@@ -248,7 +256,7 @@ def _is_identity(graph: Graph, condition: Variable) -> bool:
     ]
     if not gaps or not is_elementwise(condition.owner, ps.OR):
         return False
-    rng = np.random.default_rng(0)
+    rng, graph = np.random.default_rng(0), graph.in_memory()
     point = {v: (a + rng.normal(0, 0.1, a.shape)).astype(a.dtype) for v, a in graph.point.items()}
     gap = graph.value(gaps[-1], point)
     return not np.any(gap > 1e-6)  # PyMC's formulas have some float32 constants

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -25,7 +26,7 @@ class Pick:
             positions = range(int(positions[0]), int(positions[-1]) + 1, step)
         return cls(positions, positions)
 
-    def take(self, values: range | np.ndarray) -> range | np.ndarray:
+    def take(self, values: Any) -> Any:
         """Return the entries of ``values`` that the rows read."""
         p = self.positions
         if isinstance(p, range):
@@ -35,7 +36,7 @@ class Pick:
 
 @dataclass(eq=False)
 class Source:
-    """A (rows, columns) array, and its name in messages."""
+    """A (rows, columns) array, in memory or in Dask, and its name in messages."""
 
     array: np.ndarray
     name: str

@@ -1,35 +1,13 @@
-"""Split a model's logp into a base and terms that are sums over rows."""
+"""A model's logp, as a base and terms that are sums over rows."""
 
-import sys
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import reduce
-from typing import Any
+from dataclasses import dataclass, replace
 
 import numpy as np
-import pymc as pm
-import pytensor.tensor as pt
-from pytensor.compile.sharedvalue import SharedVariable
-from pytensor.graph.basic import Variable
 
-from pymc_tall._compat import without_named_dims
-from pymc_tall._errors import NotTallError
-from pymc_tall.kernels.program import Program
-from pymc_tall.model import expressions as ex
-from pymc_tall.model import indexing, refusals, rules  # noqa: F401 (they register their rules)
+from pymc_tall.kernels.density import add_base, coefficients_at
 from pymc_tall.model.base import Base, Parameters
-from pymc_tall.model.graph import Graph, ancestors
-from pymc_tall.model.layout import Coefficients, cut_term, lay_out
-from pymc_tall.model.rearranging import flattened
-from pymc_tall.model.scalarize import Scalarizer
-from pymc_tall.model.slopes import slopes_program
-from pymc_tall.model.sources import Pick
-from pymc_tall.model.summands import longest_axis, summands
 from pymc_tall.model.term import Term
-
-FEWEST_ROWS = 50  # a shorter term is part of the base
-_FEW_ROWS = 200  # so is one of fewer rows than this that does not split
+from pymc_tall.rows.memory import MemoryRows
 
 
 @dataclass
@@ -46,158 +24,20 @@ class Split:
         """The number of rows in all terms."""
         return sum(term.rows.n for term in self.terms)
 
+    def without_rows(self) -> "Split":
+        """Return a copy that is small to pickle. Give its terms rows before you use them."""
+        return replace(self, terms=[replace(t, rows=MemoryRows([], 0, 1)) for t in self.terms])
 
-class ModelReader:
-    """Reads a model once, and later checks the split against it."""
+    def coefficients(self, thetas: np.ndarray) -> np.ndarray:
+        """Return φ at each θ."""
+        prior = self.base.prior
+        return np.array([coefficients_at(prior, theta) for theta in np.ascontiguousarray(thetas)])
 
-    def __init__(self, model: pm.Model, data: Mapping[str, Any] | None = None) -> None:
-        refusals.check_variables(model)
-        self._model = model
-        self._named = model.observed_RVs + model.potentials
-        with _deep_recursion():
-            self._logps = without_named_dims(model.logp(model.free_RVs + self._named, sum=False))
-            point = _initial_point(model)
-            self._parameters = Parameters(point)
-            self._graph = Graph({var: point[var.name] for var in model.value_vars})
-        shared = (v for v in ancestors(self._logps) if isinstance(v, SharedVariable))
-        self._data = {var: var.get_value(borrow=True) for var in shared}
-
-    def changed_data(self) -> list[str]:
-        """Return the names of the data that ``pm.set_data`` has replaced since."""
-        return [str(v) for v, old in self._data.items() if v.get_value(borrow=True) is not old]
-
-    def split(self) -> Split:
-        """Return the split, or raise ``NotTallError`` with the cause."""
-        with _deep_recursion():
-            return self._split()
-
-    def _split(self) -> Split:
-        graph, n_free = self._graph, len(self._model.free_RVs)
-        base, arrays = list(self._logps[:n_free]), []
-        for var, logp in zip(self._named, self._logps[n_free:]):
-            refusals.check_not_random(graph, var.name, logp)
-            arrays += [(var.name, array) for array in summands(graph, logp)]
-        lengths = [longest_axis(graph, array) for _, array in arrays]
-        n_rows = self._n_rows = max(lengths, default=0)
-        refusals.check_parameter_count(graph, n_rows)
-        refusals.check_reads_no_rows(graph, base, n_rows, "a prior")
-
-        phi, terms, small = Coefficients(graph), [], []
-        for (name, array), length in zip(arrays, lengths):
-            term, rest = None, [array]
-            if length >= max(FEWEST_ROWS, min(_FEW_ROWS, n_rows // 10)):
-                try:
-                    term, rest = self._term(name, array, phi)
-                except NotTallError as error:
-                    if length >= max(_FEW_ROWS, n_rows // 20):
-                        raise self._not_a_sum(name, error) from None
-            base += rest
-            refusals.check_reads_no_rows(graph, rest + phi.pieces(), n_rows, repr(name))
-            if term:
-                terms.append(term)
-            else:
-                small.append(name)
-        self._row_free = base, phi.pieces()
-        compiled = Base(graph, self._parameters, *self._row_free)
-        small = [name for name in dict.fromkeys(small) if all(name != t.name for t in terms)]
-        return Split(self._parameters, compiled, terms, small)
-
-    def warn_of_row_deterministics(self) -> None:
-        """Warn if storing a draw would read all rows."""
-        with _deep_recursion():
-            refusals.warn_of_row_deterministics(self._model, self._graph, self._n_rows)
-
-    def slopes(self) -> tuple[Program, np.ndarray]:
-        """Return ``slopes_program`` for the split, or raise ``NotTallError`` with the cause."""
-        with _deep_recursion():
-            return slopes_program(self._graph, self._parameters, *self._row_free)
-
-    def _term(
-        self, name: str, array: Variable, phi: Coefficients
-    ) -> tuple[Term | None, list[Variable]]:
-        """Return the term for the entries of ``array``, and what it leaves to the base."""
-        graph, shape = self._graph, self._graph.shape(array)
-        if max(shape, default=1) < FEWEST_ROWS and longest_axis(graph, array) <= graph.n_parameters:
-            return None, [array]  # a prior on many parameters, written as a Potential
-        if graph.size(array) == 1:
-            raise NotTallError(f"the operation {_last_to_combine_rows(graph, array)} ties them")
-        try:
-            n, scalarizer, root, cut = self._one_row(array)
-        except NotTallError as error:
-            if graph.size(array) == max(shape):
-                raise
-            try:  # a wide table: perhaps each entry can be a row
-                n, scalarizer, root, cut = self._one_row(flattened(graph, array))
-            except NotTallError:
-                raise error from None
-        if not cut:
-            return None, [array]
-        phi.origins.update(scalarizer.origins)
-        checks = [pt.all(c) for c in dict.fromkeys(map(graph.twin, scalarizer.row_free_checks))]
-        valid = [pt.switch(reduce(pt.and_, checks), 0.0, -np.inf)] if checks else []
-        return lay_out(name, n, root, cut, phi), valid
-
-    def _one_row(self, array: Variable) -> tuple[int, Scalarizer, ex.Expr, list[ex.Expr]]:
-        """Take the longest axis for the rows, and return what one of them adds, with its cut."""
-        shape, scalarizer = self._graph.shape(array), Scalarizer(self._graph)
-        n = max(shape)
-        root = ex.total(list(scalarizer.rows(array, shape.index(n), Pick.of(range(n))).flat))
-        return n, scalarizer, root, cut_term(root)
-
-    @staticmethod
-    def _not_a_sum(name: str, cause: NotTallError) -> NotTallError:
-        return NotTallError(
-            f"The log-likelihood of {name!r} does not split into independent rows: {cause}. Use "
-            "NUTS for this model, or write the likelihood with one independent term for each row."
-        )
-
-    def verify(self, split: Split, thetas: Any, phis: Any, bases: Sequence[float]) -> None:
-        """Raise unless the base plus the rows at φ is the model's own logp, at each θ."""
-        graph = self._graph
-        ours = sum((term.totals(list(phis)) for term in split.terms), np.array(bases))
-        varying = [v for v in ancestors(self._logps) if hasattr(v, "dtype") and v.owner]
-        single = any(v.dtype in ("float16", "float32") and graph.size(v) > 1 for v in varying)
-        for theta, value in zip(thetas, ours):
-            point = self._parameters.unravel(theta)
-            with _deep_recursion():
-                logps = graph.values(self._logps, {var: point[var.name] for var in graph.point})
-            theirs = sum(np.sum(logp, dtype=float) for logp in logps)
-            size = sum(np.abs(logp).sum(dtype=float) for logp in logps)
-            if not np.isfinite(size):
-                size = abs(value)
-            tolerance = (1e-5 if single else 1e-9) * (size + 1000)
-            # The graph as written can overflow where PyTensor's compiled version does not.
-            if not abs(theirs - value) <= tolerance:
-                theirs = float(self._model.compile_logp()(point))
-            if not abs(theirs - value) <= max(tolerance, 1e-6 * size):
-                raise NotTallError(
-                    f"Base plus rows is {value}, but the model's own logp is {theirs}, so the split "
-                    "cannot be trusted. Use NUTS, and please report this model as a bug."
-                )
-
-
-def _initial_point(model: pm.Model) -> dict[str, np.ndarray]:
-    """PyMC's initial point, with a fixed seed for any variable that starts from its prior."""
-    point = pm.initial_point.make_initial_point_fn(model=model, return_transformed=True)(0)
-    return {var.name: np.asarray(point[var.name], var.dtype) for var in model.value_vars}
-
-
-def _last_to_combine_rows(graph: Graph, array: Variable) -> str:
-    """Name the operation that makes one number out of the rows, or the solve that precedes it."""
-    varying = [v for v in ancestors([array]) if v.owner and graph.by_parameter(v)]
-    longest = longest_axis(graph, array)
-    square = [v for v in varying if any(graph.shape(i).count(longest) > 1 for i in v.owner.inputs)]
-    matrix_ops = [v for v in square if hasattr(v.owner.op, "core_op")]
-    reading_rows = [v for v in varying if any(longest in graph.shape(i) for i in v.owner.inputs)]
-    return str((matrix_ops[:1] or reading_rows)[-1].owner.op)
-
-
-@contextmanager
-def _deep_recursion() -> Iterator[None]:
-    """A predictor summed in a Python loop makes a graph as deep as it has columns."""
-    limit = sys.getrecursionlimit()
-    sys.setrecursionlimit(max(limit, 20_000))
-    try:
-        yield
-    finally:
-        sys.setrecursionlimit(limit)
+    def gradients(self, thetas: np.ndarray) -> np.ndarray:
+        """Return the full-data gradient at each θ. One pass serves them all."""
+        phis, prior = self.coefficients(thetas), self.base.prior
+        of_rows = sum((term.gradients(phis) for term in self.terms), np.zeros_like(phis))
+        gradients = np.full(thetas.shape, np.nan)
+        for theta, phi_gradient, gradient in zip(np.ascontiguousarray(thetas), of_rows, gradients):
+            add_base(prior, theta, phi_gradient, gradient)
+        return gradients

@@ -9,7 +9,7 @@ from pymc_tall.kernels.density import ExactRows, add_rows
 from pymc_tall.kernels.predictors import Batch, Design, predictors
 from pymc_tall.kernels.program import Program, run
 from pymc_tall.model.formula import Formula
-from pymc_tall.rows.memory import Chunk, MemoryRows
+from pymc_tall.rows.source import Chunk, Rows
 
 _NO_ARGUMENTS = np.empty((0, 0))
 
@@ -19,7 +19,7 @@ class Term:
     """The rows of a term, and how to get each row's log-likelihood from the coefficients."""
 
     name: str
-    rows: MemoryRows
+    rows: Rows
     source_names: list[str]  # of the arrays in ``rows``; empty where the model gave none
     source_columns: list[slice | list[int]]  # the columns of each array that are read
     n_read: int  # their number
@@ -40,10 +40,11 @@ class Term:
         columns[start:] = derived[:n_derived]
         indices = derived[n_derived:]
         if len(indices) and np.isnan(indices).any():
-            row = chunk.positions[np.isnan(indices).any(axis=0).argmax()]
+            k = int(np.isnan(indices).any(axis=0).argmax())
             raise BadDataError(
-                f"Row {row} of {self.name!r} has a group index beyond the model's groups. Correct "
-                "the index, or give the variable that it indexes more entries."
+                f"Row {chunk.positions[k]} of {self.name!r} has a group index beyond the model's "
+                f"groups{self._shown(chunk, k)}. Correct the index, or give the variable that it "
+                "indexes more entries."
             )
         return Batch(columns, indices.astype(np.int64))
 
@@ -58,7 +59,7 @@ class Term:
             batch = self.batch(chunk)
             return np.array([self.log_likelihood(batch, phi).sum() for phi in phis])
 
-        return sum(self.rows.map(add_up), np.zeros(len(phis)))
+        return self.rows.sum(add_up)
 
     def gradients(self, phis: np.ndarray) -> np.ndarray:
         """Make one pass, and return the gradient of all rows at each φ."""
@@ -70,11 +71,16 @@ class Term:
                 add_rows(rows, phi, gradient)
             return sums
 
-        return sum(self.rows.map(add_up), np.zeros(phis.shape))
+        return self.rows.sum(add_up)
 
     def as_exact(self, batch: Batch, weights: np.ndarray) -> ExactRows:
         """Return rows in the form in which a density reads them."""
         return ExactRows(self.formula.gradient(), self.design, batch, weights)
+
+    def _shown(self, chunk: Chunk, k: int) -> str:
+        named = zip(chunk.arrays, self.source_names)
+        shown = ", ".join(f"{name} = {a[k, 0]}" for a, name in named if name and a.shape[1] == 1)
+        return f" ({shown})" if shown else ""
 
     def bad_row(self, chunk: Chunk, k: int) -> BadDataError:
         """Return the error for row k of ``chunk``, whose log-likelihood is not finite."""
@@ -89,10 +95,8 @@ class Term:
                     f"{where} reads {found} from {place}{repr(name) if name else 'a predictor'}. "
                     "Drop such rows (DataFrame.dropna) or fill them in, then build the model again."
                 )
-        named = zip(chunk.arrays, self.source_names)
-        shown = ", ".join(f"{name} = {a[k, 0]}" for a, name in named if name and a.shape[1] == 1)
         return BadDataError(
-            f"{where} has no finite log-likelihood{f' ({shown})' if shown else ''}: it lies outside "
+            f"{where} has no finite log-likelihood{self._shown(chunk, k)}: it lies outside "
             "the support of the likelihood. Correct or drop such rows, or choose a likelihood that "
             "allows them. If the support depends on a parameter, give that an initval that fits."
         )

@@ -1,6 +1,5 @@
 """The Taylor expansion of the rows' sum in φ, added up chunk by chunk."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -30,13 +29,11 @@ class Expansion:
         zeros = np.zeros(size)
         return cls(0.0, zeros, sparse.csr_array((size, size)), np.zeros(()), zeros)
 
-    @classmethod
-    def total(cls, parts: Iterable["Expansion"], size: int, weight: float) -> "Expansion":
-        """Add up ``parts``, times ``weight``."""
-        sums = list(vars(cls.zero(size)).values())
-        for part in parts:
-            sums = [a + b for a, b in zip(sums, vars(part).values())]
-        return cls(*(weight * total for total in sums))
+    def __add__(self, other: "Expansion") -> "Expansion":
+        return Expansion(*(a + b for a, b in zip(vars(self).values(), vars(other).values())))
+
+    def __mul__(self, weight: float) -> "Expansion":
+        return Expansion(*(weight * part for part in vars(self).values()))
 
     def polynomial(
         self,

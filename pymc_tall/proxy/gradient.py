@@ -7,7 +7,7 @@ from pymc_tall.kernels.proposal import State
 from pymc_tall.kernels.stochastic_gradient import Minibatches, add_to_buffer, estimate, new_buffer
 from pymc_tall.model.base import NO_ROWS
 from pymc_tall.proxy.setup import Proxy
-from pymc_tall.rows.memory import Chunk
+from pymc_tall.rows.source import Chunk
 
 _BUFFER_ROWS = 16_384  # enough to spread Python's cost, and few enough to stay in the cache
 _MOST_BATCHES = 2048

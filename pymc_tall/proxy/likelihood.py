@@ -1,8 +1,6 @@
 """The rows' log-likelihood during set-up: its subsample, its sum and its expansion."""
 
-from collections.abc import Callable, Iterator
-from functools import cached_property
-from typing import TypeVar
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -12,9 +10,7 @@ from pymc_tall.kernels.program import run
 from pymc_tall.model.split import Split
 from pymc_tall.model.term import Term
 from pymc_tall.proxy.expansion import Expansion, expand
-from pymc_tall.rows.memory import Chunk
-
-T = TypeVar("T")
+from pymc_tall.rows.source import Chunk
 
 _SUBSAMPLE = 4000
 _SMOOTHING = 0.1  # of the distance in η over which one row's log-likelihood changes by 1
@@ -52,48 +48,48 @@ class Likelihood:
             for m in [batch.columns.shape[1]]
         ]
 
-    def map(self, term: Term, function: Callable[[Chunk], T]) -> Iterator[T]:
-        """Make a pass over one term."""
-        self.passes += term.rows.n / self._n
-        return term.rows.map(function)
+    def count_pass(self) -> None:
+        """Note that all rows are being read."""
+        self.passes += bool(self.terms)
 
     def totals(self, *phis: np.ndarray) -> np.ndarray:
         """Return the log-likelihood at each φ."""
-        self.passes += bool(self.terms)
+        self.count_pass()
         return self.weight * sum((t.totals(list(phis)) for t in self.terms), np.zeros(len(phis)))
 
     def check_rows(self, phis: list[np.ndarray]) -> None:
         """Raise ``BadDataError`` for a row that is impossible at every one of ``phis``."""
+        self.count_pass()
         for term in self.terms:
-
-            def check(chunk: Chunk, term: Term = term) -> None:
-                batch = term.batch(chunk)
-                fine = np.any([np.isfinite(term.log_likelihood(batch, phi)) for phi in phis], 0)
-                if not fine.all():
-                    raise term.bad_row(chunk, int(fine.argmin()))
-
-            list(self.map(term, check))
+            term.rows.sum(partial(_check, term, phis))
 
     def expansion(self, phi: np.ndarray) -> Expansion:
         """Expand all rows to second order, with kinks smoothed so that they have a curvature."""
+        self.count_pass()
+        total = Expansion.zero(self.size)
+        for term, batch in zip(self.terms, self.batches):
+            total += term.rows.sum(partial(_expand, term, phi, _kink_widths(term, batch, phi)))
+        return total * self.weight
 
-        def parts(term: Term, widths: np.ndarray | None) -> Iterator[Expansion]:
-            def one(chunk: Chunk) -> Expansion:
-                batch = term.batch(chunk)
-                eta = predictors(term.design, batch, phi)
-                if np.isfinite(phi).all() and not np.isfinite(eta).all():
-                    raise term.bad_row(chunk, int(np.isfinite(eta).all(axis=0).argmin()))
-                derivatives = run(term.formula.expansion(2), batch.columns, eta)
-                if widths is not None:
-                    _smooth(term, batch, eta, widths, derivatives)
-                derivatives[1:][~np.isfinite(derivatives[1:])] = 0
-                return expand(term, batch, derivatives, self.size)
 
-            return self.map(term, one)
+def _check(term: Term, phis: list[np.ndarray], chunk: Chunk) -> int:
+    batch = term.batch(chunk)
+    fine = np.any([np.isfinite(term.log_likelihood(batch, phi)) for phi in phis], 0)
+    if not fine.all():
+        raise term.bad_row(chunk, int(fine.argmin()))
+    return len(fine)
 
-        widths = [_kink_widths(t, batch, phi) for t, batch in zip(self.terms, self.batches)]
-        every = (part for t, w in zip(self.terms, widths) for part in parts(t, w))
-        return Expansion.total(every, self.size, self.weight)
+
+def _expand(term: Term, phi: np.ndarray, widths: np.ndarray | None, chunk: Chunk) -> Expansion:
+    batch = term.batch(chunk)
+    eta = predictors(term.design, batch, phi)
+    if np.isfinite(phi).all() and not np.isfinite(eta).all():
+        raise term.bad_row(chunk, int(np.isfinite(eta).all(axis=0).argmin()))
+    derivatives = run(term.formula.expansion(2), batch.columns, eta)
+    if widths is not None:
+        _smooth(term, batch, eta, widths, derivatives)
+    derivatives[1:][~np.isfinite(derivatives[1:])] = 0
+    return expand(term, batch, derivatives, len(phi))
 
 
 def _kink_widths(term: Term, batch: Batch, phi: np.ndarray) -> np.ndarray | None:

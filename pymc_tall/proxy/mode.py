@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pymc_tall._errors import warn
-from pymc_tall.kernels.density import Density, coefficients_at
+from pymc_tall.kernels.density import Density, Polynomial, coefficients_at
 from pymc_tall.kernels.optimise import Objective, guess_scale, maximise
 from pymc_tall.kernels.proposal import State
 from pymc_tall.model.split import Split
@@ -40,9 +39,10 @@ class ModeSearch:
     def __init__(self, split: Split, likelihood: Likelihood, rng: np.random.Generator) -> None:
         self._base, self._likelihood, self._rng = split.base, likelihood, rng
         self._initial = split.parameters.initial
-        nothing = Expansion.zero(likelihood.size).polynomial(np.zeros(likelihood.size))
-        self.prior = split.base.density(nothing)
-        self._subsample = split.base.density(nothing, likelihood.subsample())
+        self.prior, self.several_modes = split.base.prior, False
+        self._subsample = split.base.density(
+            Polynomial.zero(likelihood.size), likelihood.subsample()
+        )
         # Group scales keep their initial values until the pilot run.
         self.is_scale = find_scales(self.prior, split.parameters.slices, self._initial, rng)
         self._free = ~self.is_scale
@@ -51,7 +51,7 @@ class ModeSearch:
         return coefficients_at(self.prior, theta)
 
     def run(self) -> Mode:
-        """Return the best mode found, and warn if the starts found several."""
+        """Return the best mode found, and note whether the starts found several."""
         if State.at(self.prior, self._initial).logp == -np.inf:
             raise ValueError(
                 "The priors, or a term of few rows, have no finite log-density at the model's "
@@ -61,12 +61,7 @@ class ModeSearch:
         ends = [self._climb(self._subsample, start) for start in starts]
         if self._disagree(ends):
             ends += [self._climb(self._subsample, start) for start in self._starts(16)]
-            warn(
-                "Searches from different starts ended in different modes. All chains will sample "
-                "around the best one, so R-hat cannot reveal the others. If the modes mirror each "
-                "other, as with a mixture's labels, add an ordering constraint; otherwise compare "
-                "with NUTS or pm.sample_smc on a subset of the rows."
-            )
+            self.several_modes = True
         return self._newton(max(ends, key=lambda end: end[1])[0])
 
     def _starts(self, count: int) -> list[np.ndarray]:
@@ -79,10 +74,11 @@ class ModeSearch:
                 if State.at(self._subsample, theta).logp > middle - 100 * abs(middle):
                     starts.append(theta)
                     break
-        return starts or [self._feasible(self._initial)]
+        return starts or [self.feasible()]
 
-    def _feasible(self, theta: np.ndarray) -> np.ndarray:
+    def feasible(self, near: np.ndarray | None = None) -> np.ndarray:
         """Return a point at which every row is possible, or raise ``BadDataError``."""
+        theta = self._initial if near is None else near
         jitters = self._rng.normal(size=(3, len(theta))) * np.array([[1e-3], [0.1], [1]])
         between = [self._initial + share * (theta - self._initial) for share in (0.9, 0.5, 0)]
         points = [*between, *(self._initial + jitters)]
@@ -115,7 +111,7 @@ class ModeSearch:
         """Maximise base + proxy, with more damping each time that all rows reject the result."""
         expansion = self._likelihood.expansion(self._phi(theta))
         if not np.isfinite(expansion.value):
-            theta = self._feasible(theta)
+            theta = self.feasible(theta)
             expansion = self._likelihood.expansion(self._phi(theta))
         level = 0
         for _ in range(_MOST_NEWTON_STEPS):

@@ -18,7 +18,6 @@ from pymc_tall.proxy.setup import Proxy
 
 _ROUNDING = 1e-6  # by this much, times 1 + |ℓ_i|, a residual may pass its bound
 _QUIET_TOTAL = 20.0
-_PASS_COST = 0.25  # reading this share of the rows at random takes as long as a pass
 
 
 @dataclass(slots=True)
@@ -62,7 +61,7 @@ class Residuals:
         self.proxy, self.power, self._inflate = proxy, power, inflate
         self.density = proxy.density(power)
         self.n = proxy.split.n_rows
-        self.pass_cost = _PASS_COST * self.n
+        self.pass_cost = sum(term.rows.pass_cost for term in proxy.split.terms)
         self.rows_read = self.full_passes = 0
         self._terms = proxy.split.terms
         self._starts = np.cumsum([0] + [term.rows.n for term in self._terms])

@@ -13,7 +13,7 @@ import numpy as np
 from pymc_tall.kernels.density import Density, ExactRows, Polynomial, proxy
 from pymc_tall.kernels.proposal import State
 from pymc_tall.kernels.recentring import UNCHANGED, Recentring, rescaled
-from pymc_tall.model.split import ModelReader, Split
+from pymc_tall.model.split import Split
 from pymc_tall.proxy.expansion import Expansion
 from pymc_tall.proxy.likelihood import Likelihood
 from pymc_tall.proxy.mode import ModeSearch
@@ -21,7 +21,7 @@ from pymc_tall.proxy.pilot import Pilot, begin, run_pilot
 from pymc_tall.proxy.region import Region
 from pymc_tall.proxy.scales import fit_recentring
 from pymc_tall.proxy.survey import Survey, survey, widened
-from pymc_tall.rows.weighted import WeightedRows
+from pymc_tall.rows.source import Weighted
 
 _MOST_PILOTS, _MOST_SURVEYS = 12, 4
 _ESCAPE_ROWS = 30  # the rows a draw that leaving the trust region may cost, on average
@@ -42,18 +42,19 @@ class Proxy:
     exact: list[ExactRows]
     exact_positions: list[np.ndarray]  # sorted, for each term
     region: Region
-    weighted: list[WeightedRows] | None  # for each term; None if there are no bounds
+    weighted: list[Weighted] | None  # for each term; None if there are no bounds
     recentring: Recentring  # the coordinates of the density, the pilot and the chains
     pilot: Pilot
     passes: float
+    several_modes: bool
 
     def density(self, power: float = 1.0) -> Density:
         """Return the proxy posterior, for use in this process."""
         return self.split.base.density(self.polynomial, self.exact, power, self.recentring)
 
-    def to_point(self, theta: np.ndarray) -> dict[str, np.ndarray]:
-        """Return a chain's θ as PyMC's point."""
-        return self.split.parameters.unravel(rescaled(self.recentring, theta, theta, 1.0))
+    def to_model(self, theta: np.ndarray) -> np.ndarray:
+        """Return a chain's θ in the model's own coordinates."""
+        return rescaled(self.recentring, theta, theta, 1.0)
 
     def from_point(self, point: dict[str, np.ndarray]) -> np.ndarray:
         """Return PyMC's point as a chain's θ."""
@@ -74,28 +75,25 @@ class Proxy:
 class Needs(NamedTuple):
     """What a method asks of set-up."""
 
-    taylor: bool  # a proxy
-    cubic: bool  # with a cubic for indexed coefficients
-    bounds: bool  # bounds and exact rows
-    recentre: bool  # chains may use other coordinates than the model's
+    taylor: bool = True  # a proxy
+    cubic: bool = True  # with a cubic for indexed coefficients
+    bounds: bool = True  # bounds and exact rows
+    recentre: bool = True  # chains may use other coordinates than the model's
 
 
 def set_up(
-    reader: ModelReader,
     split: Split,
     needs: Needs,
     temperature: float,
-    report: Callable[[str], None],
+    report: Callable[[str], None] = lambda stage: None,
 ) -> Proxy:
     """Build the proxy."""
-    return _SetUp(reader, split, 1 / temperature, report).run(needs)
+    return _SetUp(split, 1 / temperature, report).run(needs)
 
 
 class _SetUp:
-    def __init__(
-        self, reader: ModelReader, split: Split, weight: float, report: Callable[[str], None]
-    ) -> None:
-        self._reader, self._split, self._report = reader, split, report
+    def __init__(self, split: Split, weight: float, report: Callable[[str], None]) -> None:
+        self._split, self._report = split, report
         self._rng = np.random.default_rng(0)
         self._likelihood = Likelihood(split, weight)
         self._is_dense = np.full(self._likelihood.size, not split.terms)
@@ -115,7 +113,6 @@ class _SetUp:
     def run(self, needs: Needs) -> Proxy:
         taylor, cubic, bounds, recentre = needs
         pilot = self._settle(3 if cubic and not self._is_dense.all() else 2, bounds, recentre)
-        self._verify(pilot)
         if bounds and not taylor:
             self._take_survey(self._region(pilot), 0, None)
         elif not taylor:
@@ -137,6 +134,7 @@ class _SetUp:
             recentring=self._recentring,
             pilot=pilot,
             passes=self._likelihood.passes,
+            several_modes=self._search.several_modes,
         )
 
     def _polynomial(self) -> Polynomial:
@@ -228,10 +226,3 @@ class _SetUp:
         for term, rows in zip(self._split.terms, self._survey.exact if self._survey else []):
             claimed += term.log_likelihood(rows.batch, phi) @ rows.weights
         return claimed - self._likelihood.totals(phi)[0]
-
-    def _verify(self, pilot: Pilot) -> None:
-        self._report("checking the split against the model")
-        thetas = [rescaled(self._recentring, w, w, 1.0) for w in pilot.thetas[[0, -1]]]
-        bases = [State.at(self._search.prior, theta).logp for theta in thetas]
-        self._reader.verify(self._split, thetas, pilot.phis[[0, -1]], bases)
-        self._likelihood.passes += 1 + len(thetas)

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 
@@ -14,8 +13,7 @@ from pymc_tall.proxy.bounds import Boxes, point_factors
 from pymc_tall.proxy.expansion import Expansion, expand, expand_cubic
 from pymc_tall.proxy.likelihood import Likelihood
 from pymc_tall.proxy.region import Region
-from pymc_tall.rows.memory import Chunk
-from pymc_tall.rows.weighted import WeightedRows, Weights
+from pymc_tall.rows.source import Chunk, Weighted, Weights
 
 # A row is exact if its residual this many sds from the anchor is larger than this. With fewer exact
 # rows the proxy's tails are too light, and chains miss the true tails with a healthy R-hat.
@@ -33,17 +31,20 @@ class Survey:
     expansion: Expansion  # of the rows that are not exact
     exact: list[ExactRows]  # identical rows are merged
     exact_positions: list[np.ndarray]
-    weighted: list[WeightedRows] | None  # None if a formula has no bound
+    weighted: list[Weighted] | None  # None if a formula has no bound
 
 
-class _Part(NamedTuple):
-    """What one chunk adds."""
+@dataclass
+class _Part:
+    """What some chunks add."""
 
     expansion: Expansion
-    exact: Batch
-    exact_positions: np.ndarray
-    weights: Weights
+    exact: list[Batch]
+    exact_positions: list[np.ndarray]
     read: np.ndarray  # for each coefficient: whether a row that is not exact indexes it
+
+    def __add__(self, other: "_Part") -> "_Part":
+        return _Part(*(a + b for a, b in zip(vars(self).values(), vars(other).values())))
 
 
 def widened(likelihood: Likelihood, region: Region, degree: int) -> Region:
@@ -76,30 +77,19 @@ def survey(
     """Survey all rows, for a proxy of the given degree around the region's anchor."""
     terms, size = likelihood.terms, likelihood.size
     bounded = not any(term.formula.unbounded_ops for term in terms)
-    read, expansions, exact, positions, weights = np.zeros(size, bool), [], [], [], []
+    read, total, exact, positions, weights = np.zeros(size, bool), Expansion.zero(size), [], [], []
+    likelihood.count_pass()
     for t, term in enumerate(terms):
-        n, n_indexed = term.rows.n, len(term.design.indexed)
         kept = already_exact[t] if already_exact else np.empty(0, int)
         visit = partial(_survey_chunk, term, region, degree, likelihood.weight, kept, bounded)
-        all_weights = Weights(np.empty((1 + n_indexed, n), "f4"), np.empty((n_indexed, n), "i4"))
-        expansion, batches, rows, start = Expansion.zero(size), [], [], 0
-        for part in likelihood.map(term, visit):
-            expansion = Expansion.total([expansion, part.expansion], size, 1.0)
-            batches.append(part.exact)
-            rows.append(part.exact_positions)
-            read |= part.read
-            stop = start + part.weights.values.shape[1]
-            for whole, piece in zip(all_weights, part.weights):
-                whole[:, start:stop] = piece
-            start = stop
-        batch, counts = _merge(batches)
-        expansions.append(expansion)
+        part, weighted = term.rows.weigh(visit, len(region.limits))
+        read, total = read | part.read, total + part.expansion * likelihood.weight
+        batch, counts = _merge(part.exact)
         exact.append(term.as_exact(batch, likelihood.weight * counts))
-        positions.append(np.concatenate(rows))
-        weights.append(WeightedRows(term.rows, all_weights, len(region.limits)))
+        positions.append(np.concatenate(part.exact_positions))
+        weights.append(weighted)
     if len(region.watched):
         region = replace(region, watched=region.watched * read)
-    total = Expansion.total(expansions, size, likelihood.weight)
     return Survey(region, degree, total, exact, positions, weights if bounded else None)
 
 
@@ -111,7 +101,7 @@ def _survey_chunk(
     already_exact: np.ndarray,
     bounded: bool,
     chunk: Chunk,
-) -> _Part:
+) -> tuple[_Part, Weights]:
     batch, size, k = term.batch(chunk), len(region.anchor), term.design.n_predictors
     eta = predictors(term.design, batch, region.anchor)
     derivatives = run(term.formula.expansion(max(degree, 2)), batch.columns, eta)
@@ -143,8 +133,8 @@ def _survey_chunk(
             expansion.cubic = expand_cubic(term.design, batch, thirds, moves, size)
     else:
         expansion = replace(Expansion.zero(size), value=derivatives[0].sum())
-    stored = Weights(weights * (1 + 1e-6), 1 + batch.indices)  # float32 must not round them down
-    return _Part(expansion, batch.select(rows), start + rows, stored, read)
+    part = _Part(expansion, [batch.select(rows)], [start + rows], read)
+    return part, Weights(weights, 1 + batch.indices)
 
 
 def _probe(boxes: Boxes, rows: np.ndarray, region: Region, degree: int) -> np.ndarray:

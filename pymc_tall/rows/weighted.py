@@ -1,37 +1,14 @@
-"""Draw rows in proportion to their bounds.
-
-The bound of row i is Σ_b c_ib M_b. The weights c are fixed at set-up, and the factors M depend on
-θ. A stratum b is one of the few numbers that say how far θ is from the anchor: stratum 0 stands for
-all dense coefficients, and stratum 1 + k for the indexed coefficient k. Drawing a stratum in
-proportion to M_b Σ_i c_ib, then a row in proportion to c_ib, gives each row the right chance.
-Within a stratum, the draw does not depend on θ.
-"""
-
-from typing import NamedTuple
+"""Draw rows in memory in proportion to their weights."""
 
 import numpy as np
 
-from pymc_tall.rows.memory import Chunk, MemoryRows
-
-
-class Weights(NamedTuple):
-    """The weights c of some rows. Both arrays are (entries of a row, rows)."""
-
-    values: np.ndarray
-    strata: np.ndarray  # without the first entry, which is always in stratum 0
-
-    def bounds(self, factors: np.ndarray) -> np.ndarray:
-        """Return the bound of each row."""
-        bounds = self.values[0] * factors[0]
-        if len(self.strata):
-            bounds += (self.values[1:] * factors[self.strata]).sum(axis=0)
-        return bounds
+from pymc_tall.rows.source import Chunk, Rows, Weights
 
 
 class WeightedRows:
-    """Rows in memory with their weights, laid out for drawing."""
+    """Implements ``Weighted``, by searching the weights' running total."""
 
-    def __init__(self, rows: MemoryRows, weights: Weights, n_strata: int) -> None:
+    def __init__(self, rows: Rows, weights: Weights, n_strata: int) -> None:
         self._rows = rows
         self._weights = weights
         indexed = weights.strata.ravel()

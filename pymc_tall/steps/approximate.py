@@ -41,7 +41,7 @@ class AusterityMH(MetropolisStep):
     the rows seen so far. The default is ``proxy=None``, as published.
     """
 
-    _bounds = False
+    _bounds, _needs_memory = False, "AusterityMH"
 
     def __init__(
         self,
@@ -94,7 +94,7 @@ class MinibatchBarker(MetropolisStep):
     The default is ``proxy=None``, as published.
     """
 
-    _bounds = False
+    _bounds, _needs_memory = False, "MinibatchBarker"
     _acceptance = 0.65  # Barker's rule accepts less often than that of Metropolis
 
     def __init__(
@@ -142,7 +142,7 @@ class NaiveMH(MetropolisStep):
     ``proxy=None``.
     """
 
-    _bounds = False
+    _bounds, _needs_memory = False, "NaiveMH"
 
     def __init__(
         self,

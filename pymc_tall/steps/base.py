@@ -7,15 +7,16 @@ from typing import Any, Protocol
 import numpy as np
 import pymc as pm
 from pymc.stats.convergence import SamplerWarning, WarningType
-from rich.console import Console
 
 from pymc_tall._compat import Step
 from pymc_tall._errors import warn
+from pymc_tall._progress import spinner
 from pymc_tall.kernels.adaptation import blas_threads, steps_needed
-from pymc_tall.model.split import ModelReader, Split
+from pymc_tall.model.reader import ModelReader
+from pymc_tall.model.split import Split
 from pymc_tall.proxy.setup import Needs, Proxy, set_up
 from pymc_tall.steps import arguments
-from pymc_tall.steps.forecast import Trial, describe, doubts, trial_run
+from pymc_tall.steps.forecast import SEVERAL_MODES, Trial, describe, doubts, trial_run
 from pymc_tall.steps.handover import Handover
 from pymc_tall.steps.plan import Plan
 
@@ -59,6 +60,7 @@ class TallStep(Step):
     _cubic = True  # whether it has a cubic for indexed coefficients
     _bounds = True  # whether there are bounds, exact rows and a trust region
     _recentre = True  # whether chains may use other coordinates than the model's
+    _needs_memory = ""  # the method's name, if it cannot take data=
     _most_steps = 1000  # that tuning may choose for a draw
 
     def __init__(
@@ -80,29 +82,34 @@ class TallStep(Step):
         self._fixed_steps = steps_per_draw
         self._disperse = arguments.choice("disperse", disperse, (True, False))
         temperature = arguments.number("temperature", temperature)
-        if data is not None:
-            raise NotImplementedError("data= is not available yet; give the model all its rows.")
+        if data is not None and self._needs_memory:
+            raise ValueError(
+                f"{self._needs_memory} cannot take data=: it reads rows by their positions, which "
+                "would cost a pass for each batch. Use ConfidenceMH or ExactMH with their defaults."
+            )
         self._handover: Handover | None = None
 
         name = type(self).__name__
         with (
-            Console(stderr=True).status(f"{name}: reading the model") as status,
+            spinner(name) as report,
             blas_threads().limit(limits=1),  # our passes bring their own threads
             np.errstate(all="ignore"),  # searches stray into overflow, and check for it
         ):
-            self._reader: ModelReader | None = ModelReader(model)
-            status.update(f"{name}: splitting and compiling the model")
+            self._reader: ModelReader | None = ModelReader(model, data)
+            report("splitting and compiling the model")
             split = self._reader.split()
             self._reader.warn_of_row_deterministics()
             self._inspect(self._reader, split)
             self._proxy: Proxy = set_up(
-                self._reader,
                 split,
                 Needs(self._taylor, self._cubic, self._bounds, self._recentre),
                 temperature,
-                lambda stage: status.update(f"{name}: {stage}"),
+                report,
             )
-            status.update(f"{name}: making a trial run")
+            report("checking the split against the model")
+            ends = map(self._proxy.to_model, self._proxy.pilot.thetas[[0, -1]])
+            self._reader.verify(split, np.array(list(ends)))
+            report("making a trial run")
             fixed = np.random.default_rng(0)
             self._prepare(fixed)
             trial = self._trial(fixed)
@@ -110,7 +117,7 @@ class TallStep(Step):
         self._plan = Plan(
             rows=self._proxy.split.n_rows,
             exact_rows=self._proxy.n_exact,
-            passes=self._proxy.passes + trial.passes,
+            passes=self._proxy.passes + (3 if data is None else 1 + self._refills()) + trial.passes,
             seconds=time.perf_counter() - started,
             rows_per_draw=trial.rows_per_draw,
             guarantee=guarantee,
@@ -123,6 +130,8 @@ class TallStep(Step):
             "setup_seconds": self._plan.seconds,
             "setup_passes": self._plan.passes,
         }
+        if self._proxy.several_modes:
+            warn(SEVERAL_MODES)
         if message := self._doubts(trial):
             warn(message)
         self._start_chain(np.random.default_rng(rng))
@@ -162,6 +171,11 @@ class TallStep(Step):
         """Return why this model gains little from this step, if so."""
         return doubts(self._proxy, trial)
 
+    def _refills(self) -> float:
+        """Return the passes made so far just to fetch random rows."""
+        split = self._proxy.split
+        return sum(term.rows.refills * term.rows.n / split.n_rows for term in split.terms)
+
     def _check_data(self) -> None:
         if self._reader is not None and (changed := self._reader.changed_data()):
             raise ValueError(
@@ -172,7 +186,9 @@ class TallStep(Step):
     def _start_chain(self, rng: np.random.Generator) -> None:
         """Forget the last chain. PyMC reuses one step for chains that run one after another."""
         self._check_data()
-        self.rng, self.tune = rng, True
+        for term in self._proxy.split.terms:
+            term.rows.forget()
+        self.rng, self.tune, self._refilled = rng, True, self._refills()
         self._chain: Chain | None = None
         self._steps = self._fixed_steps or self._first_steps()
         self._window: list[np.ndarray] = []
@@ -211,13 +227,18 @@ class TallStep(Step):
         with np.errstate(all="ignore"):
             stats = self._chain.advance(self._steps)
         theta = self._chain.theta
+        if passes := self._refills() - self._refilled:
+            self._refilled += passes
+            stats["full_passes"] += round(passes)
+            stats["rows_read"] += round(passes * self._plan.rows)
         warning = None
         if self.tune:
             self._tune_steps(theta)
         elif not self._warned:  # PyMC logs a warning again with every draw that carries it
             warning = stats.get("warning") or self._stuck(before, theta)
             self._warned = warning is not None
-        return point | self._proxy.to_point(theta), [stats | self._constant | {"warning": warning}]
+        new = self._proxy.split.parameters.unravel(self._proxy.to_model(theta))
+        return point | new, [stats | self._constant | {"warning": warning}]
 
     def _tune_steps(self, theta: np.ndarray) -> None:
         if self._fixed_steps is None:

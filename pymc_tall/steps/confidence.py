@@ -53,6 +53,8 @@ class ConfidenceMH(MetropolisStep):
     ) -> None:
         self._delta = arguments.number("delta", delta, below=1)
         self._rule = arguments.choice("bound", bound, ("betting", "bernstein", "serfling"))
+        if bound == "serfling":
+            self._needs_memory = 'bound="serfling"'
         super().__init__(vars, **shared)
 
     def _test(self, residuals: Residuals, rng: np.random.Generator) -> ConfidenceTest:

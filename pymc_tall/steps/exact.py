@@ -108,7 +108,7 @@ class PseudoMarginalMH(MetropolisStep):
     The estimate is carried forward, and a tenth of its rows is drawn again with each proposal.
     """
 
-    _noisy_test = True
+    _noisy_test, _needs_memory = True, "PseudoMarginalMH"
 
     def _test(self, residuals: Residuals, rng: np.random.Generator) -> AcceptanceTest:
         return PseudoMarginalTest(residuals, rng)

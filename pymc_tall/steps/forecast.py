@@ -10,6 +10,13 @@ _TRIAL_STEPS = 100
 _TRIAL_PASSES = 4  # or fewer steps, if they cost this much
 _TRIAL_ROWS = 2_000_000  # which is no time at all
 
+SEVERAL_MODES = (
+    "Searches from different starts ended in different modes. All chains will sample around the "
+    "best one, so R-hat cannot reveal the others. If the modes mirror each other, as with a "
+    "mixture's labels, add an ordering constraint; otherwise compare with NUTS or pm.sample_smc "
+    "on a subset of the rows."
+)
+
 
 class Trial(NamedTuple):
     """The outcome of a short run."""

@@ -15,7 +15,8 @@ from pymc_tall.kernels.program import Program
 from pymc_tall.kernels.proposal import State
 from pymc_tall.kernels.thinning import BATCH, EVENTS, LAST_BATCH, STRETCHES, Path, Stop
 from pymc_tall.kernels.zigzag import zigzag
-from pymc_tall.model.split import ModelReader, Split
+from pymc_tall.model.reader import ModelReader
+from pymc_tall.model.split import Split
 from pymc_tall.proxy.envelope import enlarged, envelope
 from pymc_tall.proxy.gradient import StochasticGradient
 from pymc_tall.proxy.setup import Proxy

@@ -6,7 +6,7 @@ import pytensor.tensor as pt
 import pytest
 
 from pymc_tall.kernels.program import run
-from pymc_tall.model.split import ModelReader
+from pymc_tall.model.reader import ModelReader
 
 PRIORS = {
     "hierarchy": lambda: pm.Normal("a", pm.Normal("mu"), pm.HalfCauchy("tau", 1), shape=3),
@@ -23,7 +23,7 @@ PRIORS = {
 
 @pytest.mark.parametrize("prior", PRIORS)
 def test_the_gradient_of_a_prior(prior, monkeypatch):
-    monkeypatch.setattr("pymc_tall.model.split.Base", lambda *args: None)  # it need not compile
+    monkeypatch.setattr("pymc_tall.model.reader.Base", lambda *args: None)  # it need not compile
     with pm.Model() as model:
         PRIORS[prior]()
     reader = ModelReader(model)

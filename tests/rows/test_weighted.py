@@ -2,7 +2,8 @@ import numpy as np
 from scipy import stats
 
 from pymc_tall.rows.memory import MemoryRows
-from pymc_tall.rows.weighted import WeightedRows, Weights
+from pymc_tall.rows.source import Weights
+from pymc_tall.rows.weighted import WeightedRows
 
 
 def test_rows_are_drawn_in_proportion_to_their_bounds():

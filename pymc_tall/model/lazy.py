@@ -1,0 +1,87 @@
+"""Operations on the columns of ``data=``, which stay Dask arrays until a result is small."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pytensor.scalar as ps
+import pytensor.tensor as pt
+from pytensor.compile.ops import ViewOp
+from pytensor.graph.basic import Variable
+from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
+from pytensor.tensor.shape import Reshape
+from pytensor.tensor.subtensor import Subtensor
+
+from pymc_tall import _compat
+from pymc_tall._errors import NotTallError
+from pymc_tall.model.elementwise import as_function
+
+_LONG = 2**20
+_REDUCTIONS = {
+    ps.Add: "sum", ps.Mul: "prod", ps.Maximum: "max", ps.Minimum: "min", ps.AND: "all", ps.OR: "any"
+}  # fmt: skip
+
+
+def is_lazy(value: Any) -> bool:
+    """Say whether ``value`` is a Dask array. Dask may not be installed."""
+    return hasattr(value, "__dask_graph__")
+
+
+def needs_all_rows(var: Variable) -> NotTallError:
+    """Return the error for a variable that cannot be computed block by block."""
+    return NotTallError(
+        f"{var.owner.op if var.owner else repr(var.name)} needs all the rows of data= at once. "
+        "Compute it beforehand, with Dask, and give it to the model as a constant or a column"
+    )
+
+
+def drops_rows(var: Variable) -> bool:
+    """Say whether ``var`` is a reduction or a single row, such as ``x.mean()`` or ``x[0]``."""
+    return var.owner is not None and var.ndim < var.owner.inputs[0].ndim
+
+
+def lazily(var: Variable, inputs: list) -> Any:
+    """Return ``var`` as a Dask array, or None if its inputs are plain and it is not long."""
+    import dask.array as da
+
+    op, x = var.owner.op, inputs[0] if inputs else None
+    if not any(map(is_lazy, inputs)):
+        is_range = isinstance(op, pt.basic.ARange) and "int" in var.dtype
+        if is_range and len(range(*map(int, inputs))) > _LONG:
+            return da.arange(*map(int, inputs), chunks=_LONG)
+        return None
+    if isinstance(op, ViewOp) or (len(inputs) == 1 and isinstance(op, Elemwise) and _keeps(op)):
+        return x
+    if isinstance(op, DimShuffle):
+        kept = [axis for axis in op.new_order if axis != "x"]
+        x = x.transpose(kept + [axis for axis in range(x.ndim) if axis not in kept])
+        index = tuple(None if axis == "x" else slice(None) for axis in op.new_order)
+        return x[index + (0,) * (x.ndim - len(kept))]
+    if isinstance(op, Elemwise):
+        function = np.asarray if isinstance(op.scalar_op, ps.Cast) else as_function(op.scalar_op)
+        return da.core.elemwise(partial(_quietly, function, var.dtype), *inputs, dtype=var.dtype)
+    if isinstance(op, CAReduce) and type(op.scalar_op) in _REDUCTIONS:
+        return getattr(x.astype(var.dtype), _REDUCTIONS[type(op.scalar_op)])(axis=op.axis)
+    if isinstance(op, Reshape) and not is_lazy(inputs[1]):
+        return x.reshape(tuple(map(int, inputs[1])))
+    if isinstance(op, Subtensor) and not any(map(is_lazy, inputs[1:])):
+        values = dict(zip(var.owner.inputs[1:], map(int, inputs[1:])))
+        return x[tuple(_resolved(item, values) for item in _compat.index_of(var.owner))]
+    raise needs_all_rows(var)
+
+
+def _keeps(op: Elemwise) -> bool:
+    """Whether an op passes its input on."""
+    return isinstance(op.scalar_op, (ps.Identity, ps.Second))
+
+
+def _quietly(function: Callable[..., np.ndarray], dtype: str, *blocks: Any) -> np.ndarray:
+    with np.errstate(all="ignore"):
+        return np.asarray(function(*blocks), dtype)
+
+
+def _resolved(item: Any, values: dict) -> Any:
+    if isinstance(item, slice):
+        return slice(*(_resolved(part, values) for part in (item.start, item.stop, item.step)))
+    return values[item] if isinstance(item, Variable) else item

@@ -1,0 +1,177 @@
+"""Rows in Dask arrays. A pass is one task for each block, on whatever scheduler Dask would use.
+
+Nothing is kept for each row. A row's weights are computed again, in its own block, when random
+rows are fetched. So a lost worker loses nothing, and memory does not grow with the rows.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+from typing import Any
+from weakref import WeakSet
+
+import dask
+import dask.array as da
+import numpy as np
+
+from pymc_tall.rows.memory import MemoryRows
+from pymc_tall.rows.pool import Pool
+from pymc_tall.rows.relay import Relay
+from pymc_tall.rows.source import Chunk, Weights
+
+_POOL_BYTES = 2**25
+
+
+class DaskRows:
+    """Implements ``Rows``. A pickled copy holds no arrays, and asks the original for its passes."""
+
+    def __init__(self, arrays: Sequence[Any], n: int, chunk_size: int) -> None:
+        widest = max((a for a in arrays if isinstance(a, da.Array)), key=lambda a: a.shape[1])
+        self._lengths = np.array([length for length in widest.chunks[0] if length])
+        self._starts = self._lengths.cumsum() - self._lengths
+        chunks = tuple(self._lengths.tolist()), -1
+        # Unoptimised, so that columns which come from one block share one read of it.
+        aligned = [da.asarray(a).rechunk(chunks).to_delayed(False)[:, 0] for a in arrays]
+        self._blocks = [
+            dask.delayed(MemoryRows)(list(parts), int(length), chunk_size, int(start))
+            for length, start, *parts in zip(self._lengths, self._starts, *aligned)
+        ]
+        self._run = Relay(partial(_run, self._blocks))
+        self.n, self.refills = n, 0
+        self.pass_cost = min(n / 4, _POOL_BYTES / (16 + 8 * sum(a.shape[1] for a in arrays)))
+        self._pools: WeakSet[Pool] = WeakSet()
+        self._uniform = self.new_pool(np.ones(1))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_blocks": [], "_pools": None, "_uniform": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state, _pools=WeakSet())
+        self._uniform = self.new_pool(np.ones(1))
+
+    def new_pool(self, totals: np.ndarray) -> Pool:
+        """Return a pool that ``forget`` will clear."""
+        self._pools.add(pool := Pool(totals, int(self.pass_cost)))
+        return pool
+
+    def forget(self) -> None:
+        """Drop the random rows that were fetched ahead."""
+        for pool in self._pools:
+            pool.clear()
+
+    def _each(self, function: Callable[[MemoryRows], Any]) -> list:
+        return self._run(dict.fromkeys(range(len(self._lengths)), function))
+
+    def sum(self, function: Callable[[Chunk], Any]) -> Any:
+        """Make one pass, and add up the results."""
+        return reduce(operator.add, self._each(partial(MemoryRows.sum, function=function)))
+
+    def weigh(self, function: Callable, n_strata: int) -> tuple[Any, "DaskWeighted"]:
+        """Make one pass. Return the sum of the first results, and keep each block's total weights."""
+        parts, totals, heaviest = zip(*self._each(partial(_weigh, function, n_strata)))
+        weighted = DaskWeighted(self, function, np.array(totals), max(heaviest))
+        return reduce(operator.add, parts), weighted
+
+    def take(self, positions: np.ndarray) -> Chunk:
+        """Fetch the rows at ``positions``. It reads every block that holds one."""
+        blocks = self._starts.searchsorted(positions, side="right") - 1
+        within = positions - self._starts[blocks]
+        return Chunk(positions, self.collect(blocks, lambda own: partial(_take, within[own])))
+
+    def collect(self, blocks: np.ndarray, task: Callable[[np.ndarray], Callable]) -> list:
+        """Return arrays whose row k comes from block ``blocks[k]``.
+
+        ``task(own)`` is the function that returns the rows number ``own`` from their block.
+        """
+        order = blocks.argsort(kind="stable")
+        present, firsts = np.unique(blocks[order], return_index=True)
+        tasks = {b: task(own) for b, own in zip(present, np.split(order, firsts[1:]))}
+        back = order.argsort()
+        return [np.concatenate(parts)[back] for parts in zip(*self._run(tasks))]
+
+    def sample(self, count: int, rng: np.random.Generator) -> Chunk:
+        """Draw rows uniformly, with replacement."""
+
+        def fetch(counts: np.ndarray, rng: np.random.Generator) -> list[np.ndarray]:
+            self.refills += 1
+            positions, arrays = self.take(rng.integers(self.n, size=counts.sum()))
+            return [np.asarray(positions), *arrays]
+
+        positions, *arrays = self._uniform.draw(np.zeros(count, int), fetch, rng)
+        return Chunk(positions, arrays)
+
+    def deal(self, shards: int, rng: np.random.Generator) -> list:
+        """Return a task for each shard."""
+        seed, join = int(rng.integers(2**63)), dask.delayed(_join)
+        hands = ([b.hand(shards, k, seed) for b in self._blocks] for k in range(shards))
+        return [join(parts) for parts in hands]
+
+
+class DaskWeighted:
+    """Implements ``Weighted``, from each block's total weight in each stratum."""
+
+    def __init__(
+        self, rows: DaskRows, function: Callable, by_block: np.ndarray, heaviest: float
+    ) -> None:
+        self._rows, self._function, self._by_block = rows, function, by_block
+        self.totals, self.heaviest = by_block.sum(axis=0), heaviest
+        self._pool = rows.new_pool(self.totals)
+
+    def __getstate__(self) -> tuple:
+        return self._rows, self._function, self._by_block, self.heaviest
+
+    def __setstate__(self, state: tuple) -> None:
+        DaskWeighted.__init__(self, *state)
+
+    def draw(self, strata: np.ndarray, rng: np.random.Generator) -> tuple[Chunk, Weights]:
+        """Draw one row from each of ``strata``, with replacement."""
+        values, own_strata, positions, *arrays = self._pool.draw(strata, self._fetch, rng)
+        return Chunk(positions, arrays), Weights(values.T, own_strata.T)
+
+    def _fetch(self, counts: np.ndarray, rng: np.random.Generator) -> list[np.ndarray]:
+        """Draw a block for each row, in proportion to its weight; then the row within the block."""
+        self._rows.refills += 1
+        strata, n_strata = np.arange(len(counts)).repeat(counts), len(counts)
+        chances = self._by_block / np.where(self.totals, self.totals, 1)
+        blocks = np.concatenate(
+            [rng.choice(len(chances), counts[b], p=chances[:, b]) for b in np.flatnonzero(counts)]
+        )
+
+        def task(own: np.ndarray) -> Callable:
+            return partial(_draw, self._function, n_strata, strata[own], rng.integers(2**63))
+
+        return self._rows.collect(blocks, task)
+
+    def take(self, positions: np.ndarray) -> tuple[Chunk, Weights]:
+        """Refuse: it would cost a pass each time. Steps that need it do not accept ``data``."""
+        raise NotImplementedError
+
+
+def _run(blocks: list, tasks: dict[int, Callable[[MemoryRows], Any]]) -> list:
+    calls = (dask.delayed(_visit)(task, blocks[b]) for b, task in tasks.items())
+    return list(dask.compute(*calls))
+
+
+def _visit(task: Callable[[MemoryRows], Any], block: MemoryRows) -> Any:
+    return task(block)
+
+
+def _weigh(function: Callable, n_strata: int, block: MemoryRows) -> tuple:
+    total, weighted = block.weigh(function, n_strata)
+    return total, weighted.totals, weighted.heaviest
+
+
+def _take(positions: np.ndarray, block: MemoryRows) -> list:
+    return block.take(positions).arrays
+
+
+def _draw(
+    function: Callable, n_strata: int, strata: np.ndarray, seed: int, block: MemoryRows
+) -> list:
+    chunk, weights = block.weigh(function, n_strata)[1].draw(strata, np.random.default_rng(seed))
+    return [weights.values.T, weights.strata.T, chunk.positions, *chunk.arrays]
+
+
+def _join(hands: list[MemoryRows]) -> MemoryRows:
+    arrays = [np.concatenate(parts) for parts in zip(*(hand.arrays for hand in hands))]
+    return MemoryRows(arrays, sum(hand.n for hand in hands), hands[0].chunk_size, 0)

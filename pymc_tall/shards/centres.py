@@ -1,0 +1,52 @@
+"""Combiners that find a centre among shard posteriors, each with its likelihood to the power S."""
+
+import numpy as np
+from scipy.spatial.distance import cdist, pdist
+
+_KERNEL_DRAWS = 3000  # over all shards
+
+
+def median_weights(draws: np.ndarray) -> np.ndarray:
+    """Return the shards' weights in their geometric median, under a kernel distance."""
+    shards, n, d = draws.shape
+    x = draws[:, :: max(n * shards // _KERNEL_DRAWS, 1)] / np.median(draws.std(axis=1), axis=0)
+    # The kernel must span the gaps between sound shards, or all would look equally far apart.
+    scale = 2 * d + np.median(pdist(x.mean(axis=1), "sqeuclidean"))
+    gram = np.array(
+        [[np.exp(-cdist(a, b, "sqeuclidean") / (2 * scale)).mean() for b in x] for a in x]
+    )
+    weights = np.full(shards, 1 / shards)
+    for _ in range(200):  # Weiszfeld's iteration
+        squares = gram.diagonal() - 2 * gram @ weights + weights @ gram @ weights
+        weights = squares.clip(1e-12) ** -0.5
+        weights /= weights.sum()
+    weights[weights < 0.5 / shards] = 0
+    return weights / weights.sum()
+
+
+def median(draws: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Sample the median posterior (Minsker, Srivastava, Lin & Dunson 2014), a mixture of shards."""
+    shards, n, _ = draws.shape
+    return draws[rng.choice(shards, n, p=median_weights(draws)), np.arange(n)]
+
+
+def _root(matrix: np.ndarray) -> np.ndarray:
+    values, vectors = np.linalg.eigh(matrix)
+    return vectors * np.sqrt(values.clip(0))[..., None, :] @ vectors.mT
+
+
+def wasp(draws: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Approximate the Wasserstein barycentre (Srivastava, Cevher, Tran-Dinh & Dunson 2015).
+
+    Each parameter's quantiles are the shards' averages, which is exact in one dimension. They are
+    tied together by the correlations of the barycentre of the shards' Gaussian fits.
+    """
+    _, n, d = draws.shape
+    x = (draws - draws.mean(axis=1, keepdims=True)) / draws.std(axis=1).mean(axis=0)
+    covariances = x.mT @ x / n
+    covariance = covariances.mean(axis=0)
+    for _ in range(100):
+        root = _root(covariance)
+        covariance = _root(root @ covariances @ root).mean(axis=0)
+    ranks = (rng.standard_normal((n, d)) @ _root(covariance)).argsort(axis=0).argsort(axis=0)
+    return np.take_along_axis(np.sort(draws, axis=1).mean(axis=0), ranks, axis=0)

@@ -1,0 +1,143 @@
+"""``sample_shards``: deal, sample in Dask tasks, combine, check."""
+
+import time
+from collections.abc import Mapping
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+import pymc as pm
+
+from pymc_tall._errors import NotTallError, import_dask, warn
+from pymc_tall.kernels.adaptation import blas_threads
+from pymc_tall.model.reader import ModelReader
+from pymc_tall.model.split import Split
+from pymc_tall.proxy.likelihood import Likelihood
+from pymc_tall.proxy.mode import ModeSearch
+from pymc_tall.shards import centres, doubts, gaussian, kernel_products
+from pymc_tall.shards.propagation import propagate
+from pymc_tall.shards.result import as_result
+from pymc_tall.shards.runs import Runs
+from pymc_tall.steps import arguments
+
+# Of subposteriors, whose product is the posterior.
+_PRODUCTS = {
+    "consensus": gaussian.consensus,
+    "parametric": gaussian.parametric,
+    "nonparametric": kernel_products.nonparametric,
+    "semiparametric": kernel_products.semiparametric,
+}
+_CENTRES = {"median": centres.median, "wasp": centres.wasp}
+_MOST_PARAMETERS = 500  # each shard's covariance is estimated from its draws
+_FEWEST_DRAWS = 4000  # for those estimates, however few the user wants
+_CHECKED_DRAWS = 40
+
+
+def sample_shards(
+    model: pm.Model | None = None,
+    *,
+    shards: int,
+    combine: str = "consensus",
+    data: Mapping[str, Any] | None = None,
+    client: Any = None,
+    draws: int = 1000,
+    chains: int = 4,
+    random_seed: Any = None,
+    progressbar: bool = True,
+    var_names: list[str] | None = None,
+    idata_kwargs: dict[str, Any] | None = None,
+) -> Any:
+    """Deal the rows at random into shards, sample each in a Dask task, and combine the draws.
+
+    Every combiner is approximate. For data beyond memory, prefer ``ConfidenceMH(data=...)``.
+
+    Parameters
+    ----------
+    model : pymc.Model, optional
+        By default, the model of the enclosing ``with`` block.
+    shards : int
+        How many, at least 2. A shard's rows must fit in the memory of a worker.
+    combine : str, default "consensus"
+        "consensus", "parametric", "nonparametric", "semiparametric" or "ep" approximate the product
+        of shard posteriors that each have 1/S of the prior. "median" and "wasp" find a centre among
+        shard posteriors that each count their rows S times. "ep" samples every shard four times.
+    data : dict, optional
+        The real rows, by the names of ``pm.Data`` stand-ins; see `ConfidenceMH`.
+    client : distributed.Client, optional
+        By default, whatever scheduler Dask would use.
+    draws, chains : int
+        The shape of the result. Shards tune themselves.
+    random_seed : int or numpy.random.Generator, optional
+        Fixes the deal and the draws.
+    progressbar : bool, default True
+        Whether to show a progress bar.
+    var_names, idata_kwargs : optional
+        As in ``pm.sample``.
+
+    Returns
+    -------
+    DataTree or InferenceData
+        As from ``pm.sample``.
+
+    Raises
+    ------
+    NotTallError
+        If the model is not a base plus a sum over rows, or has more than 500 parameters.
+    BadDataError
+        If a row cannot be used, or ``data`` does not fit the model.
+
+    Warns
+    -----
+    TallWarning
+        If the shards disagree, or the gradient of all rows shows the result to be off.
+    """
+    started, model = time.perf_counter(), pm.modelcontext(model)
+    shards = arguments.count("shards", shards, least=2)
+    combine = arguments.choice("combine", combine, (*_PRODUCTS, *_CENTRES, "ep"))
+    draws, chains = arguments.count("draws", draws), arguments.count("chains", chains)
+    rng = np.random.default_rng(random_seed)
+    scheduler = (
+        import_dask("sample_shards").config.set(scheduler=client) if client else nullcontext()
+    )
+    with scheduler, blas_threads().limit(limits=1), np.errstate(all="ignore"):
+        reader = ModelReader(model, data)
+        split = reader.split(adjustable=True)
+        reader.warn_of_row_deterministics()
+        _check(split, shards)
+        d = len(split.parameters.initial)
+        shape = chains, max(draws, -(-max(_FEWEST_DRAWS, 20 * d) // chains))
+        runs = Runs(split, shards, combine in _CENTRES, shape, rng, progressbar)
+        first = runs.sample(np.zeros((shards, d, d)), np.zeros((shards, d)))
+        problems = list(doubts.about_shards(runs.latest, runs.likelihood_power))
+        if combine == "ep":
+            thetas = propagate(first, runs.sample, rng)
+        else:
+            thetas = (_PRODUCTS | _CENTRES)[combine](first, rng)
+        some = thetas[:: len(thetas) // _CHECKED_DRAWS]
+        reader.verify(split, some[[0, -1]])
+        if combine != "median":  # which is not meant to be the posterior
+            problems += doubts.about_result(thetas, some, split.gradients(some))
+    if problems:
+        warn(
+            f"The shards disagree too much to be combined by {combine!r}: {'; '.join(problems)}. "
+            "Look for corrupt rows, use fewer shards, or use ConfidenceMH, which also takes data=."
+        )
+    stats = [{"rows_read": r, "total_rows": split.n_rows} for r in runs.rows_read[:, :draws].flat]
+    thetas = thetas.reshape(*shape, d)[:, :draws]
+    idata = as_result(
+        model, split.parameters, thetas, stats, var_names=var_names, idata_kwargs=idata_kwargs
+    )
+    idata["posterior"].attrs["sampling_time"] = time.perf_counter() - started
+    return idata
+
+
+def _check(split: Split, shards: int) -> None:
+    """Refuse what cannot be sharded. Name a bad row now, while it has its place in the whole."""
+    if (d := len(split.parameters.initial)) > _MOST_PARAMETERS:
+        raise NotTallError(
+            f"The model has {d:,} parameters, and sample_shards takes {_MOST_PARAMETERS}. Use "
+            "ConfidenceMH, which also takes data=."
+        )
+    if (fewest := min((term.rows.n for term in split.terms), default=0)) < 2 * shards:
+        raise ValueError(f"{shards} shards are too many: a term has {fewest} rows to deal out.")
+    ModeSearch(split, Likelihood(split, 1.0), np.random.default_rng(0)).feasible()
