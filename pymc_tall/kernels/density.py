@@ -13,7 +13,7 @@ from numba import types
 from numba.experimental import structref
 from numba.typed import List
 
-from pymc_tall.kernels.jit import add_scaled, assign, dot, inner_jit, jit
+from pymc_tall.kernels.jit import add_scaled, assign, dot, inline_jit, inner_jit, jit
 from pymc_tall.kernels.predictors import Batch, Design, add_gradient, predictors
 from pymc_tall.kernels.program import Program, run
 from pymc_tall.kernels.recentring import Recentring, pull_back, rescaled
@@ -154,7 +154,7 @@ def proxy(p: Polynomial, phi: np.ndarray, gradient: np.ndarray) -> tuple[float, 
     return value, value + change
 
 
-@jit
+@inline_jit
 def add_rows(rows: ExactRows, phi: np.ndarray, gradient: np.ndarray) -> float:
     """Return the rows' weighted log-likelihood, and add its gradient in φ to ``gradient``."""
     outputs = run(rows.gradient, rows.batch.columns, predictors(rows.design, rows.batch, phi))
@@ -192,7 +192,7 @@ def add_base(
     return value[0] + log_jacobian
 
 
-@jit
+@inline_jit
 def add_proxy_and_exact_rows(density: Density, phi: np.ndarray, gradient: np.ndarray) -> float:
     """Return all that proposals see of the rows, and write its gradient in φ."""
     value = proxy(density.polynomial, phi, gradient)[1]

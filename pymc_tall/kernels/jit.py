@@ -12,6 +12,8 @@ jit = numba.njit(cache=True, nogil=True, error_model="numpy")
 inner_jit = numba.njit(
     cache=True, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True
 )
+# For short links in a chain of calls. LLVM would optimise all that they call once more for each.
+inline_jit = numba.njit(cache=True, nogil=True, error_model="numpy", inline="always")
 
 
 @numba.njit(cache=True, nogil=True, fastmath={"reassoc", "contract"})

@@ -40,15 +40,34 @@ def predictors(design: Design, batch: Batch, phi: np.ndarray) -> np.ndarray:
     return eta
 
 
+def dense_part(design: Design, batch: Batch, predictor: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the columns of a predictor's dense slots, and their coefficients' places in φ."""
+    slots = design.dense[design.dense[:, 0] == predictor]
+    _, columns, coefficients = slots[slots[:, 1].argsort()].T
+    if len(columns) and (np.diff(columns) == 1).all():  # a view spares a copy of the batch
+        return batch.columns[columns[0] : columns[-1] + 1], coefficients
+    return batch.columns[columns], coefficients
+
+
 def along(design: Design, batch: Batch, directions: np.ndarray) -> np.ndarray:
     """Return η for many φ at once, as (predictors, directions, rows)."""
     moves = np.empty((design.n_predictors, len(directions), batch.columns.shape[1]))
     for j, out in enumerate(moves):
-        _, columns, coefficients = design.dense[design.dense[:, 0] == j].T
-        np.matmul(directions[:, coefficients], batch.columns[columns], out=out)
+        columns, coefficients = dense_part(design, batch, j)
+        np.matmul(directions[:, coefficients], columns, out=out)
     for (j, column), index in zip(design.indexed, batch.indices):
         moves[j] += directions.take(index, axis=1) * batch.columns[column]
     return moves
+
+
+@jit
+def add_products(
+    rows: np.ndarray, vectors: np.ndarray, places: np.ndarray, out: np.ndarray
+) -> None:
+    """Add ``rows @ vectors[q]`` to ``out[places[q]]``, reading each row once."""
+    for i in range(len(rows)):
+        for q in range(len(vectors)):
+            out[places[q], i] += dot(rows[i], vectors[q])
 
 
 @jit
@@ -61,3 +80,35 @@ def add_gradient(design: Design, batch: Batch, slopes: np.ndarray, gradient: np.
         j, column = indexed[s, 0], indexed[s, 1]
         for i in range(columns.shape[1]):
             gradient[batch.indices[s, i]] += columns[column, i] * slopes[j, i]
+
+
+@jit
+def add_squares(design: Design, batch: Batch, scales: np.ndarray, sums: np.ndarray) -> None:
+    """As ``add_gradient``, with each slot's column squared."""
+    columns, dense, indexed = batch.columns, design.dense, design.indexed
+    scaled = np.empty(columns.shape[1])
+    for s in range(len(dense)):
+        j, column = dense[s, 0], dense[s, 1]
+        for i in range(len(scaled)):
+            scaled[i] = scales[j, i] * columns[column, i]
+        sums[dense[s, 2]] += dot(scaled, columns[column])
+    for s in range(len(indexed)):
+        j, column = indexed[s, 0], indexed[s, 1]
+        for i in range(len(scaled)):
+            sums[batch.indices[s, i]] += scales[j, i] * columns[column, i] ** 2
+
+
+@jit
+def cubes(design: Design, batch: Batch, shifts: np.ndarray, e: np.ndarray) -> np.ndarray:
+    """Return Σ_k x_k³ + 3 x_k² δ for each predictor; see ``expansion.expand_cubic``."""
+    out, delta, own = np.zeros(shifts.shape), shifts.copy(), np.empty(batch.indices.shape)
+    for s in range(len(own)):
+        j, column = design.indexed[s, 0], design.indexed[s, 1]
+        for i in range(own.shape[1]):
+            own[s, i] = batch.columns[column, i] * e[batch.indices[s, i]]
+            delta[j, i] -= own[s, i]
+    for s in range(len(own)):
+        j = design.indexed[s, 0]
+        for i in range(own.shape[1]):
+            out[j, i] += own[s, i] ** 2 * (own[s, i] + 3 * delta[j, i])
+    return out

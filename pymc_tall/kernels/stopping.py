@@ -32,16 +32,20 @@ class Betting:
 
     def __init__(self, threshold: float, limit: float, delta: float) -> None:
         self._threshold, self._goal = threshold, -math.log(delta)
-        self._largest_bet = 0.9 / (limit + abs(threshold))  # keeps both products positive
+        self._largest_bet = 0.97 / (limit + abs(threshold))  # keeps both products positive
+        self._limit = limit
         self._state = np.zeros(4)  # log wealth above, log wealth below, Σ(Z − ψ), Σ(Z − ψ)²
         self._seen = 0
 
     def next_size(self) -> int:
-        """Look first when values of 0 would have won, as a good proxy leaves little else."""
+        """Look first when values of 0 would have won, as a good proxy leaves little else.
+
+        If the threshold is near 0 that is never, so look by the time that a gap of ½ would show.
+        """
         if self._seen:
             return math.ceil(1.25 * self._seen) + 4
         gain = math.log1p(self._largest_bet * abs(self._threshold))
-        return math.ceil(min(1.1 * self._goal / (gain + 1e-12), 64))
+        return math.ceil(min(1.1 * self._goal / (gain + 1e-12), 64 + 10 * self._limit))
 
     def look(self, values: np.ndarray) -> bool | None:
         """Take in more values. Say whether the mean is above the threshold, or None if unsure."""

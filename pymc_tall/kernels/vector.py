@@ -9,9 +9,8 @@ import math
 import numba
 import numpy as np
 
-from pymc_tall.kernels.jit import inner_jit
+from pymc_tall.kernels.jit import inline_jit, inner_jit
 
-_inline = numba.njit(inline="always", error_model="numpy")
 _fused = numba.njit(cache=True, error_model="numpy", fastmath={"contract"})
 _LN2_HIGH, _LN2_LOW = 0.6931471803691238, 1.9082149292705877e-10  # whole multiples are exact
 _ROUNDER = 1.5 * 2.0**52  # adding it leaves the nearest whole number in the lowest bits
@@ -20,7 +19,7 @@ _EXP_SERIES = np.array([1 / math.factorial(k) for k in range(13, -1, -1)])
 _ATANH_SERIES = 2 / np.arange(21, 0, -2)
 
 
-@_inline
+@inline_jit
 def _power_of_two(k: float) -> float:
     return np.int64((np.float64(k + _ROUNDER).view(np.int64) + 1023) << 52).view(np.float64)
 

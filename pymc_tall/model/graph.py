@@ -88,14 +88,18 @@ class Graph:
         return bool(self._remote) and _inherits(var, self._is_remote)
 
     def in_memory(self, roots: Sequence[Variable] = ()) -> "Graph":
-        """Return the graph on the first remote rows. In ``roots``, means remain those of all rows."""
+        """Return the graph on the first remote rows; see ``with_rows``."""
         if not self._has_lazy:
             return self
         heads = {
             var: np.asarray(value[:HEAD], var.dtype) if np.ndim(value) else np.minimum(value, HEAD)
             for var, value in self._remote.items()
         }
-        head = Graph(self.point, heads)
+        return self.with_rows(heads, roots)
+
+    def with_rows(self, rows: Mapping[Variable, Any], roots: Sequence[Variable]) -> "Graph":
+        """Return the graph on fewer rows. In ``roots``, means remain those of all rows."""
+        head = Graph(self.point, rows)
         for var in ancestors(roots):
             is_real = "float" in getattr(var, "dtype", "") and not self.by_parameter(var)
             if is_real and self.size(var) <= _SMALL and self.shape(var) == head.shape(var):

@@ -18,6 +18,7 @@ from pymc_tall.model.expressions import Expr
 from pymc_tall.model.formula import Formula, argument
 from pymc_tall.model.graph import Graph
 from pymc_tall.model.lazy import is_lazy
+from pymc_tall.model.matrix import Matrix
 from pymc_tall.model.sources import Source
 from pymc_tall.model.term import Term
 from pymc_tall.rows.memory import MemoryRows
@@ -156,19 +157,21 @@ def lay_out(name: str, n: int, root: Expr, cut: Sequence[Expr], phi: Coefficient
         return np.array(rows, np.int64).reshape(-1, width)
 
     chunk_size = int(np.clip(_CHUNK_ENTRIES // (len(column) + len(cut) ** 2), 2048, 32768))
+    design = Design(
+        len(cut),
+        table([(j, column[weight], place) for j, weight, place in dense], 3),
+        table([(j, column[weight]) for j, weight, _ in indexed], 2),
+    )
+    whole = [len(ks) == source.array.shape[1] for source, ks in read.items()]
+    needed = [column[e] for e in ex.walk(in_formula + derived + indices) if e.op == ex.DATA]
     return Term(
         name=name,
         rows=_rows([source.array for source in read], n, chunk_size),
         source_names=[source.name for source in read],
-        source_columns=[
-            slice(None) if len(ks) == s.array.shape[1] else sorted(ks) for s, ks in read.items()
-        ],
+        source_columns=[slice(None) if w else sorted(ks) for w, ks in zip(whole, read.values())],
         n_read=len(leaves),
         derive=assemble(ex.substitute(derived + indices, reading(leaves))),
-        design=Design(
-            len(cut),
-            table([(j, column[weight], place) for j, weight, place in dense], 3),
-            table([(j, column[weight]) for j, weight, _ in indexed], 2),
-        ),
+        design=design,
+        matrix=Matrix.find(design, [len(ks) for ks in read.values()], whole, needed),
         formula=Formula(ex.substitute([f], reading(in_formula))[0], len(cut)),
     )

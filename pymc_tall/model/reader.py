@@ -28,7 +28,7 @@ from pymc_tall.model.split import Split
 from pymc_tall.model.stand_ins import StandIns
 from pymc_tall.model.summands import longest_axis, summands
 from pymc_tall.model.term import Term
-from pymc_tall.model.verify import verify
+from pymc_tall.model.verify import Verifier
 
 FEWEST_ROWS = 50  # a shorter term is part of the base
 _FEW_ROWS = 200  # so is one of fewer rows than this that does not split
@@ -152,10 +152,12 @@ class ModelReader:
             "NUTS for this model, or write the likelihood with one independent term for each row."
         )
 
-    def verify(self, split: Split, thetas: np.ndarray) -> None:
-        """Raise unless base + rows is the model's own logp at each θ."""
+    def verify(self, split: Split, thetas: np.ndarray) -> float:
+        """Raise unless base + rows is the model's logp at each θ. Return the passes that it took."""
         with _deep_recursion():
-            verify(self._model, self._graph, self._logps, self._arrays, split, thetas)
+            return Verifier(self._model, self._graph, self._logps, self._arrays).verify(
+                split, thetas
+            )
 
 
 def _initial_point(model: pm.Model) -> dict[str, np.ndarray]:

@@ -1,6 +1,6 @@
 """A term: an observed variable or Potential that is a sum over rows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -9,6 +9,8 @@ from pymc_tall.kernels.density import ExactRows, add_rows
 from pymc_tall.kernels.predictors import Batch, Design, predictors
 from pymc_tall.kernels.program import Program, run
 from pymc_tall.model.formula import Formula
+from pymc_tall.model.matrix import Matrix
+from pymc_tall.rows.memory import MemoryRows
 from pymc_tall.rows.source import Chunk, Rows
 
 _NO_ARGUMENTS = np.empty((0, 0))
@@ -26,15 +28,21 @@ class Term:
     derive: Program  # the columns that are read → further columns, then indices
     design: Design
     formula: Formula
+    matrix: Matrix | None
+    row_numbers: np.ndarray | None = None  # for messages, if these are some of the rows
 
-    def batch(self, chunk: Chunk) -> Batch:
-        """Widen some rows to float64, and compute all that depends on their data alone."""
+    def batch(self, chunk: Chunk, skip: int | None = None) -> Batch:
+        """Widen some rows to float64, and compute all that depends on their data alone.
+
+        The columns of array number ``skip`` are left unset.
+        """
         n_derived = self.derive.n_outputs - len(self.design.indexed)
         columns = np.empty((self.n_read + n_derived, len(chunk.positions)))
         start = 0
-        for array, wanted in zip(chunk.arrays, self.source_columns):
+        for number, (array, wanted) in enumerate(zip(chunk.arrays, self.source_columns)):
             part = array[:, wanted].T
-            columns[start : start + len(part)] = part
+            if number != skip:
+                columns[start : start + len(part)] = part
             start += len(part)
         derived = run(self.derive, columns, _NO_ARGUMENTS)
         columns[start:] = derived[:n_derived]
@@ -42,11 +50,28 @@ class Term:
         if len(indices) and np.isnan(indices).any():
             k = int(np.isnan(indices).any(axis=0).argmax())
             raise BadDataError(
-                f"Row {chunk.positions[k]} of {self.name!r} has a group index beyond the model's "
+                f"{self._where(chunk, k)} has a group index beyond the model's "
                 f"groups{self._shown(chunk, k)}. Correct the index, or give the variable that it "
                 "indexes more entries."
             )
         return Batch(columns, indices.astype(np.int64))
+
+    def predict(self, chunk: Chunk, phis: np.ndarray) -> tuple[Batch, np.ndarray]:
+        """Return a batch for the formula alone, and η at each φ as (φ, predictors, rows)."""
+        matrix, design = self.matrix, self.design
+        if matrix and not (matrix.is_packed(rows := chunk.arrays[matrix.source])):
+            matrix = None
+        batch = self.batch(chunk, matrix.source if matrix else None)
+        etas = np.array([predictors(matrix.rest if matrix else design, batch, phi) for phi in phis])
+        if matrix:
+            matrix.add(rows, phis, etas)
+        return batch, etas
+
+    def on(self, positions: np.ndarray) -> "Term":
+        """Return a term of only some rows, copied into memory."""
+        arrays = self.rows.take(positions).arrays
+        rows = MemoryRows(arrays, len(positions), self.rows.chunk_size)
+        return replace(self, rows=rows, row_numbers=positions)
 
     def log_likelihood(self, batch: Batch, phi: np.ndarray) -> np.ndarray:
         """Return each row's log-likelihood."""
@@ -56,8 +81,8 @@ class Term:
         """Make one pass, and return the log-likelihood of all rows at each φ."""
 
         def add_up(chunk: Chunk) -> np.ndarray:
-            batch = self.batch(chunk)
-            return np.array([self.log_likelihood(batch, phi).sum() for phi in phis])
+            batch, etas = self.predict(chunk, np.array(phis))
+            return np.array([run(self.formula.value(), batch.columns, eta).sum() for eta in etas])
 
         return self.rows.sum(add_up)
 
@@ -77,6 +102,10 @@ class Term:
         """Return rows in the form in which a density reads them."""
         return ExactRows(self.formula.gradient(), self.design, batch, weights)
 
+    def _where(self, chunk: Chunk, k: int) -> str:
+        row = chunk.positions[k]
+        return f"Row {row if self.row_numbers is None else self.row_numbers[row]} of {self.name!r}"
+
     def _shown(self, chunk: Chunk, k: int) -> str:
         named = zip(chunk.arrays, self.source_names)
         shown = ", ".join(f"{name} = {a[k, 0]}" for a, name in named if name and a.shape[1] == 1)
@@ -84,7 +113,7 @@ class Term:
 
     def bad_row(self, chunk: Chunk, k: int) -> BadDataError:
         """Return the error for row k of ``chunk``, whose log-likelihood is not finite."""
-        where = f"Row {chunk.positions[k]} of {self.name!r}"
+        where = self._where(chunk, k)
         for array, wanted, name in zip(chunk.arrays, self.source_columns, self.source_names):
             values = array[k, wanted].astype(float)
             if not np.isfinite(values).all():

@@ -9,11 +9,13 @@ With the cubic, the remainder has degree 4, and the third-order terms that the c
 added. Both fit under c_b ρ_b³ max(1, ρ_b / 2).
 """
 
+import math
 from itertools import product
 
 import numpy as np
 
 from pymc_tall.kernels.intervals import run_intervals
+from pymc_tall.kernels.jit import dot
 from pymc_tall.kernels.predictors import Batch, along
 from pymc_tall.kernels.program import run
 from pymc_tall.model.term import Term
@@ -30,6 +32,17 @@ def point_factors(radii: np.ndarray, degree: int) -> np.ndarray:
         return radii
     cubes = radii * radii * radii
     return cubes if degree == 2 else cubes * np.maximum(1, radii / _QUARTIC_RADIUS)
+
+
+def pair_factor(a: np.ndarray, b: np.ndarray, degree: int) -> float:
+    """Return M_0 for the two ends of a move together, given their factors u.
+
+    No row lines up with both ends, unless those line up with each other: for a unit vector x,
+    |x·a|³ + |x·b|³ is at most max(|a|, |b|) times the largest eigenvalue of a aᵀ + b bᵀ.
+    """
+    aa, bb = dot(a, a), dot(b, b)
+    radius, eigenvalue = max(aa, bb) ** 0.5, (aa + bb) / 2 + math.hypot((aa - bb) / 2, dot(a, b))
+    return radius * eigenvalue * (1 if degree == 2 else max(1, radius / _QUARTIC_RADIUS))
 
 
 def path_factors(start: np.ndarray, end: np.ndarray, step: float, degree: int) -> np.ndarray:

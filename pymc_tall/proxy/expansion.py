@@ -1,15 +1,17 @@
 """The Taylor expansion of the rows' sum in φ, added up chunk by chunk."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from scipy import sparse
 
 from pymc_tall.kernels.density import Polynomial
-from pymc_tall.kernels.predictors import Batch, Design, add_gradient
+from pymc_tall.kernels.predictors import Batch, Design, add_gradient, add_squares, dense_part
 from pymc_tall.model.term import Term
 from pymc_tall.proxy.region import Region
 
+_LARGEST_DENSE = 200
 _FLATTEN_AT = 0.75  # of the quadratic: the most that the cubic may undo in a proposal
 
 
@@ -19,7 +21,7 @@ class Expansion:
 
     value: float
     gradient: np.ndarray
-    hessian: sparse.csr_array
+    hessian: Any  # dense if it is small, else sparse
     cubic: np.ndarray  # Polynomial.cubic, with Polynomial.coupling below it; or a lone zero
     spread: np.ndarray  # a positive scale for each coefficient's curvature, for damping
 
@@ -27,7 +29,8 @@ class Expansion:
     def zero(cls, size: int) -> "Expansion":
         """Return the expansion of no rows."""
         zeros = np.zeros(size)
-        return cls(0.0, zeros, sparse.csr_array((size, size)), np.zeros(()), zeros)
+        hessian = (np.zeros if size <= _LARGEST_DENSE else sparse.csr_array)((size, size))
+        return cls(0.0, zeros, hessian, np.zeros(()), zeros)
 
     def __add__(self, other: "Expansion") -> "Expansion":
         return Expansion(*(a + b for a, b in zip(vars(self).values(), vars(other).values())))
@@ -42,7 +45,7 @@ class Expansion:
         region: Region | None = None,
     ) -> Polynomial:
         """Return the proxy. The cubic is in terms of the ``region`` of its survey."""
-        cubic = flattening = np.empty(0)
+        cubic, flattening, hessian = np.empty(0), np.empty(0), sparse.csr_array(self.hessian)
         coupling = whitening = loadings = np.empty((0, 0))
         if region is not None and self.cubic.any():
             cubic, coupling = self.cubic[0], self.cubic[1:]
@@ -52,9 +55,9 @@ class Expansion:
         return Polynomial(
             anchor,
             self.gradient,
-            self.hessian.indptr.astype(np.uint32),  # unsigned, so numba skips its test for −1
-            self.hessian.indices.astype(np.uint32),
-            self.hessian.data.astype(float),
+            hessian.indptr.astype(np.uint32),  # unsigned, so numba skips its test for −1
+            hessian.indices.astype(np.uint32),
+            hessian.data.astype(float),
             damping * self.spread,
             cubic,
             coupling,
@@ -71,7 +74,7 @@ def expand(term: Term, batch: Batch, derivatives: np.ndarray, size: int) -> Expa
     gradient, spread = np.zeros(size), np.zeros(size)
     add_gradient(design, batch, slopes, gradient)
     scale = np.abs([curvature[j, j] for j in range(k)]) + slopes**2
-    add_gradient(design, Batch(batch.columns**2, batch.indices), scale, spread)
+    add_squares(design, batch, scale, spread)
     hessian = _hessian(design, batch, curvature, size)
     return Expansion(derivatives[0].sum(), gradient, hessian, np.zeros(()), spread)
 
@@ -93,10 +96,9 @@ def expand_cubic(
     return cubic
 
 
-def _hessian(design: Design, batch: Batch, curvature: dict, size: int) -> sparse.csr_array:
+def _hessian(design: Design, batch: Batch, curvature: dict, size: int) -> Any:
     """Return Σ_i Σ_jl f_jl a_ij a_ilᵀ, where a_ij holds the weights of row i's predictor j."""
-    own = [design.dense[design.dense[:, 0] == j] for j in range(design.n_predictors)]
-    dense = [(batch.columns[slots[:, 1]], slots[:, 2]) for slots in own]
+    dense = [dense_part(design, batch, j) for j in range(design.n_predictors)]
     indexed = [(j, batch.columns[c], index) for (j, c), index in zip(design.indexed, batch.indices)]
     entries = []  # one triangle, so blocks on the diagonal count half
 
@@ -107,7 +109,8 @@ def _hessian(design: Design, batch: Batch, curvature: dict, size: int) -> sparse
         (x, rows), (y, columns) = dense[j], dense[k]
         add((x * f) @ y.T * (0.5 if j == k else 1), rows[:, None], columns)
     for q, (j, weight, index) in enumerate(indexed):
-        groups, local = np.unique(index, return_inverse=True)
+        groups = np.flatnonzero(np.bincount(index))
+        local = np.cumsum(np.bincount(index) > 0)[index] - 1
         for k, (y, columns) in enumerate(dense):
             values = weight * curvature[min(j, k), max(j, k)]
             by_group = sparse.csc_array((values, local, np.arange(len(local) + 1)))
@@ -116,5 +119,8 @@ def _hessian(design: Design, batch: Batch, curvature: dict, size: int) -> sparse
         for k, other_weight, other_index in indexed[:q]:
             add(weight * other_weight * curvature[min(j, k), max(j, k)], index, other_index)
     values, rows, columns = (np.concatenate(parts) for parts in zip(*entries))
-    half = sparse.csr_array((values, (rows, columns)), shape=(size, size))
+    if size <= _LARGEST_DENSE:
+        half = np.bincount(rows * size + columns, values, size * size).reshape(size, size)
+    else:
+        half = sparse.csr_array((values, (rows, columns)), shape=(size, size))
     return half + half.T

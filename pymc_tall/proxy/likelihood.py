@@ -1,5 +1,6 @@
 """The rows' log-likelihood during set-up: its subsample, its sum and its expansion."""
 
+from dataclasses import replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -10,6 +11,7 @@ from pymc_tall.kernels.program import run
 from pymc_tall.model.split import Split
 from pymc_tall.model.term import Term
 from pymc_tall.proxy.expansion import Expansion, expand
+from pymc_tall.rows.memory import MemoryRows
 from pymc_tall.rows.source import Chunk
 
 _SUBSAMPLE = 4000
@@ -22,19 +24,51 @@ class Likelihood:
     def __init__(self, split: Split, weight: float) -> None:
         self.terms, self.weight, self.size = split.terms, weight, split.base.n_coefficients
         self.passes = 0.0
-        self._n = split.n_rows
+        self._split, self._n = split, split.n_rows
+        self._dense = sum(len(term.design.dense) for term in self.terms)
+        self._few = max(_SUBSAMPLE, 40 * self._dense)
+
+    @cached_property
+    def coarse(self) -> "Likelihood":
+        """A subsample whose mode is one Newton step from the true one."""
+        wanted = max(min(5 * self._dense * self._n**0.5, self._n / 8), self._few)
+        rng, terms = np.random.default_rng(0), []
+        for term in self.terms:
+            size = min(term.rows.n, max(round(wanted * term.rows.n / self._n), 200))
+            terms.append(term.on(np.sort(rng.choice(term.rows.n, size, replace=False))))
+        split = replace(self._split, terms=terms)
+        # Unless they are in memory, to fetch rows from everywhere is to read them all.
+        in_memory = all(isinstance(term.rows, MemoryRows) for term in self.terms)
+        self.passes += split.n_rows / max(self._n, 1) if in_memory else 1
+        return Likelihood(split, min(1.0, self.weight * self._n / max(split.n_rows, 1)))
 
     @cached_property
     def batches(self) -> list[Batch]:
         """A few random rows of each term."""
-        dense = sum(len(term.design.dense) for term in self.terms)
-        share = max(_SUBSAMPLE, 40 * dense) / max(self._n, 1)
-        batches, rng = [], np.random.default_rng(0)
-        for term in self.terms:
-            n = term.rows.n
-            size = min(n, max(round(share * n), 200))
-            batches.append(term.batch(term.rows.take(np.sort(rng.choice(n, size, replace=False)))))
+        batches = []
+        for term in self.coarse.terms:
+            size = min(term.rows.n, max(round(self._few * term.rows.n / self.coarse._n), 200))
+            batches.append(term.batch(term.rows.take(np.arange(size) * term.rows.n // size)))
         return batches
+
+    @property
+    def is_long(self) -> bool:
+        """Whether Newton steps on the ``coarse`` rows are worth taking first."""
+        return self._n >= 24 * self._few
+
+    def likely_error(self, expansion: Expansion, anchor: np.ndarray, phi: np.ndarray) -> float:
+        """Estimate, from the few rows, how far an expansion can be off at φ. Infinite: unknown."""
+        error, spread = 0.0, np.zeros(self.size)
+        for term, batch in zip(self.terms, self.batches):
+            eta, shift = (predictors(term.design, batch, x) for x in (anchor, phi - anchor))
+            residuals = run(term.formula.residual(2), batch.columns, np.vstack([eta, shift]))[0]
+            m, scale = len(residuals), self.weight * term.rows.n
+            error += scale * (abs(residuals.mean()) + 3 * residuals.std() / m**0.5)
+            derivatives = run(term.formula.expansion(2), batch.columns, eta)
+            spread += scale / m * expand(term, batch, derivatives, self.size).spread
+        # A rare predictor or a small group may be all but missing from them.
+        fair = (np.abs(spread - expansion.spread) <= 0.4 * expansion.spread).all()
+        return error if fair else np.inf
 
     def subsample(self) -> list[ExactRows]:
         """Return a few random rows of each term, standing for themselves alone.
@@ -88,7 +122,8 @@ def _expand(term: Term, phi: np.ndarray, widths: np.ndarray | None, chunk: Chunk
     derivatives = run(term.formula.expansion(2), batch.columns, eta)
     if widths is not None:
         _smooth(term, batch, eta, widths, derivatives)
-    derivatives[1:][~np.isfinite(derivatives[1:])] = 0
+    if not np.isfinite(derivatives[1:].sum()):
+        derivatives[1:][~np.isfinite(derivatives[1:])] = 0
     return expand(term, batch, derivatives, len(phi))
 
 

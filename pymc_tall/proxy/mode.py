@@ -62,7 +62,10 @@ class ModeSearch:
         if self._disagree(ends):
             ends += [self._climb(self._subsample, start) for start in self._starts(16)]
             self.several_modes = True
-        return self._newton(max(ends, key=lambda end: end[1])[0])
+        theta, likelihood = max(ends, key=lambda end: end[1])[0], self._likelihood
+        if likelihood.is_long:
+            theta = self._newton(likelihood.coarse, theta).theta
+        return self._newton(likelihood, theta)
 
     def _starts(self, count: int) -> list[np.ndarray]:
         """Return mirrored pairs around the initial point, drawn in where the rows overflow."""
@@ -107,12 +110,12 @@ class ModeSearch:
                 return True
         return False
 
-    def _newton(self, theta: np.ndarray) -> Mode:
-        """Maximise base + proxy, with more damping each time that all rows reject the result."""
-        expansion = self._likelihood.expansion(self._phi(theta))
+    def _newton(self, likelihood: Likelihood, theta: np.ndarray) -> Mode:
+        """Maximise base + proxy, with more damping each time that the rows reject the result."""
+        expansion = likelihood.expansion(self._phi(theta))
         if not np.isfinite(expansion.value):
             theta = self.feasible(theta)
-            expansion = self._likelihood.expansion(self._phi(theta))
+            expansion = likelihood.expansion(self._phi(theta))
         level = 0
         for _ in range(_MOST_NEWTON_STEPS):
             mode = Mode(theta, self._phi(theta), expansion)
@@ -123,13 +126,16 @@ class ModeSearch:
                 theta, value, _ = self._climb(density, mode.theta)
                 if (promised := value - start) < (0.01 if damping else 0.1):
                     return mode
-                rows = self._likelihood.totals(self._phi(theta))[0] - expansion.value
+                # An error of ε after a step of ρ sds leaves the mode about 3ε/ρ sds away.
+                phi, close = self._phi(theta), 0.0 if damping else 0.1 * np.sqrt(2 * promised)
+                if close and likelihood.likely_error(expansion, mode.anchor, phi) < close:
+                    return mode._replace(theta=theta)
+                rows = likelihood.totals(phi)[0] - expansion.value
                 if (gained := State.at(self.prior, theta).logp - start + rows) > 0.1 * promised:
                     break
             else:
                 return mode
-            # An error of ε after a step of ρ sds leaves the mode about 3ε/ρ sds away.
-            if not damping and abs(gained - promised) < 0.1 * np.sqrt(2 * promised):
+            if abs(gained - promised) < close:
                 return mode._replace(theta=theta)
-            expansion = self._likelihood.expansion(self._phi(theta))
+            expansion = likelihood.expansion(phi)
         return Mode(theta, self._phi(theta), expansion)

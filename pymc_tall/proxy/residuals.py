@@ -8,13 +8,14 @@ import numpy as np
 from pymc_tall.kernels.acceptance import Bound, Move
 from pymc_tall.kernels.density import locate
 from pymc_tall.kernels.jit import dot
-from pymc_tall.kernels.predictors import Batch, Design, predictors
+from pymc_tall.kernels.predictors import cubes
 from pymc_tall.kernels.program import run
 from pymc_tall.kernels.proposal import State
 from pymc_tall.model.term import Term
-from pymc_tall.proxy.bounds import path_factors, point_factors
+from pymc_tall.proxy.bounds import pair_factor, path_factors, point_factors
 from pymc_tall.proxy.region import Position
 from pymc_tall.proxy.setup import Proxy
+from pymc_tall.rows.source import Chunk
 
 _ROUNDING = 1e-6  # by this much, times 1 + |ℓ_i|, a residual may pass its bound
 _QUIET_TOTAL = 20.0
@@ -39,18 +40,7 @@ class Sample:
 
     positions: np.ndarray  # among the rows of all terms, end to end
     bounds: np.ndarray  # empty if the rows were fetched without a bound
-    parts: list[tuple[Term, Any, Batch]]  # for each term: its places in the sample, and its rows
-
-
-def _cubes(design: Design, batch: Batch, shifts: np.ndarray, e: np.ndarray) -> np.ndarray:
-    """Return Σ_k x_k³ + 3 x_k² δ for each predictor; see ``expansion.expand_cubic``."""
-    cubes, delta = np.zeros_like(shifts), shifts.copy()
-    own = batch.columns[design.indexed[:, 1]] * e[batch.indices]
-    for j, x in zip(design.indexed[:, 0], own):
-        delta[j] -= x
-    for j, x in zip(design.indexed[:, 0], own):
-        cubes[j] += x * x * (x + 3 * delta[j])
-    return cubes
+    parts: list[tuple[Term, Any, Chunk]]  # for each term: its places in the sample, and its rows
 
 
 class Residuals:
@@ -65,6 +55,8 @@ class Residuals:
         self.rows_read = self.full_passes = 0
         self._terms = proxy.split.terms
         self._starts = np.cumsum([0] + [term.rows.n for term in self._terms])
+        formulas = (term.formula for term in self._terms)
+        self._by_partials = proxy.degree and not any(f.bounds_by_direction(4) for f in formulas)
         if proxy.weighted is not None:
             zeros = np.zeros(len(proxy.region.limits))
             self._by_stratum = sum((rows.totals for rows in proxy.weighted), zeros)
@@ -102,6 +94,8 @@ class Residuals:
         degree = self.proxy.degree
         step = self.proxy.region.radii(b.u - a.u, b.e - a.e).max()
         from_ends = point_factors(a.radii, degree) + point_factors(b.radii, degree)
+        if self._by_partials:  # then each predictor's own move enters its bound, not the largest
+            from_ends[0] = min(from_ends[0], pair_factor(a.u, b.u, degree))
         along = path_factors(a.radii, b.radii, step, degree)
         return self._bound(along if dot(self._by_stratum, along - from_ends) < 0 else from_ends)
 
@@ -137,27 +131,25 @@ class Residuals:
             return [(0, slice(None))] if len(terms) else []
         return [(t, terms == t) for t in np.unique(terms)]
 
-    def _add(self, sample: Sample, t: int, places: Any, chunk: Any, bounds: Any) -> None:
+    def _add(self, sample: Sample, t: int, places: Any, chunk: Chunk, bounds: Any) -> None:
         sample.positions[places] = chunk.positions + self._starts[t]
         if bounds is not None:
             sample.bounds[places] = bounds
-        sample.parts.append((self._terms[t], places, self._terms[t].batch(chunk)))
+        sample.parts.append((self._terms[t], places, chunk))
 
     def _evaluate(self, sample: Sample, points: tuple[Any, ...]) -> np.ndarray:
         """Return (points, 2, rows): each residual, and the log-likelihood that it came from."""
         proxy, anchor = self.proxy, self.proxy.region.anchor
         self.rows_read += len(sample.positions)
         results = np.empty((len(points), 2, len(sample.positions)))
-        for term, places, batch in sample.parts:
-            design, k = term.design, term.design.n_predictors
-            arguments = np.zeros((3 * k, batch.columns.shape[1]))
-            arguments[:k] = predictors(design, batch, anchor)
-            for result, point in zip(results, points):
-                arguments[k : 2 * k] = predictors(design, batch, point.phi - anchor)
+        phis = np.array([anchor, *(point.phi - anchor for point in points)])
+        for term, places, chunk in sample.parts:
+            batch, (at_anchor, *shifts) = term.predict(chunk, phis)
+            for result, point, shift in zip(results, points, shifts):
+                groups = [at_anchor, shift]
                 if proxy.degree == 3:
-                    arguments[2 * k :] = _cubes(
-                        design, batch, arguments[k : 2 * k], point.position.e
-                    )
+                    groups.append(cubes(term.design, batch, shift, point.position.e))
+                arguments = np.concatenate(groups)
                 result[:, places] = run(
                     term.formula.residual(proxy.degree), batch.columns, arguments
                 )

@@ -117,7 +117,10 @@ def _survey_chunk(
         weights = weight * boxes.weights(degree, derivatives[-k:], negligible)
         row_weights = weights.sum(axis=0)
         exact |= ~(row_weights < (_HEAVIEST_WEIGHT if degree else np.inf))
-        at_probe = row_weights * point_factors(np.array(_PROBE_SDS), degree)
+        # One predictor's sd is a small part of the radius that all factors share.
+        radii = _PROBE_SDS * np.array([max(len(region.whitening), 1) ** -0.5, 1])
+        shared, own = point_factors(radii, degree)
+        at_probe = shared * weights[0] + own * (row_weights - weights[0])
         suspects = np.flatnonzero(~exact & (at_probe > _LARGEST_RESIDUAL))
     if degree and len(suspects):
         exact[suspects] = ~(weight * _probe(boxes, suspects, region, degree) <= _LARGEST_RESIDUAL)

@@ -1,4 +1,4 @@
-"""Copy rows from all over a large array, at the speed of memory and not at its latency."""
+"""Move rows from a large array into columns, at the speed of memory and not at its latency."""
 
 from typing import Any
 
@@ -7,7 +7,9 @@ import numpy as np
 from llvmlite import ir
 from numba.extending import intrinsic
 
-_AHEAD = 24  # rows that are on their way from memory at any time
+_AHEAD = 2048  # bytes of rows that are on their way from memory at any time
+_TILE = 8  # rows whose entries fill one cache line of a column
+_jit = numba.njit(cache=True, nogil=True, error_model="numpy")
 
 
 @intrinsic
@@ -23,23 +25,41 @@ def _prefetch(typing_context: Any, address: Any) -> Any:
     return numba.void(numba.intp), generate
 
 
-@numba.njit(cache=True, nogil=True)
+@_jit
 def _gather(array: np.ndarray, positions: np.ndarray, out: np.ndarray) -> None:
     width, (row_stride, stride) = array.shape[1], array.strides
     jump = max(64 // max(abs(stride), 1), 1)  # the columns that share a cache line
-    for i in range(len(positions)):
-        row = (
-            np.intp(array.ctypes.data) + positions[min(i + _AHEAD, len(positions) - 1)] * row_stride
-        )
-        for j in range(0, width + jump - 1, jump):
-            _prefetch(row + min(j, width - 1) * stride)
+    ahead, last = max(_AHEAD // (8 * width), _TILE), len(positions) - 1
+    for start in range(0, len(positions), _TILE):
+        for i in range(start + ahead, start + ahead + _TILE):
+            row = np.intp(array.ctypes.data) + positions[min(i, last)] * row_stride
+            for j in range(0, width + jump - 1, jump):
+                _prefetch(row + min(j, width - 1) * stride)
+        rows = positions[start : start + _TILE]
         for j in range(width):
-            out[j, i] = array[positions[i], j]
+            for i in range(len(rows)):
+                out[j, np.uintp(start + i)] = array[np.uintp(rows[i]), j]
 
 
 def gather(array: np.ndarray, positions: np.ndarray) -> np.ndarray:
-    """Return ``array[positions]`` in column-major order. The positions are not checked."""
+    """Return ``array[positions]`` in column-major order."""
+    if array.shape[1] == 1:
+        return array[:, 0][positions, None]
+    if len(positions) and not 0 <= positions.min() <= positions.max() < len(array):
+        raise IndexError("a position is beyond the rows")
     bits = f"u{array.itemsize}"  # one kernel serves all types of a size
     out = np.empty((array.shape[1], len(positions)), array.dtype)
     _gather(array.view(bits), positions, out.view(bits))
     return out.T
+
+
+@_jit
+def search(ascending: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """Do ``searchsorted``, all targets in step, so that their reads from memory overlap."""
+    found, length = np.zeros(len(targets), np.int64), len(ascending)
+    while length > 1:
+        half = length // 2
+        for i in range(len(targets)):
+            found[i] += half * (ascending[np.uintp(found[i] + half - 1)] < targets[i])
+        length -= half
+    return found

@@ -25,16 +25,17 @@ class MemoryRows:
         self, arrays: Sequence[np.ndarray], n: int, chunk_size: int, first: int | None = None
     ) -> None:
         self.arrays, self.n, self.chunk_size = list(arrays), n, chunk_size
-        self.pass_cost = n / 4
+        self.pass_cost = max(n / 8, min(n / 4, 10_000))  # a short pass is mostly overhead
         self._first = first or 0
         # A block is read in a Dask task, and Dask keeps the other cores busy.
         self._threads = min(os.cpu_count() or 1, _MOST_THREADS) if first is None else 1
 
     def take(self, positions: np.ndarray) -> Chunk:
         """Fetch the rows at ``positions``, counted from the start of these arrays."""
-        # ``take`` is thrice as quick as an index, but would first copy an array of another layout.
+        # ``take`` would first copy the whole of an array that has another layout.
         parts = (
-            a.take(positions, 0) if a.flags.c_contiguous else a[positions] for a in self.arrays
+            a.take(positions, 0) if a.flags.c_contiguous else gather(a, positions)
+            for a in self.arrays
         )
         return Chunk(positions + self._first, list(parts))
 

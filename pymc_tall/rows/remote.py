@@ -37,7 +37,7 @@ class DaskRows:
             for length, start, *parts in zip(self._lengths, self._starts, *aligned)
         ]
         self._run = Relay(partial(_run, self._blocks))
-        self.n, self.refills = n, 0
+        self.n, self.chunk_size, self.refills = n, chunk_size, 0
         self.pass_cost = min(n / 4, _POOL_BYTES / (16 + 8 * sum(a.shape[1] for a in arrays)))
         self._pools: WeakSet[Pool] = WeakSet()
         self._uniform = self.new_pool(np.ones(1))

@@ -53,6 +53,7 @@ class Rows(Protocol):
     """Arrays that share their first axis. They are never copied whole, and never written."""
 
     n: int
+    chunk_size: int  # the rows that a function is given at a time
     pass_cost: float  # drawing this many rows at random takes as long as a pass
     refills: int  # the passes made so far just to fetch random rows
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from pymc_tall.rows.gather import search
 from pymc_tall.rows.source import Chunk, Rows, Weights
 
 
@@ -27,7 +28,7 @@ class WeightedRows:
     def draw(self, strata: np.ndarray, rng: np.random.Generator) -> tuple[Chunk, Weights]:
         """Draw one row from each of ``strata``, with replacement."""
         targets = self._tops[strata] - self.totals[strata] * rng.random(len(strata))
-        positions = self._cumulative.searchsorted(targets)
+        positions = search(self._cumulative, targets)
         if len(self._owners):
             indexed = positions >= self._rows.n
             positions[indexed] = self._owners[positions[indexed] - self._rows.n]
@@ -36,5 +37,5 @@ class WeightedRows:
     def take(self, positions: np.ndarray) -> tuple[Chunk, Weights]:
         """Fetch the rows at ``positions`` with their weights."""
         values, strata = self._weights
-        weights = Weights(values[:, positions].astype(float), strata[:, positions])
+        weights = Weights(values.take(positions, 1).astype(float), strata.take(positions, 1))
         return self._rows.take(positions), weights

@@ -108,7 +108,7 @@ class TallStep(Step):
             )
             report("checking the split against the model")
             ends = map(self._proxy.to_model, self._proxy.pilot.thetas[[0, -1]])
-            self._reader.verify(split, np.array(list(ends)))
+            checked = self._reader.verify(split, np.array(list(ends)))
             report("making a trial run")
             fixed = np.random.default_rng(0)
             self._prepare(fixed)
@@ -117,7 +117,7 @@ class TallStep(Step):
         self._plan = Plan(
             rows=self._proxy.split.n_rows,
             exact_rows=self._proxy.n_exact,
-            passes=self._proxy.passes + (3 if data is None else 1 + self._refills()) + trial.passes,
+            passes=self._proxy.passes + checked + self._refills() + trial.passes,
             seconds=time.perf_counter() - started,
             rows_per_draw=trial.rows_per_draw,
             guarantee=guarantee,

@@ -5,10 +5,11 @@ from typing import Any
 import numpy as np
 
 from pymc_tall.kernels.confidence import ConfidenceTest
+from pymc_tall.kernels.poisson import PoissonTest
 from pymc_tall.proxy.residuals import Residuals
 from pymc_tall.steps import arguments
 from pymc_tall.steps.docstrings import with_shared_docs
-from pymc_tall.steps.metropolis import ASSUMES_BOUNDS, MetropolisStep
+from pymc_tall.steps.metropolis import ASSUMES_BOUNDS, MetropolisChain, MetropolisStep
 
 
 @with_shared_docs
@@ -38,7 +39,8 @@ class ConfidenceMH(MetropolisStep):
 
     **Departures** from Bardenet, Doucet & Holmes (2014, 2017). The bounds come from the model's
     graph, and hold in a trust region; outside it a full pass decides. By default rows are drawn by
-    weight, the stopping rule is a bet, and the proposal is NUTS on the proxy posterior.
+    weight, the stopping rule is a bet, and the proposal is NUTS on the proxy posterior; with
+    those two, the tuning draws use the test of `ExactMH`.
     ``ConfidenceMH(proxy=None, proposal="random_walk", bound="serfling", steps_per_draw=1)`` is the
     method of 2014.
 
@@ -59,6 +61,13 @@ class ConfidenceMH(MetropolisStep):
 
     def _test(self, residuals: Residuals, rng: np.random.Generator) -> ConfidenceTest:
         return ConfidenceTest(residuals, rng, self._delta, self._rule)
+
+    def _new_chain(self, theta: np.ndarray, rng: np.random.Generator) -> MetropolisChain:
+        chain = super()._new_chain(theta, rng)
+        if self._rule == "betting" and self._proposal == "hmc":
+            # NUTS's tuning does not depend on the test, and this one reads a tenth of the rows.
+            chain.tuning_test = PoissonTest(chain.residuals, rng, screen=False)
+        return chain
 
     def _claims(self) -> tuple[str, str, str]:
         return (

@@ -35,8 +35,8 @@ class ExactMH(MetropolisStep):
     hold. Each row that is read is checked against its bound.
 
     **Departures** from Prado, Nemeth & Sherlock (2024). The bounds come from the model's graph, and
-    hold in a trust region; outside it, or when the Poisson rate passes a quarter of the rows, a full
-    pass decides. The default proposal is NUTS on the proxy posterior, which needs no screening, so
+    hold in a trust region; outside it, or when the Poisson rate is so high that a pass is quicker, a
+    full pass decides. The default proposal is NUTS on the proxy posterior, which needs no screening, so
     it takes one uniform where the paper takes two. With no proxy, the bounds are
     inflated as in TunaMH (Zhang, Cooper & De Sa 2020), or the test would reject nearly all moves.
 

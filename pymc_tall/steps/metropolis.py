@@ -41,6 +41,7 @@ class MetropolisChain:
             raise ValueError("The chain's initial point has no finite log-density.")
         self._exact_rows = residuals.proxy.n_merged
         self._tuning = True
+        self.tuning_test = test
 
     @property
     def theta(self) -> np.ndarray:
@@ -59,12 +60,13 @@ class MetropolisChain:
     def advance(self, steps: int) -> dict[str, Any]:
         """Take some Metropolis steps, and return the stats of the draw that they make."""
         residuals, accepted, n_steps, diverging = self.residuals, 0, 0, False
+        test = self.tuning_test if self._tuning else self.test
         residuals.rows_read = residuals.full_passes = 0
         for _ in range(steps):
             move, stats = self.propose()
             n_steps += stats["n_steps"]
             diverging |= stats.get("diverging", False)
-            if moved := bool(move and self.test.accepts(move)):
+            if moved := bool(move and test.accepts(move)):
                 self.point = move.proposed  # type: ignore[union-attr, assignment]
                 accepted += 1
             if self._tuning:
