@@ -23,7 +23,7 @@ def load_flights() -> pd.DataFrame:
     )
 
 
-def crossed_model(flights: pd.DataFrame) -> pm.Model:
+def crossed_model(flights: pd.DataFrame, centred: bool = False) -> pm.Model:
     """Model a delay of over 15 minutes, with effects for carrier and destination."""
     flights = flights.dropna(subset="arr_delay")
     numbers = pd.DataFrame(
@@ -39,17 +39,23 @@ def crossed_model(flights: pd.DataFrame) -> pm.Model:
 
     with pm.Model(coords={"effect": x.columns, "carrier": carriers, "dest": dests}) as model:
         b = pm.Normal("b", 0, 2.5, dims="effect")
-        carrier_sd, dest_sd = pm.HalfNormal("carrier_sd", 1), pm.HalfNormal("dest_sd", 1)
-        by_carrier = carrier_sd * pm.Normal("carrier_z", dims="carrier")
-        by_dest = dest_sd * pm.Normal("dest_z", dims="dest")
-        eta = pm.Data("x", x.to_numpy(float)) @ b + by_carrier[carrier] + by_dest[dest]
+        eta = pm.Data("x", x.to_numpy(float)) @ b
+        for group, codes in {"carrier": carrier, "dest": dest}.items():
+            sd = pm.HalfNormal(f"{group}_sd", 1)
+            if centred:
+                effect = pm.Normal(f"by_{group}", 0, sd, dims=group)
+            else:
+                effect = pm.Deterministic(
+                    f"by_{group}", sd * pm.Normal(f"{group}_z", dims=group), dims=group
+                )
+            eta += effect[pm.Data(f"{group}_code", codes)]
         pm.Bernoulli("late", logit_p=eta, observed=(flights.arr_delay > 15).to_numpy(int))
     return model
 
 
 def plot_carriers(idata, path: str) -> None:
     """Save each carrier's effect, relative to the average carrier, with its 90% interval."""
-    effects = idata.posterior["carrier_sd"] * idata.posterior["carrier_z"]
+    effects = idata.posterior["by_carrier"]
     effects = (effects - effects.mean("carrier")).quantile([0.05, 0.5, 0.95], ("chain", "draw"))
     effects = effects.sortby(effects.sel(quantile=0.5))
     low, middle, high = effects.values

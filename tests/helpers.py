@@ -6,11 +6,17 @@ from functools import cache
 import arviz as az
 import numpy as np
 import pymc as pm
+import pytest
 from scipy import special, stats
 
 import pymc_tall as tall
 
 Z_LIMIT = 4.0
+
+
+def slow(*values):
+    """Mark some of a test's parameters as long runs."""
+    return [pytest.param(value, marks=pytest.mark.slow) for value in values]
 
 
 def quietly(method, model, **options):

@@ -1,11 +1,15 @@
 """Each sampler, set up as its documentation advises. Clocks include mode finding and compilation."""
 
+import threading
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 import arviz as az
 import numpy as np
+import psutil
 import pymc as pm
 from scipy import optimize
 from workloads import PRIOR_SD
@@ -21,13 +25,17 @@ class Run:
     ess: float  # the smallest bulk ESS
     mean: np.ndarray
     sd: np.ndarray
+    first: np.ndarray  # the draws of the first three scalars
+    more: dict[str, float]
 
     @classmethod
     def of(cls, started: float, draws: np.ndarray) -> "Run":
         """Stop the clock, and summarise (chain, draw, scalar) draws."""
         seconds = time.perf_counter() - started
         ess = min(float(az.ess(x)) for x in np.moveaxis(draws, -1, 0))
-        return cls(seconds, ess, draws.mean((0, 1)), draws.std((0, 1)))
+        return cls(
+            seconds, ess, draws.mean((0, 1)), draws.std((0, 1)), np.vstack(draws[..., :3]), {}
+        )
 
     def gaps(self, truth: "Run") -> tuple[float, float]:
         """Return the largest error of a mean, in sds, and the largest relative error of an sd."""
@@ -41,15 +49,60 @@ def draws_of(idata, model: pm.Model) -> np.ndarray:
     return np.concatenate([b.reshape(*b.shape[:2], -1) for b in blocks], axis=-1)
 
 
-def ours(model: pm.Model, method: type, draws: int = DRAWS, **options) -> Run:
+@contextmanager
+def peak_memory() -> Iterator[list[int]]:
+    """Yield a list that gathers the resident memory of this process and its children."""
+    process, done = psutil.Process(), threading.Event()
+    sizes = [process.memory_info().rss]
+
+    def watch() -> None:
+        while not done.wait(0.02):
+            with suppress(psutil.Error):
+                sizes.extend(p.memory_info().rss for p in [process, *process.children()])
+
+    threading.Thread(target=watch).start()
+    try:
+        yield sizes
+    finally:
+        done.set()
+
+
+def ours(model: pm.Model, method: type, draws: int = DRAWS, seed: int = 1, **options) -> Run:
     """Run one of our steps."""
     started = time.perf_counter()
     with model:
-        step = method(**options)
+        with peak_memory() as sizes:  # the peak is in set-up; later, PyMC copies the data
+            step = method(**options)
         idata = pm.sample(
-            draws, step=step, chains=CHAINS, cores=2, random_seed=1, progressbar=False
+            draws, step=step, chains=CHAINS, cores=2, random_seed=seed, progressbar=False
         )
-    return Run.of(started, draws_of(idata, model))
+    run = Run.of(started, draws_of(idata, model))
+    rows = float(idata.sample_stats["rows_read"].mean())
+    run.more = {"rows": rows, "passes": step.plan.passes, "MB": (max(sizes) - sizes[0]) / 1e6}
+    return run
+
+
+def laplace(model: pm.Model) -> Run:
+    """Draw from a Gaussian at the mode: BFGS, then differences of PyMC's gradient."""
+    started, point = time.perf_counter(), model.initial_point()
+    function = model.logp_dlogp_function(ravel_inputs=True)
+    function.set_extra_values({})
+    n = len(model["x"].get_value(borrow=True))
+    start = np.concatenate([np.ravel(x) for x in point.values()])
+    options = {"gtol": 0.003 / n**0.5, "ftol": 0, "maxiter": 500}
+    found = optimize.minimize(
+        lambda theta: [-x / n for x in function(theta)],
+        start,
+        jac=True,
+        method="L-BFGS-B",
+        options=options,
+    )
+    precision = optimize.approx_fprime(found.x, lambda theta: -function(theta)[1].copy(), 1e-6)
+    covariance = np.linalg.inv((precision + precision.T) / 2)
+    draws = np.random.default_rng(1).multivariate_normal(found.x, covariance, (CHAINS, DRAWS))
+    is_log = np.concatenate([np.full(x.size, name.endswith("_log__")) for name, x in point.items()])
+    draws[..., is_log] = np.exp(draws[..., is_log])
+    return Run.of(started, draws)
 
 
 def _jax():
@@ -81,6 +134,32 @@ def _mode(data) -> tuple[np.ndarray, np.ndarray]:
     x = np.asarray(data[0][:20_000])
     p = 1 / (1 + np.exp(-x @ mode))
     return mode, (x.T * p * (1 - p)) @ x * n / len(x)
+
+
+def hmcecs(x: np.ndarray, y: np.ndarray) -> Run:
+    """Run NumPyro's HMCECS with its Taylor proxy at the mode, on subsamples of 1,000 rows."""
+    import numpyro
+    from numpyro import distributions, infer
+
+    numpyro.set_host_device_count(CHAINS)
+    jax, started = _jax(), time.perf_counter()
+    data = jax.device_put((x, y))
+
+    def model(x, y):
+        beta = numpyro.sample(
+            "beta", distributions.Normal(0, PRIOR_SD).expand(x.shape[1:]).to_event(1)
+        )
+        with numpyro.plate("rows", len(y), subsample_size=1000) as rows:
+            numpyro.sample("y", distributions.Bernoulli(logits=x[rows] @ beta), obs=y[rows])
+
+    mode = {"beta": jax.numpy.asarray(_mode(data)[0])}
+    inner = infer.NUTS(model, init_strategy=infer.init_to_value(values=mode))
+    kernel = infer.HMCECS(inner, num_blocks=100, proxy=infer.HMCECS.taylor_proxy(mode))
+    mcmc = infer.MCMC(
+        kernel, num_warmup=500, num_samples=DRAWS, num_chains=CHAINS, progress_bar=False
+    )
+    mcmc.run(jax.random.key(1), *data)
+    return Run.of(started, np.asarray(mcmc.get_samples(group_by_chain=True)["beta"]))
 
 
 def _blackjax_chain(data, draws: int, thinning: int | None = None):

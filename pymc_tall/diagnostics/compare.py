@@ -79,7 +79,7 @@ def _scalars(posterior: Any, names: list[str]) -> np.ndarray:
 
 def _costs(idata: Any) -> tuple[float, float, float]:
     """Return the seconds of set-up and of sampling, and the rows that were read."""
-    stats, observed = (getattr(idata, group, {}) for group in ("sample_stats", "observed_data"))
+    stats, observed = getattr(idata, "sample_stats", {}), getattr(idata, "observed_data", None)
 
     def mean(name: str) -> float:
         return float(stats[name].mean()) if name in stats else 0.0

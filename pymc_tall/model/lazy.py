@@ -45,12 +45,13 @@ def lazily(var: Variable, inputs: list) -> Any:
     """Return ``var`` as a Dask array, or None if its inputs are plain and it is not long."""
     import dask.array as da
 
-    op, x = var.owner.op, inputs[0] if inputs else None
+    op = var.owner.op
     if not any(map(is_lazy, inputs)):
         is_range = isinstance(op, pt.basic.ARange) and "int" in var.dtype
         if is_range and len(range(*map(int, inputs))) > _LONG:
             return da.arange(*map(int, inputs), chunks=_LONG)
         return None
+    x = inputs[0]
     if isinstance(op, ViewOp) or (len(inputs) == 1 and isinstance(op, Elemwise) and _keeps(op)):
         return x
     if isinstance(op, DimShuffle):

@@ -41,7 +41,7 @@ class Matrix(NamedTuple):
         """Add the array's share to η, which is (φ, predictors, rows)."""
         vectors = np.zeros((*etas.shape[:2], rows.shape[1]))
         predictor, column, coefficient = self.slots.T
-        np.add.at(vectors, (slice(None), predictor, column), phis[:, coefficient])
+        np.add.at(np.moveaxis(vectors, 0, -1), (predictor, column), phis.T[coefficient])
         vectors = vectors.reshape(-1, rows.shape[1])
         places = np.flatnonzero(vectors.any(axis=1))
         add_products(rows, vectors[places], places, etas.reshape(len(vectors), -1))

@@ -46,7 +46,7 @@ def slopes_program(
     opener = _Opener(graph, parameters)
     phi = [entry for piece in pieces for entry in opener(piece).flat] or [ex.ZERO]
     base = ex.total([entry for part in parts for entry in opener(part).flat])
-    slopes = {}
+    slopes: dict[tuple[int, int], ex.Expr] = {}
     for j in range(len(parameters.initial)):
         along = Derivative({argument(j): ex.ONE})
         slopes |= {(k, j): s for k, y in enumerate([*phi, base]) if (s := along(y)) is not ex.ZERO}

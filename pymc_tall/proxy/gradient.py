@@ -11,6 +11,7 @@ from pymc_tall.rows.source import Chunk
 
 _BUFFER_ROWS = 16_384  # enough to spread Python's cost, and few enough to stay in the cache
 _MOST_BATCHES = 2048
+_NO_BATCHES = Minibatches(*NO_ROWS, 0)
 
 
 class StochasticGradient:
@@ -36,8 +37,8 @@ class StochasticGradient:
     def reserve(self, count: int) -> range:
         """Return the numbers in ``self.buffer`` of up to ``count`` new batches, and at least one."""
         if self._used == self._length:
-            first, *others = [self._draw(t) for t in range(len(self._sizes))] or [(*NO_ROWS, 0)]
-            self.buffer, self._used = new_buffer(Minibatches(*first)), 0
+            first, *others = [self._draw(t) for t in range(len(self._sizes))] or [_NO_BATCHES]
+            self.buffer, self._used = new_buffer(first), 0
             for rows in others:
                 add_to_buffer(self.buffer, rows)
         batches = range(self._used, min(self._used + count, self._length))

@@ -90,7 +90,8 @@ class MemoryRows:
 
     def deal(self, shards: int, rng: np.random.Generator) -> list["MemoryRows"]:
         """Deal the rows at random into equal shards."""
-        return [self.hand(shards, k, seed) for seed in [rng.integers(2**63)] for k in range(shards)]
+        seed = int(rng.integers(2**63))
+        return [self.hand(shards, k, seed) for k in range(shards)]
 
     def hand(self, shards: int, shard: int, seed: int) -> "MemoryRows":
         """Copy one shard's rows. Blocks take up the deal where the last one left off."""

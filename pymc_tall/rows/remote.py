@@ -138,7 +138,7 @@ class DaskWeighted:
         )
 
         def task(own: np.ndarray) -> Callable:
-            return partial(_draw, self._function, n_strata, strata[own], rng.integers(2**63))
+            return partial(_draw, self._function, n_strata, strata[own], int(rng.integers(2**63)))
 
         return self._rows.collect(blocks, task)
 

@@ -28,7 +28,8 @@ class Runs:
         self._hands = list(zip(*(term.rows.deal(shards, rng) for term in split.terms)))
         self._split = split.without_rows()
         self._shape, self._rng, self._progressbar = shape, rng, progressbar
-        self._prior_power, self.likelihood_power = (1, shards) if full_prior else (1 / shards, 1)
+        self._prior_power = 1.0 if full_prior else 1 / shards
+        self.likelihood_power = shards if full_prior else 1
         self.latest: list[Shard] = []
         self.rows_read = np.zeros(shape, np.int64)
 
@@ -40,7 +41,7 @@ class Runs:
         for hand, *factor in zip(self._hands, precisions, shifts):
             target = Target(self._prior_power, self.likelihood_power, *factor)
             task = partial(
-                sample_shard, self._split, target, self._shape, self._rng.integers(2**63)
+                sample_shard, self._split, target, self._shape, int(self._rng.integers(2**63))
             )
             tasks.append(dask.delayed(task, pure=False)(*hand))
         results, console = _compute(tasks), Console(stderr=True)

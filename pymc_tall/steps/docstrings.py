@@ -6,7 +6,7 @@ from typing import TypeVar
 
 T = TypeVar("T", bound=type)
 
-_PARTS = {
+PARTS = {
     "vars": """\
 vars : list of variables, optional
     If given, it must hold all the model's free variables.""",
@@ -67,6 +67,6 @@ TallWarning
 def with_shared_docs(cls: T) -> T:
     """Replace each line such as ``%(shared)s`` in the docstring of a step class."""
     cls.__doc__ = re.sub(
-        r"( *)%\((\w+)\)s", lambda match: indent(_PARTS[match[2]], match[1]), cls.__doc__ or ""
+        r"( *)%\((\w+)\)s", lambda match: indent(PARTS[match[2]], match[1]), cls.__doc__ or ""
     )
     return cls

@@ -44,7 +44,7 @@ def gaps(kind, n):
     return [abs(field(ours, *f) - field(theirs, *f)) / ours.subsampling_se for f in pairs], ours
 
 
-@pytest.mark.parametrize("n", [3000, pytest.param(20_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("n", [3000, *helpers.slow(20_000)])
 @pytest.mark.parametrize("kind", ["groups", "outliers"])
 def test_against_arviz(kind, n):
     (elpd, p), ours = gaps(kind, n)
@@ -56,7 +56,7 @@ def test_against_arviz(kind, n):
 
 def test_the_subsample_corrects_a_wrong_surrogate(monkeypatch):
     surrogate = module._surrogate
-    monkeypatch.setattr(module, "_surrogate", lambda *args: surrogate(*args) * 1.1)
+    monkeypatch.setattr(module, "_surrogate", lambda *args: [surrogate(*args)[0] * 1.1])
     model, idata = fitted("flat", 3000)
     wrong = tall.loo(idata, model)
     monkeypatch.undo()

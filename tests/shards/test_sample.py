@@ -9,6 +9,7 @@ import pytest
 from scipy import optimize, stats
 
 import pymc_tall as tall
+from pymc_tall.model.base import Base
 from pymc_tall.rows.memory import MemoryRows
 from pymc_tall.shards import centres, gaussian, kernel_products
 from tests import helpers
@@ -32,7 +33,8 @@ def errors(draws, mean, sd):
 
 @pytest.mark.filterwarnings("error::pymc_tall.TallWarning")
 @pytest.mark.parametrize(
-    "combine", ["consensus", "parametric", "nonparametric", "semiparametric", "wasp", "ep"]
+    "combine",
+    ["consensus", "parametric", "wasp", *helpers.slow("nonparametric", "semiparametric", "ep")],
 )
 def test_a_gaussian_model(combine):
     idata = tall.sample_shards(normal_mean(Y), shards=SHARDS, combine=combine, **QUIET)
@@ -44,8 +46,6 @@ def test_a_gaussian_model(combine):
 
 
 def test_a_prior_that_is_not_shared_out_is_caught(monkeypatch):
-    from pymc_tall.model.base import Base
-
     adjusted = Base.adjusted
     monkeypatch.setattr(Base, "adjusted", lambda self, _, *rest: adjusted(self, 1.0, *rest))
     with pytest.warns(tall.TallWarning, match="sds off"):
@@ -111,6 +111,7 @@ def test_the_median_of_gaussians():
     assert expected[-1] == 0
 
 
+@pytest.mark.slow
 def test_the_median_survives_a_corrupt_shard():
     y = Y.copy()
     y[17] = 1e4

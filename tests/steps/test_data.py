@@ -96,7 +96,9 @@ def in_memory():
     return sample(model, tall.ExactMH(model=model), draws=1000, random_seed=7)
 
 
-@pytest.mark.parametrize("method", [tall.ConfidenceMH, tall.FireflyMC, tall.SGHMC, tall.ZigZag])
+@pytest.mark.parametrize(
+    "method", [tall.ConfidenceMH, tall.FireflyMC, *helpers.slow(tall.SGHMC, tall.ZigZag)]
+)
 def test_the_posterior_is_the_same(method, in_memory):
     model = build()
     step = quietly(method, model, data=lazy())

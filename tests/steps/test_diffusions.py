@@ -73,6 +73,7 @@ def test_tuning_keeps_the_bias_under_two_percent(method, control_variate):
     assert (idata.sample_stats["step_size"].std("draw") < 1e-12).all()
 
 
+@pytest.mark.slow
 def test_both_modes_of_welling_and_tehs_mixture():
     rng = np.random.default_rng(3)
     x = rng.integers(2, size=100) + rng.normal(0, 2**0.5, 100)
@@ -86,7 +87,9 @@ def test_both_modes_of_welling_and_tehs_mixture():
     def errors(first, last):
         schedule = tall.PolynomialDecay.between(first, last, 1_000_000)
         options = {"control_variate": False, "precondition": False, "steps_per_draw": 250}
-        step = quietly(tall.SGLD, model, step_size=schedule, batch_size=1, **options)
+        step = quietly(
+            tall.SGLD, model, step_size=schedule, batch_size=1, disperse=False, **options
+        )
         idata = sample(model, step, draws=3900, tune=100, chains=3)
         second, sizes = idata.posterior["theta"].values[..., 1], idata.sample_stats["step_size"]
         for side in (1, -1):
@@ -97,7 +100,7 @@ def test_both_modes_of_welling_and_tehs_mixture():
     error, standard_error = np.transpose(list(errors(1e-2, 1e-4)))
     assert (error < Z_LIMIT * standard_error).all()
     assert (Z_LIMIT * standard_error < 0.2).all()  # so a missed mode would show
-    assert max(errors(1e-7, 1e-9))[0] > Z_LIMIT * standard_error.max()  # too slow to leave its mode
+    assert max(errors(1e-7, 1e-9))[0] > Z_LIMIT * standard_error.max()  # too slow to reach a mode
 
 
 def test_a_schedule_counts_steps_from_the_start_of_tuning():

@@ -88,8 +88,8 @@ def test_what_cannot_be_bounded_is_refused():
     with pm.Model() as in_rows:
         pm.Potential("rows", pt.gammainc(pm.HalfNormal("shape"), y))
     with pm.Model() as in_prior:
-        pm.Normal("y", pt.sort(pm.Normal("two", shape=2))[0], observed=y)
-    for model, cause in [(in_rows, "(?i:gammainc)"), (in_prior, "Sort")]:
+        pm.Normal("y", pt.erfinv(pm.Uniform("u", -1, 1)), observed=y)
+    for model, cause in [(in_rows, "(?i:gammainc)"), (in_prior, "(?i:erfinv)")]:
         with pytest.raises(tall.NotTallError, match=f"ZigZag .* no interval rule for .*{cause}"):
             tall.ZigZag(model=model)
 

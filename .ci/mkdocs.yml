@@ -1,0 +1,17 @@
+site_name: pymc_tall
+docs_dir: ../docs
+site_dir: ../site
+theme: readthedocs
+strict: true
+validation: {omitted_files: warn, unrecognized_links: warn, anchors: warn}
+nav:
+  - Getting started: index.md
+  - Which models work: models.md
+  - Choosing a method: methods.md
+  - How it works: how-it-works.md
+  - Reading stats and warnings: stats-and-warnings.md
+  - Checking a fit: checking.md
+  - Data beyond memory: dask.md
+  - API reference: api.md
+  - Benchmarks: benchmarks.md
+  - Architecture: architecture.md

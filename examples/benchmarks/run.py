@@ -1,0 +1,108 @@
+"""Our steps beside their peers: python examples/benchmarks/run.py [WORK ...]
+
+It takes about a quarter of an hour on two cores, prints the tables of docs/benchmarks.md, and saves
+that page's figures to the current folder. Every run has a process of its own.
+"""
+
+import argparse
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import figures
+import peers
+import workloads
+
+import pymc_tall as tall
+
+OURS = ["ConfidenceMH", "ExactMH"]
+PLAN = {
+    **{f"{n}x10": [*OURS, "nutpie"] for n in ("3e2", "1e3", "3e3", "1e4")},
+    "1e5x10": [*OURS, "nutpie", "nutpie, estimate", "HMCECS", "BlackJAX SGLD", "Laplace"],
+    "1e6x10": [*OURS, "nutpie, estimate", "HMCECS", "BlackJAX SGLD", "Laplace"],
+    "1e7x10": [*OURS, "nutpie, estimate", "BlackJAX SGLD", "Laplace"],
+    "1e6x100": [*OURS, "nutpie, estimate", "BlackJAX SGLD", "Laplace"],
+    "flights": [*OURS, "nutpie, estimate", "nutpie centred, estimate", "Laplace"],
+}
+
+
+def fit(work: str, sampler: str) -> peers.Run:
+    """Run one sampler in this process."""
+    if sampler in ("HMCECS", "BlackJAX SGLD"):
+        peer = peers.hmcecs if sampler == "HMCECS" else peers.blackjax_sgld
+        return peer(*workloads.logistic_data(*workloads.shape_of(work)))
+    model = workloads.model_of(work + "-centred" * ("centred" in sampler))
+    if sampler.startswith("nutpie"):
+        import nuts
+
+        return (nuts.estimate if "estimate" in sampler else nuts.real)(model)
+    if sampler == "Laplace":
+        return peers.laplace(model)
+    if sampler == "reference":
+        return peers.ours(model, tall.ExactMH, draws=5000, seed=2)
+    return peers.ours(model, getattr(tall, sampler))
+
+
+def in_new_process(work: str, sampler: str, cache: str | None = None) -> peers.Run:
+    """Run one sampler in a new process, with its compiled code in ``cache`` if that is given."""
+    env = dict(os.environ)
+    if cache:
+        env |= {"NUMBA_CACHE_DIR": cache, "PYTENSOR_FLAGS": f"base_compiledir={cache}"}
+    with tempfile.TemporaryDirectory() as folder:
+        result = Path(folder, "result")
+        command = [sys.executable, __file__, work, "--only", sampler, "--result", str(result)]
+        done = subprocess.run(command, env=env, capture_output=True, text=True)
+        if done.returncode:
+            raise RuntimeError(done.stderr)
+        return pickle.loads(result.read_bytes())
+
+
+def table(work: str) -> dict[str, peers.Run]:
+    """Run and print all samplers on one model."""
+    truth, runs = in_new_process(work, "reference"), {}  # that also warms our cache
+    for sampler in PLAN[work]:
+        run = runs[sampler] = in_new_process(work, sampler)
+        errors = "" if "estimate" in sampler else "{:.2f} sd, {:.0%}".format(*run.gaps(truth))
+        more = ", ".join(f"{name} {value:.3g}" for name, value in run.more.items())
+        print(
+            f"| {work} | {sampler} | {run.seconds:,.1f} | {run.ess:,.0f} | "
+            f"{run.ess / run.seconds:,.2f} | {errors} | {more} |",
+            flush=True,
+        )
+    return runs
+
+
+def compilation() -> None:
+    """Print the cost of an empty cache, and then of a model that the cache has not seen."""
+    with tempfile.TemporaryDirectory() as cache:
+        first = in_new_process("1e5x10", "ExactMH", cache)
+        print(f"First run on a machine: {first.seconds:.1f} s")
+        for work in ("1e5x20", "flights"):
+            new, again = (in_new_process(work, "ExactMH", cache) for _ in range(2))
+            print(f"Compilation for a new model, {work}: {new.seconds - again.seconds:.1f} s")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("works", nargs="*", help=f"by default all of {[*PLAN, 'compilation']}")
+    parser.add_argument("--only", help=argparse.SUPPRESS)
+    parser.add_argument("--result", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.only:
+        Path(args.result).write_bytes(pickle.dumps(fit(args.works[0], args.only)))
+        return
+    in_new_process("3e2x10", "nutpie")  # to warm its cache
+    print("| Work | Sampler | Seconds | ESS | ESS/s | Errors of mean and sd | |")
+    results = {work: table(work) for work in PLAN if work in (args.works or PLAN)}
+    if not args.works or "compilation" in args.works:
+        compilation()
+    if not args.works:
+        figures.scaling(results, "scaling.png")
+        figures.overlay(results["1e5x10"], "posteriors.png")
+
+
+if __name__ == "__main__":
+    main()

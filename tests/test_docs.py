@@ -1,0 +1,53 @@
+"""The lessons and the Python blocks of the README and docs run, from top to bottom."""
+
+import os
+import re
+import sys
+from pathlib import Path
+
+import nbclient
+import nbformat
+import pytest
+
+ROOT = Path(__file__).parents[1]
+BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.M | re.S)
+PAGES = {
+    page: BLOCK.findall(page.read_text("utf-8"))
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+}
+
+
+def execute(notebook, folder, monkeypatch):
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    nbclient.NotebookClient(notebook, timeout=600).execute(cwd=folder)
+    return [output for cell in notebook.cells for output in cell.get("outputs", [])]
+
+
+def test_every_block_is_of_a_kind_that_ci_runs():
+    assert {language for blocks in PAGES.values() for language, _ in blocks} == {"python", "sh"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "page",
+    sorted(p for p, blocks in PAGES.items() if "python" in dict(blocks)),
+    ids=lambda p: p.name,
+)
+def test_a_page(page, tmp_path, monkeypatch):
+    if page.name == "models.md":
+        pytest.importorskip("bambi")
+    cells = [nbformat.v4.new_code_cell(code) for kind, code in PAGES[page] if kind == "python"]
+    notebook = nbformat.v4.new_notebook(cells=cells)
+    execute(notebook, tmp_path, monkeypatch)
+    assert all(cell.execution_count for cell in notebook.cells)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "path", sorted(ROOT.glob("examples/lessons/*.ipynb")), ids=lambda p: p.stem
+)
+def test_a_lesson(path, tmp_path, monkeypatch):
+    notebook = nbformat.read(path, 4)
+    outputs = execute(notebook, tmp_path, monkeypatch)
+    assert sum("image/png" in output.get("data", {}) for output in outputs) >= 2
+    assert "## Exercises" in notebook.cells[-1].source
