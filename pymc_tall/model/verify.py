@@ -43,6 +43,8 @@ class Verifier:
             if not var.owner and not graph.by_parameter(var) and n in graph.shape(var):
                 index = tuple(slice(None, None, stride if m == n else 1) for m in graph.shape(var))
                 rows[var] = graph.value(var)[index]
+        if not rows:
+            raise ValueError("no column is as long as the terms")
         return graph.with_rows(rows, self._logps)
 
     def _compare(

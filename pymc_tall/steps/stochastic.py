@@ -71,14 +71,13 @@ class SGLD(DiffusionStep):
     %(shared)s
 
     %(errors)s
-        Also if the variance inflation passes 10%.
 
     Notes
     -----
     **Guarantee.** None: the step size makes the draws too wide. For a Gaussian target of precision
     P and a gradient noise of variance V, their variance is (1 + εV/4) / (P (1 − εP/4)). The stat
-    ``variance_inflation`` estimates that excess for the worst whitened coordinate. A chain that
-    blows up raises ``pymc.exceptions.SamplingError``.
+    ``variance_inflation`` estimates that excess for the worst whitened coordinate, and above 10%
+    there is a warning. A chain that blows up raises ``pymc.exceptions.SamplingError``.
 
     **Departures** from Welling & Teh (2011). The proxy is the gradient's control variate (Baker et
     al. 2019), exact rows are read at every step, coordinates are whitened, and the step size is
@@ -113,7 +112,6 @@ class SGHMC(DiffusionStep):
     %(shared)s
 
     %(errors)s
-        Also if the variance inflation passes 10%.
 
     Notes
     -----
