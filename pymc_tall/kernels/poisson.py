@@ -24,10 +24,11 @@ class PoissonTest(AcceptanceTest):
             return self.log_uniform() < move.known + self.full_pass(move)
         if self._screen and self.log_uniform() >= move.known:
             return False
-        count = self.rng.poisson(bound.total)
-        sample = self.residuals.draw(bound, count, self.rng)
-        r = self.residuals.change(sample, move)
-        forward, reverse = sample.bounds - np.maximum(r, 0), sample.bounds - np.maximum(-r, 0)
-        kept = self.rng.random(count) * sample.bounds < forward
-        log_ratio = np.log(reverse[kept] / forward[kept]).sum()
-        return self.log_uniform() < log_ratio + (0 if self._screen else move.known)
+        log_ratio = 0.0 if self._screen else move.known
+        if count := self.rng.poisson(bound.total):
+            sample = self.residuals.draw(bound, count, self.rng)
+            r = self.residuals.change(sample, move)
+            forward, reverse = sample.bounds - np.maximum(r, 0), sample.bounds - np.maximum(-r, 0)
+            kept = self.rng.random(count) * sample.bounds < forward
+            log_ratio += np.log(reverse[kept] / forward[kept]).sum()
+        return self.log_uniform() < log_ratio

@@ -144,6 +144,7 @@ class DiffusionChain:
 class DiffusionStep(GradientStep):
     """A subclass supplies ``_dynamics`` and ``_claims``."""
 
+    default_tune_steps = 200  # each is many steps
     stats_dtypes_shapes = STATS | {"variance_inflation": (np.float64, [])}
 
     def __init__(

@@ -113,6 +113,7 @@ class MetropolisStep(TallStep):
         self._effort, self._power = Effort(), 1.0
         if proposal == "hmc":
             self._most_steps = 10
+            self.default_tune_steps = 200  # the pilot runs have tuned this very proposal
             self._declare_stats(STATS | {"diverging": (bool, []), "energy": (np.float64, [])})
         super().__init__(vars, **shared)
 
