@@ -2,28 +2,25 @@
 
     python examples/benchmarks/against_blackjax.py
 
-Both work in float64, at step sizes that inflate the worst variance by 1.5%. A step's time comes from
-one long chain. ESS per second is for 4 chains of 1,000 draws, with mode finding and compilation.
+Both work in float64, at step sizes that inflate the worst variance by 1.5%. A step's time is the
+best of five long chains. ESS per second is for 4 chains of 1,000 draws, with mode finding and compilation.
 """
 
-import time
+import timeit
 
 import peers
 import workloads
 
 import pymc_tall as tall
 
-STEPS = 200_000
+STEPS = 50_000
 
 
 def our_step_time(model) -> float:
     """Return the seconds that a step takes, with the fetching of its rows."""
-    step = tall.SGLD(model=model, batch_size=100, steps_per_draw=STEPS // 100, rng=0)
+    step = tall.SGLD(model=model, batch_size=100, steps_per_draw=STEPS // 25, rng=0)
     point = model.initial_point()
-    started = time.perf_counter()
-    for _ in range(100):
-        point = step.step(point)[0]
-    return (time.perf_counter() - started) / STEPS
+    return min(timeit.repeat(lambda: step.step(point), number=25, repeat=5)) / STEPS
 
 
 def main() -> None:

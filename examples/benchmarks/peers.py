@@ -2,6 +2,7 @@
 
 import threading
 import time
+import timeit
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -171,7 +172,7 @@ def _blackjax_chain(data, draws: int, thinning: int | None = None):
     mode, precision = _mode(data)
     low, high = np.linalg.eigvalsh(precision)[[0, -1]]
     step_size = 0.03 / high  # BlackJAX's is half of Welling and Teh's ε
-    thinning = thinning or int(0.8 / (step_size * low))  # for our own autocorrelation, of 0.45
+    thinning = thinning or int(1.4 / (step_size * low))  # for our own autocorrelation, of 0.25
 
     def chain(key, data):
         plain = gradients.grad_estimator(_log_prior, _log_likelihood, n)
@@ -205,7 +206,5 @@ def blackjax_step_time(x: np.ndarray, y: np.ndarray, steps: int) -> float:
     jax = _jax()
     data = jax.device_put((x, y))
     chain = _blackjax_chain(data, 100, steps // 100)
-    for k in range(2):
-        started = time.perf_counter()
-        chain(jax.random.key(k), data).block_until_ready()
-    return (time.perf_counter() - started) / steps
+    times = timeit.repeat(lambda: np.asarray(chain(jax.random.key(0), data)), number=1, repeat=6)
+    return min(times) / steps

@@ -74,7 +74,7 @@ class Density(structref.StructRefProxy):
 structref.define_proxy(
     Density,
     _DensityType,
-    ["coefficients", "base", "constants", "recentring", "polynomial", "exact", "power"],
+    ["coefficients", "base", "constants", "recentring", "polynomial", "anchor", "exact", "power"],
 )
 
 
@@ -91,7 +91,8 @@ def new_density(
     """Return (base + exact rows + proxy) × power, as yet without exact rows."""
     exact = List()
     exact.append(no_rows)  # numba takes the list's type from it
-    return Density(coefficients, base, constants, recentring, polynomial, exact, power)
+    anchor = polynomial.anchor  # to reach it through the tuple would touch all its arrays
+    return Density(coefficients, base, constants, recentring, polynomial, anchor, exact, power)
 
 
 @jit
@@ -170,7 +171,7 @@ def coefficients_at(density: Density, theta: np.ndarray) -> np.ndarray:
     """Return φ(θ), or NaNs if the model's graph raised."""
     theta = rescaled(density.recentring, theta, theta, 1.0)
     computed = density.coefficients(theta, density.constants)[0]
-    phi = np.empty(len(density.polynomial.anchor))
+    phi = np.empty(len(density.anchor))
     for k in range(len(phi)):
         phi[k] = computed[k] if len(computed) else math.nan
     return phi

@@ -137,7 +137,7 @@ def rate_bounds(
     growth = _times(moves, _times(drift, e.hessian))
 
     # Radii are convex, so on the stretch they are largest at one of its ends.
-    add_scaled(phi, -1.0, density.polynomial.anchor)
+    add_scaled(phi, -1.0, density.anchor)
     start, end = _times(_row(phi), e.to_region), _times(drift, e.to_region)
     for side in range(2):
         for k in range(end.shape[2]):

@@ -28,8 +28,10 @@ UNCHANGED = Recentring(np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0)
 def rescaled(r: Recentring, at: np.ndarray, x: np.ndarray, sign: float) -> np.ndarray:
     """Return x with each child's entry times exp(−sign × exponent × at[parent]).
 
-    For x = at, a sign of 1 takes w to θ, and −1 takes θ to w.
+    For x = at, a sign of 1 takes w to θ, and −1 takes θ to w. With no children, it is x itself.
     """
+    if not len(r.children):
+        return x
     out, log_factor, factor = x.copy(), 0.0, 1.0
     for i in range(len(r.children)):
         wanted = -sign * r.exponents[i] * at[r.parents[i]]

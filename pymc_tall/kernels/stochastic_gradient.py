@@ -12,7 +12,7 @@ import numpy as np
 from numba.typed import List
 
 from pymc_tall.kernels.density import Density, add_base, add_proxy_and_exact_rows, coefficients_at
-from pymc_tall.kernels.jit import add_scaled, assign, inner_jit, jit
+from pymc_tall.kernels.jit import add_scaled, assign, inline_jit, inner_jit, jit
 from pymc_tall.kernels.predictors import Batch, Design, add_gradient, predictors
 from pymc_tall.kernels.program import Program, run
 
@@ -49,7 +49,7 @@ def _rows(array: np.ndarray, start: int, size: int) -> np.ndarray:
     return part
 
 
-@inner_jit
+@inline_jit
 def _add_residuals(
     rows: Minibatches, number: int, anchor: np.ndarray, shift: np.ndarray, gradient: np.ndarray
 ) -> None:
@@ -73,7 +73,7 @@ def estimate(
     density: Density, buffer: List, number: int, theta: np.ndarray, gradient: np.ndarray
 ) -> bool:
     """Write ĝ(θ) on batch ``number``. Return False if θ is impossible, or ĝ is not finite."""
-    phi, anchor = coefficients_at(density, theta), density.polynomial.anchor
+    phi, anchor = coefficients_at(density, theta), density.anchor
     phi_gradient = np.empty(len(phi))
     known = add_proxy_and_exact_rows(density, phi, phi_gradient)
     add_scaled(phi, -1.0, anchor)

@@ -7,8 +7,7 @@ import numpy as np
 from llvmlite import ir
 from numba.extending import intrinsic
 
-_AHEAD = 2048  # bytes of rows that are on their way from memory at any time
-_TILE = 8  # rows whose entries fill one cache line of a column
+_AHEAD = 4096  # bytes of rows that are on their way from memory at any time
 _jit = numba.njit(cache=True, nogil=True, error_model="numpy")
 
 
@@ -29,22 +28,20 @@ def _prefetch(typing_context: Any, address: Any) -> Any:
 def _gather(array: np.ndarray, positions: np.ndarray, out: np.ndarray) -> None:
     width, (row_stride, stride) = array.shape[1], array.strides
     jump = max(64 // max(abs(stride), 1), 1)  # the columns that share a cache line
-    ahead, last = max(_AHEAD // (8 * width), _TILE), len(positions) - 1
-    for start in range(0, len(positions), _TILE):
-        for i in range(start + ahead, start + ahead + _TILE):
-            row = np.intp(array.ctypes.data) + positions[min(i, last)] * row_stride
-            for j in range(0, width + jump - 1, jump):
-                _prefetch(row + min(j, width - 1) * stride)
-        rows = positions[start : start + _TILE]
+    ahead, last = _AHEAD // max(8 * width, 64) + 1, len(positions) - 1
+    for i in range(len(positions)):
+        coming = np.intp(array.ctypes.data) + positions[min(i + ahead, last)] * row_stride
+        j = 0
+        while j < width:
+            _prefetch(coming + j * stride)
+            j += jump
+        _prefetch(coming + (width - 1) * stride)
         for j in range(width):
-            for i in range(len(rows)):
-                out[j, np.uintp(start + i)] = array[np.uintp(rows[i]), j]
+            out[j, i] = array[np.uintp(positions[i]), j]
 
 
 def gather(array: np.ndarray, positions: np.ndarray) -> np.ndarray:
     """Return ``array[positions]`` in column-major order."""
-    if array.shape[1] == 1:
-        return array[:, 0][positions, None]
     if len(positions) and not 0 <= positions.min() <= positions.max() < len(array):
         raise IndexError("a position is beyond the rows")
     bits = f"u{array.itemsize}"  # one kernel serves all types of a size

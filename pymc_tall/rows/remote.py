@@ -13,6 +13,8 @@ from weakref import WeakSet
 import dask
 import dask.array as da
 import numpy as np
+from dask.system import CPU_COUNT
+from threadpoolctl import threadpool_limits
 
 from pymc_tall.rows.memory import MemoryRows
 from pymc_tall.rows.pool import Pool
@@ -149,7 +151,9 @@ class DaskWeighted:
 
 def _run(blocks: list, tasks: dict[int, Callable[[MemoryRows], Any]]) -> list:
     calls = (dask.delayed(_visit)(task, blocks[b]) for b, task in tasks.items())
-    return list(dask.compute(*calls))
+    with threadpool_limits(1):  # Dask brings the threads
+        # Off the main thread, Dask's local default would be more threads than cores.
+        return list(dask.compute(*calls, num_workers=dask.config.get("num_workers", CPU_COUNT)))
 
 
 def _visit(task: Callable[[MemoryRows], Any], block: MemoryRows) -> Any:

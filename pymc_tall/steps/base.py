@@ -32,7 +32,6 @@ STATS: dict[str, tuple[Any, Any]] = {
     "setup_passes": (np.float64, []),
     "warning": (SamplerWarning, None),
 }
-TARGET_CORRELATION = 0.45  # between draws: an ESS near 1,500 from 4 × 1,000
 
 
 class Chain(Protocol):
@@ -61,7 +60,8 @@ class TallStep(Step):
     _bounds = True  # whether there are bounds, exact rows and a trust region
     _recentre = True  # whether chains may use other coordinates than the model's
     _needs_memory = ""  # the method's name, if it cannot take data=
-    _most_steps = 1000  # that tuning may choose for a draw
+    _correlation = 0.45  # between draws, that tuning aims at: an ESS near 1,500 from 4 × 1,000
+    _fewest_steps, _most_steps = 1, 1000  # that tuning may choose for a draw
 
     def __init__(
         self,
@@ -244,8 +244,10 @@ class TallStep(Step):
         if self._fixed_steps is None:
             self._window.append(theta)
             if len(self._window) == self._window_length:
-                needed = steps_needed(np.array(self._window), self._steps, TARGET_CORRELATION)
-                self._steps = min(needed, 4 * self._steps, self._most_steps)
+                needed = steps_needed(np.array(self._window), self._steps, self._correlation)
+                self._steps = min(
+                    max(needed, self._fewest_steps), 4 * self._steps, self._most_steps
+                )
                 self._window, self._window_length = [], min(2 * self._window_length, 300)
 
     def _stuck(self, before: np.ndarray, after: np.ndarray) -> SamplerWarning | None:

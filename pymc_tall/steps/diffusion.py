@@ -14,7 +14,7 @@ from pymc_tall.kernels.metric import Metric, whiten_gradient
 from pymc_tall.kernels.proposal import State
 from pymc_tall.proxy.gradient import StochasticGradient
 from pymc_tall.steps import arguments
-from pymc_tall.steps.base import STATS, TARGET_CORRELATION
+from pymc_tall.steps.base import STATS
 from pymc_tall.steps.forecast import Trial
 from pymc_tall.steps.gradient_step import GradientStep
 
@@ -144,6 +144,7 @@ class DiffusionChain:
 class DiffusionStep(GradientStep):
     """A subclass supplies ``_dynamics`` and ``_claims``."""
 
+    _correlation = 0.25  # a step costs little next to what PyMC spends on a draw
     default_tune_steps = 200  # each is many steps
     stats_dtypes_shapes = STATS | {"variance_inflation": (np.float64, [])}
 
@@ -183,7 +184,7 @@ class DiffusionStep(GradientStep):
 
         def steps(batch: int) -> int:
             rate = dynamics.decay(size(batch) * signal.min())
-            return math.ceil(-math.log(TARGET_CORRELATION) / rate)
+            return math.ceil(-math.log(self._correlation) / rate)
 
         def cost(batch: int) -> tuple[float, ...]:
             """First keep the noise's bias small, then the steps few, then the work least."""
@@ -195,7 +196,8 @@ class DiffusionStep(GradientStep):
         choices = np.geomspace(10, max(self._proxy.split.n_rows, 10), 40).round().astype(int)
         batch = self._batch_size = self._batch_size or min(choices.tolist(), key=cost)
         self._moments, self._first_size = moments(batch), size(batch)
-        self._steps_at_first = min(steps(batch), self._most_steps)
+        # What a Gaussian needs. Tuning may only add to it, since its windows are short and noisy.
+        self._fewest_steps = min(steps(batch), self._most_steps)
         self._inflation = dynamics.inflation(self._first_size, self._moments)
 
     def _measure(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
@@ -214,7 +216,7 @@ class DiffusionStep(GradientStep):
         return signal.clip(1e-100), noise / 2 * gradient.size
 
     def _first_steps(self) -> int:
-        return self._steps_at_first
+        return self._fewest_steps
 
     def _new_chain(self, theta: np.ndarray, rng: np.random.Generator) -> DiffusionChain:
         gradient = StochasticGradient(self._proxy, self._batch_size, rng)
@@ -226,7 +228,7 @@ class DiffusionStep(GradientStep):
         with suppress(SamplingError):
             return super()._trial(rng)
         self._inflation = max(self._inflation, 1.0)  # it is for the chains to raise the error
-        return Trial(self._steps_at_first * (self._batch_size + self._proxy.n_merged), 1.0, 0.0, 1)
+        return Trial(self._fewest_steps * (self._batch_size + self._proxy.n_merged), 1.0, 0.0, 1)
 
     def _details(self) -> list[tuple[str, str]]:
         return [

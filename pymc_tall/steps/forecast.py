@@ -77,7 +77,7 @@ def doubts(proxy: Proxy, trial: Trial) -> str | None:
     elif proxy.degree == 0:
         cause = "without a proxy, a subsample can seldom decide"
     else:
-        cause = f"{n:,} rows are too few for subsampling to pay on this model"
+        cause = f"{n:,} rows are too few for this method, with these settings, to pay on this model"
     advice = "NUTS makes more, but is simpler" if passes < 5 else "NUTS may well be faster"
     return (
         f"A draw will cost about {passes:.1f} full passes over the data: {cause}. The step's "
