@@ -3,7 +3,8 @@
     python examples/benchmarks/against_blackjax.py
 
 Both work in float64, at step sizes that inflate the worst variance by 1.5%. A step's time is the
-best of five long chains. ESS per second is for 4 chains of 1,000 draws, with mode finding and compilation.
+best of five long chains. ESS per second is for 4 chains of 1,000 draws, with mode finding and
+compilation.
 """
 
 import timeit

@@ -52,7 +52,9 @@ def lazily(var: Variable, inputs: list) -> Any:
             return da.arange(*map(int, inputs), chunks=_LONG)
         return None
     x = inputs[0]
-    if isinstance(op, ViewOp) or (len(inputs) == 1 and isinstance(op, Elemwise) and _keeps(op)):
+    if isinstance(op, ViewOp) or isinstance(
+        getattr(op, "scalar_op", None), (ps.Identity, ps.Second)
+    ):
         return x
     if isinstance(op, DimShuffle):
         kept = [axis for axis in op.new_order if axis != "x"]
@@ -70,11 +72,6 @@ def lazily(var: Variable, inputs: list) -> Any:
         values = dict(zip(var.owner.inputs[1:], map(int, inputs[1:])))
         return x[tuple(_resolved(item, values) for item in _compat.index_of(var.owner))]
     raise needs_all_rows(var)
-
-
-def _keeps(op: Elemwise) -> bool:
-    """Whether an op passes its input on."""
-    return isinstance(op.scalar_op, (ps.Identity, ps.Second))
 
 
 def _quietly(function: Callable[..., np.ndarray], dtype: str, *blocks: Any) -> np.ndarray:

@@ -58,15 +58,13 @@ class StandIns:
                 except ValueError:
                     raise self._mismatch(graph, var) from None
         model, lengths = self._model, {len(rows) for rows in self._short.values()}
-        for var, logp in zip(
-            model.observed_RVs + model.potentials, self._logps[len(model.free_RVs) :]
-        ):
+        named, logps = model.observed_RVs + model.potentials, self._logps[len(model.free_RVs) :]
+        for var, logp in zip(named, logps):
             if not graph.is_remote(logp) and lengths & set(graph.shape(logp)[:1]):
                 raise self._mismatch(graph, logp, var.name)
         # PyMC computes these itself, from the stand-ins.
-        for rv, value in zip(
-            model.free_RVs, without_named_dims(model.replace_rvs_by_values(model.free_RVs))
-        ):
+        constrained = without_named_dims(model.replace_rvs_by_values(model.free_RVs))
+        for rv, value in zip(model.free_RVs, constrained):
             if graph.is_remote(value):
                 raise NotTallError(
                     f"The bounds of {rv.name!r} are computed from data=, and PyMC would take them "

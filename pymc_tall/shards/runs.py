@@ -6,9 +6,8 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from rich.console import Console
-from rich.progress import track
 
+from pymc_tall._progress import with_bar
 from pymc_tall.model.split import Split
 from pymc_tall.shards.shard import Shard, Target, sample_shard
 
@@ -44,10 +43,8 @@ class Runs:
                 sample_shard, self._split, target, self._shape, int(self._rng.integers(2**63))
             )
             tasks.append(dask.delayed(task, pure=False)(*hand))
-        results, console = _compute(tasks), Console(stderr=True)
-        if self._progressbar:
-            results = iter(track(results, "Sampling shards", len(tasks), console=console))
-        self.latest = list(results)
+        results, shown = _compute(tasks), self._progressbar
+        self.latest = with_bar(results, len(tasks), "Sampling shards") if shown else list(results)
         self.rows_read += sum(shard.rows_read for shard in self.latest)
         return np.array([shard.thetas.reshape(-1, shifts.shape[1]) for shard in self.latest])
 

@@ -1,144 +1,22 @@
-"""What SGLD and SGHMC share: settings from the gradient's noise, and the watch on their bias."""
+"""What SGLD and SGHMC share: settings that follow from the gradient's noise."""
 
 import math
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from pymc.exceptions import SamplingError
-from pymc.stats.convergence import SamplerWarning, WarningType
-from scipy.optimize import brentq
 
 from pymc_tall.kernels.metric import Metric, whiten_gradient
 from pymc_tall.kernels.proposal import State
 from pymc_tall.proxy.gradient import StochasticGradient
 from pymc_tall.steps import arguments
 from pymc_tall.steps.base import STATS
+from pymc_tall.steps.diffusion_chain import DiffusionChain, Dynamics, Schedule
 from pymc_tall.steps.forecast import Trial
 from pymc_tall.steps.gradient_step import GradientStep
 
-Schedule = Callable[[int], float]
-
-_TARGET_INFLATION, _LARGE_INFLATION = 0.015, 0.1  # the first leaves room for error below 2%
-_BLOWN_UP = 1e20  # a mean squared gradient, in whitened coordinates
-_MEMORY = 200  # draws over which the gradient's moments are averaged
 _STEP_COST = 40  # a step takes as long as this many rows, beside its batch
-
-
-class Dynamics:
-    """One chain of a method. ``moments`` are the means of ĝ² and of its noise, as two rows."""
-
-    def __init__(self, metric: Metric, rng: np.random.Generator) -> None:
-        self.metric, self.rng = metric, rng
-        # Effects that are each too wide by ι shift their common scale by about ι √d of its sds.
-        self.target = _TARGET_INFLATION * min(1.0, 10 / len(metric.scale) ** 0.5)
-
-    def run(
-        self, gradient: StochasticGradient, sizes: np.ndarray, first: int, theta: Any, sums: Any
-    ) -> bool:
-        """Take steps in place, and add to the ``sums`` of the moments. False: it blew up."""
-        raise NotImplementedError
-
-    def inflation(self, step_size: float, moments: np.ndarray) -> float:
-        """Return the share by which the worst variance is too large."""
-        raise NotImplementedError
-
-    def decay(self, step_size: float) -> float:
-        """Return the rate for each step at which a standard normal's autocorrelation falls."""
-        raise NotImplementedError
-
-    def tuned_size(self, moments: np.ndarray) -> float:
-        """Return the step size that meets the target for the inflation."""
-        return math.exp(
-            brentq(lambda x: self.inflation(math.exp(x), moments) - self.target, -200, 200)
-        )
-
-    def too_wide(self, inflation: float, step_size: float) -> str | None:
-        """Return the warning for a large inflation."""
-        if inflation <= _LARGE_INFLATION * self.target / _TARGET_INFLATION:
-            return None
-        return (
-            f"The variance inflation is about {inflation:.0%} at step_size={step_size:.3g}: the "
-            "draws are too spread out, and R-hat and ESS will not show it. Pass a smaller "
-            "step_size or a larger batch_size, or use ExactMH."
-        )
-
-
-class DiffusionChain:
-    """Runs the dynamics, tunes their step size, and stops if they blow up."""
-
-    def __init__(
-        self,
-        dynamics: Callable[[], Dynamics],
-        gradient: StochasticGradient,
-        step_size: float | Schedule | None,
-        moments: np.ndarray,
-        theta: np.ndarray,
-    ) -> None:
-        self.theta, self._gradient, self._moments = theta, gradient, moments.copy()
-        self._new_dynamics, self._dynamics = dynamics, dynamics()
-        self._tuning = step_size is None
-        self._step_size = step_size or self._dynamics.tuned_size(moments)
-        self._steps_taken = self._draws = 0
-
-    def _sizes(self, steps: int) -> np.ndarray:
-        if not callable(self._step_size):
-            return np.full(steps, self._step_size)
-        numbers = range(self._steps_taken, self._steps_taken + steps)
-        sizes = np.array([self._step_size(k) for k in numbers], float)
-        if not sizes.min() > 0:
-            raise ValueError(f"The step_size schedule must stay above 0, but gave {sizes.min()}.")
-        return sizes
-
-    def advance(self, steps: int) -> dict[str, Any]:
-        """Take some steps, and return the stats of the draw that they make."""
-        sizes, theta, sums = self._sizes(steps), self.theta.copy(), np.zeros_like(self._moments)
-        size, done, fine = sizes.mean(), 0, True
-        while fine and done < steps:
-            batches = self._gradient.reserve(steps - done)
-            part = sizes[done : done + len(batches)]
-            fine = self._dynamics.run(self._gradient, part, batches.start, theta, sums)
-            done += len(batches)
-        self._steps_taken, self._draws = self._steps_taken + steps, self._draws + 1
-        # The last step's end has not been evaluated yet.
-        if (
-            fine
-            and sums.max() < _BLOWN_UP
-            and State.at(self._gradient.density, theta).logp > -np.inf
-        ):
-            # One far excursion must not halt tuning; a lasting one still tells within a few draws.
-            seen = (
-                np.minimum(sums / steps, 100 * self._moments[0]) if self._tuning else sums / steps
-            )
-            self._moments += (seen - self._moments) / min(self._draws + 50, _MEMORY)
-            self.theta = theta
-        elif self._tuning:
-            self._moments *= 2
-            self._dynamics = self._new_dynamics()
-        else:
-            raise SamplingError(
-                f"A chain blew up, or left the posterior's support, at step_size={size:.3g}. Pass "
-                "a smaller step_size or a larger batch_size. If the posterior has a hard edge or "
-                "a funnel, use ExactMH."
-            )
-        if self._tuning and self._draws % 10 == 0:
-            self._step_size = self._dynamics.tuned_size(self._moments)
-        inflation = self._dynamics.inflation(size, self._moments)
-        message = self._dynamics.too_wide(inflation, size)
-        return {
-            "rows_read": done * self._gradient.cost + self._gradient.cost - self._gradient.size,
-            "full_passes": 0,
-            "accepted": 1.0,
-            "step_size": size,
-            "n_steps": steps,
-            "variance_inflation": inflation,
-            "warning": message and SamplerWarning(WarningType.BAD_PARAMS, message, "warn"),
-        }
-
-    def stop_tuning(self) -> None:
-        """Freeze the step size."""
-        self._tuning = False
 
 
 class DiffusionStep(GradientStep):

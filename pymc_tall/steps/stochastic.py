@@ -8,7 +8,8 @@ from pymc_tall.kernels import sghmc, sgld
 from pymc_tall.kernels.metric import Metric
 from pymc_tall.proxy.gradient import StochasticGradient
 from pymc_tall.steps import arguments
-from pymc_tall.steps.diffusion import DiffusionStep, Dynamics
+from pymc_tall.steps.diffusion import DiffusionStep
+from pymc_tall.steps.diffusion_chain import Dynamics
 from pymc_tall.steps.docstrings import with_shared_docs
 
 _BIASED = "none: biased by the step size; see the variance_inflation stat"

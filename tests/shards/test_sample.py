@@ -147,6 +147,17 @@ def test_the_result_is_like_that_of_pm_sample():
     assert tall.compare({"exact": exact, "shards": idata}).mean_error.max() < 0.35
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("combine", ["consensus", "ep"])
+def test_logistic_regression_in_eight_shards(combine):
+    model = helpers.logistic(100_000, 5)
+    full = helpers.sample(model, tall.ExactMH(model=model), draws=4000)
+    combined = tall.sample_shards(model, shards=8, combine=combine, random_seed=1)
+    found = tall.compare({"full": full, "shards": combined}).loc["shards"]
+    assert found.mean_error < 0.2
+    assert found.sd_error < 0.15
+
+
 def test_each_row_is_dealt_once():
     hands = MemoryRows([np.arange(103)[:, None]], 103, 16).deal(5, np.random.default_rng(0))
     assert sorted(hand.n for hand in hands) == [20, 20, 21, 21, 21]

@@ -103,6 +103,16 @@ def test_both_modes_of_welling_and_tehs_mixture():
     assert max(errors(1e-7, 1e-9))[0] > Z_LIMIT * standard_error.max()  # too slow to reach a mode
 
 
+@both
+@pytest.mark.parametrize("step_size", [None, 0.05])
+def test_a_far_start_is_forgotten(method, step_size):
+    step = method(model=normal_mean(), step_size=step_size, disperse=False)
+    idata = sample(normal_mean(), step, initvals={"mu": 30.0})
+    assert worst_z(idata, {"mu": (Y.mean(), N**-0.5)}) < Z_LIMIT
+    assert idata.sample_stats["variance_inflation"].max() < 0.03
+    assert idata.sample_stats["step_size"].min() > 0.03
+
+
 def test_a_schedule_counts_steps_from_the_start_of_tuning():
     schedule = tall.PolynomialDecay.between(0.05, 0.01, 29)
     step = tall.SGLD(model=normal_mean(), step_size=schedule, steps_per_draw=1)
