@@ -132,7 +132,7 @@ class Boxes:
         )
         rows = np.flatnonzero((low != high).any(axis=0))
         eta, widths = eta[:, rows], widths[:, rows]
-        direction = widths / np.sqrt(np.arange(1, len(eta) + 1) * np.e)[:, None]  # any general one
+        direction = widths / np.sqrt(np.arange(1, len(eta) + 1) * math.e)[:, None]  # any general one
         low, high = run_intervals(
             formula.branches(max(order, 3)),
             self.batch.select(rows).columns,
