@@ -132,7 +132,8 @@ class Boxes:
         )
         rows = np.flatnonzero((low != high).any(axis=0))
         eta, widths = eta[:, rows], widths[:, rows]
-        direction = widths / np.sqrt(np.arange(1, len(eta) + 1) * math.e)[:, None]  # any general one
+        # Any direction will do that is not special.
+        direction = widths / np.sqrt(np.arange(1, len(eta) + 1) * math.e)[:, None]
         low, high = run_intervals(
             formula.branches(max(order, 3)),
             self.batch.select(rows).columns,
