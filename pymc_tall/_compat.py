@@ -1,5 +1,6 @@
 """Every difference between the supported versions of PyMC and ArviZ, and every private name."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from functools import partial
 from importlib import import_module
@@ -78,7 +79,8 @@ class FunctionPointer(types.WrapperAddressProtocol):
     def __init__(self, function: Any, signature: Any) -> None:
         self._function, self._signature = function, signature
         dispatcher = function.vm.jit_fn
-        arguments = (types.Tuple(signature.args),)  # it takes *args
+        starred = inspect.getfullargspec(dispatcher.py_func).varargs  # where PyTensor can cache it
+        arguments = (types.Tuple(signature.args),) if starred else signature.args
         dispatcher.compile(arguments)
         compiled = dispatcher.overloads[arguments]
         returned = compiled.signature.return_type

@@ -160,3 +160,13 @@ def test_too_few_rows(n):
         step = tall.ConfidenceMH(model=model)
     truth = {"mu": ((25 + y.sum()) / (25 + n), (25 + n) ** -0.5)}
     assert worst_z(sample(model, step), truth) < Z_LIMIT
+
+
+def test_a_base_that_pytensor_cannot_cache():
+    y = helpers.toy_data("gaussian", 1000)
+    with pm.Model() as model:
+        pm.Normal("y", pm.math.erfinv(pm.Uniform("u", -1, 1)), observed=y)
+    grid = np.linspace(-0.4, 0.4, 2001)
+    truth = helpers.moments(grid, -500 * (special.erfinv(grid) - y.mean()) ** 2)
+    idata = helpers.sample(model, helpers.quietly(tall.ExactMH, model))
+    assert helpers.worst_z(idata, {"u": truth}) < helpers.Z_LIMIT
