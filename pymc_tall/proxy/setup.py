@@ -24,6 +24,7 @@ from pymc_tall.proxy.survey import Survey, survey, widened
 from pymc_tall.rows.source import Weighted
 
 _MOST_PILOTS, _MOST_SURVEYS = 12, 4
+_MANY_EXACT = 200  # merged rows
 _ESCAPE_ROWS = 30  # the rows a draw that leaving the trust region may cost, on average
 
 
@@ -187,8 +188,7 @@ class _SetUp:
             elif not bounds or not left:
                 break
             else:
-                # The first survey rests on a pilot that knew no exact rows. Later ones only add.
-                kept = self._survey.exact_positions if self._survey and surveys > 1 else None
+                kept = self._rows_to_keep(surveys)
                 self._take_survey(self._region(new), degree, kept)
                 surveys += 1
         if len(pilot.thetas) == 1:
@@ -197,6 +197,17 @@ class _SetUp:
                 "improper. Give every parameter a proper prior, or use NUTS."
             )
         return pilot
+
+    def _rows_to_keep(self, surveys: int) -> list[np.ndarray] | None:
+        """Return the exact rows that the next survey must not remove, so that surveys settle.
+
+        The first survey rests on a pilot that knew no exact rows, and is forgotten. So is the
+        second if it found many: they cost every gradient, and its pilot has just proved wrong.
+        """
+        if self._survey is None or surveys == 1:
+            return None
+        many = sum(len(rows.weights) for rows in self._survey.exact) > _MANY_EXACT
+        return None if surveys == 2 and many else self._survey.exact_positions
 
     def _restrain(self) -> None:
         """Keep the next pilot from running off: hide the cubic from it, or else damp the proxy."""

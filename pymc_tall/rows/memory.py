@@ -25,7 +25,9 @@ class MemoryRows:
         self, arrays: Sequence[np.ndarray], n: int, chunk_size: int, first: int | None = None
     ) -> None:
         self.arrays, self.n, self.chunk_size = list(arrays), n, chunk_size
-        self.pass_cost = max(n / 8, min(n / 4, 10_000))  # a short pass is mostly overhead
+        # A long pass streams wide rows far faster than they can be fetched one by one.
+        wide = sum(array.shape[1] for array in self.arrays) > 8
+        self.pass_cost = max(n / 8, min(n / 4, 10_000)) if wide else n / 4
         self._first = first or 0
         # A block is read in a Dask task, and Dask keeps the other cores busy.
         self._threads = min(os.cpu_count() or 1, _MOST_THREADS) if first is None else 1
