@@ -96,9 +96,8 @@ def sample_shards(
     combine = arguments.choice("combine", combine, (*_PRODUCTS, *_CENTRES, "ep"))
     draws, chains = arguments.count("draws", draws), arguments.count("chains", chains)
     rng = np.random.default_rng(random_seed)
-    scheduler = (
-        import_dask("sample_shards").config.set(scheduler=client) if client else nullcontext()
-    )
+    dask = import_dask("sample_shards")
+    scheduler = dask.config.set(scheduler=client) if client else nullcontext()
     with scheduler, blas_threads().limit(limits=1), np.errstate(all="ignore"):
         reader = ModelReader(model, data)
         split = reader.split(adjustable=True)
