@@ -4,10 +4,11 @@ import inspect
 from collections.abc import Callable, Sequence
 from functools import partial
 from importlib import import_module
-from typing import Any
+from typing import Any, Self
 
 import arviz as az
 import numpy as np
+import pymc as pm
 import pytensor
 import xarray as xr
 from numba import types
@@ -103,12 +104,20 @@ class FunctionPointer(types.WrapperAddressProtocol):
         return FunctionPointer, (self._function, self._signature)
 
 
+def sample_arguments() -> dict[str, Any] | None:
+    """Return the arguments of the ``pm.sample`` that is running, if any. No hook passes them."""
+    frame = inspect.currentframe()
+    while frame and frame.f_code is not inspect.unwrap(pm.sample).__code__:
+        frame = frame.f_back
+    return frame and dict(frame.f_locals)
+
+
 class Step(BlockedStep):
     """PyMC's step class, with one hook for the start of a chain and our progress columns."""
 
     stats_dtypes_shapes: dict[str, tuple] = {}
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> "Step":
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         # PyMC's own __new__ keeps the model, and so all its data, to be pickled for each worker.
         step = object.__new__(cls)
         step._declare_stats(cls.stats_dtypes_shapes)

@@ -41,8 +41,8 @@ class DualAveraging:
 class MetricWindows:
     """Fit the metric again after each of a series of windows that double in length."""
 
-    def __init__(self, metric: Metric, first: int) -> None:
-        self.metric = metric
+    def __init__(self, metric: Metric, first: int, draws_only: bool = False) -> None:
+        self.metric, self._draws_only = metric, draws_only
         self._length = first
         self._draws: list[np.ndarray] = []
         self._gradients: list[np.ndarray] = []
@@ -53,8 +53,11 @@ class MetricWindows:
         self._gradients.append(gradient)
         if len(self._draws) < self._length:
             return False
+        draws, gradients = np.array(self._draws), np.array(self._gradients)
+        if self._draws_only:  # the gradients of a Gaussian with their variances
+            gradients = (draws.mean(axis=0) - draws) / draws.var(axis=0)
         with blas_threads().limit(limits=1):
-            self.metric = fit_metric(np.array(self._draws), np.array(self._gradients), self.metric)
+            self.metric = fit_metric(draws, gradients, self.metric)
         self._draws, self._gradients = [], []
         self._length = min(2 * self._length, _LONGEST_WINDOW)
         return True

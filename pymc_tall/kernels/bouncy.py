@@ -6,8 +6,8 @@ The whitened velocity is standard normal. One clock reflects it, and another dra
 import numpy as np
 from numba.typed import List
 
+from pymc_tall._jit import add_scaled, dot, jit
 from pymc_tall.kernels.density import Density
-from pymc_tall.kernels.jit import add_scaled, dot, jit
 from pymc_tall.kernels.rate_bounds import Envelope
 from pymc_tall.kernels.thinning import Path, Stop, next_event
 

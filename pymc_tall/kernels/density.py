@@ -13,7 +13,7 @@ from numba import types
 from numba.experimental import structref
 from numba.typed import List
 
-from pymc_tall.kernels.jit import add_scaled, assign, dot, inline_jit, inner_jit, jit
+from pymc_tall._jit import add_scaled, assign, dot, inline_jit, inner_jit, jit
 from pymc_tall.kernels.predictors import Batch, Design, add_gradient, predictors
 from pymc_tall.kernels.program import Program, run
 from pymc_tall.kernels.recentring import Recentring, pull_back, rescaled
@@ -99,6 +99,15 @@ def new_density(
 def add_exact_rows(density: Density, rows: ExactRows) -> None:
     """Make ``rows`` a part of ``density``."""
     density.exact.append(rows)
+
+
+@jit
+def exact_row_count(density: Density) -> int:
+    """Return the rows that one evaluation reads."""
+    count = 0
+    for rows in density.exact:
+        count += len(rows.weights)
+    return count
 
 
 @jit

@@ -8,10 +8,14 @@ import math
 
 import numpy as np
 
-from pymc_tall.kernels.jit import inner_jit, jit
+from pymc_tall._jit import inner_jit, jit
 from pymc_tall.kernels.program import BLOCK, Op, Program, logaddexp, unary
 
 _LGAMMA_ARGMIN = 1.4616321449683623
+_MONOTONE = (
+    Op.EXP, Op.EXPM1, Op.LOG, Op.LOG1P, Op.LOG1MEXP, Op.SQRT, Op.SIGMOID, Op.SOFTPLUS, Op.ERFC,
+    Op.ERFCX, Op.POLYGAMMA, Op.ARCTAN, Op.FLOOR,
+)  # fmt: skip
 Interval = tuple[float, float]
 
 
@@ -43,15 +47,16 @@ def _unary(op: int, low: float, high: float, x: float, y: float) -> Interval:
     if op == Op.LGAMMA and low <= 0:
         return -math.inf, math.inf
     x, y = _hull(x, y)
-    # All of these are monotone but for the turning points that follow.
-    if op == Op.LGAMMA and low < _LGAMMA_ARGMIN < high:
-        x = math.lgamma(_LGAMMA_ARGMIN)
+    if op == Op.LGAMMA:
+        x = math.lgamma(_LGAMMA_ARGMIN) if low < _LGAMMA_ARGMIN < high else x
     elif op == Op.SIN:
         first, last = low / (2 * math.pi), high / (2 * math.pi)
         if np.floor(last - 0.25) >= first - 0.25:
             y = 1.0
         if np.floor(last - 0.75) >= first - 0.75:
             x = -1.0
+    else:
+        raise NotImplementedError("an operation has no interval rule")
     return x, y
 
 
@@ -66,6 +71,8 @@ def _binary(op: int, a: float, b: float, c: float, d: float) -> Interval:
         return 1.0 * (a == b and c == d and a == c), 1.0 * (a <= d and c <= b)
     if op == Op.LOGADDEXP:
         return logaddexp(a, c), logaddexp(b, d)
+    if op != Op.POW and op != Op.FOREIGN:
+        raise NotImplementedError("an operation has no interval rule")
     if op == Op.POW and (a >= 0 or (c == d and b <= 0)):
         (w, x), (y, z) = _hull(a**c, a**d), _hull(b**c, b**d)
         return min(w, y), max(x, z)
@@ -90,7 +97,7 @@ def run_intervals(
             if op >= Op.EXP:
                 unary(op, number, lo[a], lo[to, :size], lo[-2:])
                 unary(op, number, hi[a], hi[to, :size], lo[-2:])
-                if op <= Op.SOFTPLUS:  # these only rise or only fall
+                if op in _MONOTONE:
                     for i in range(size):
                         lo[to, i], hi[to, i] = _hull(lo[to, i], hi[to, i])
                 else:

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
+from pymc_tall._jit import dot
 from pymc_tall.kernels.density import Density
-from pymc_tall.kernels.jit import dot
 from pymc_tall.kernels.metric import Metric, whiten_gradient
 from pymc_tall.kernels.proposal import Proposed, State
 from pymc_tall.kernels.random_walk import RandomWalk

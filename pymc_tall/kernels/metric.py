@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pymc_tall.kernels.jit import dot, jit
+from pymc_tall._jit import dot, jit
 
 LARGEST_BLOCK = 300
 _RIDGE = 1e-9

@@ -8,8 +8,8 @@ import math
 
 import numpy as np
 
+from pymc_tall._jit import add_scaled, assign, dot, inner_jit, jit
 from pymc_tall.kernels.density import Density, log_density
-from pymc_tall.kernels.jit import add_scaled, assign, dot, inner_jit, jit
 from pymc_tall.kernels.metric import Metric, colour, whiten_gradient
 from pymc_tall.kernels.program import logaddexp
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pymc_tall.kernels.jit import add_scaled, dot, jit
+from pymc_tall._jit import add_scaled, dot, jit
 
 
 class Design(NamedTuple):

@@ -13,8 +13,8 @@ from typing import NamedTuple
 import numba
 import numpy as np
 
+from pymc_tall._jit import compiler, inner_jit, jit
 from pymc_tall.kernels import vector
-from pymc_tall.kernels.jit import inner_jit, jit
 from pymc_tall.kernels.special import erfcx, polygamma
 
 BLOCK = 256  # rows at a time: the registers stay in the cache
@@ -82,7 +82,7 @@ def _call_foreign(key: int, instruction: np.ndarray, registers: np.ndarray, size
         registers[instruction[1], :size] = function(*inputs)
 
 
-@numba.njit(cache=True)
+@compiler()
 def _foreign(key: int, instruction: np.ndarray, registers: np.ndarray, size: int) -> None:
     with numba.objmode():
         _call_foreign(key, instruction, registers, size)
@@ -112,7 +112,9 @@ def _slow_unary(op: int, x: float, number: float) -> float:
         return np.floor(x)
     if op == Op.IS_NAN:
         return 1.0 if math.isnan(x) else 0.0
-    return 1.0 if math.isinf(x) else 0.0
+    if op == Op.IS_INF:
+        return 1.0 if math.isinf(x) else 0.0
+    raise NotImplementedError("an operation has no value")
 
 
 @inner_jit
@@ -207,6 +209,8 @@ def run(program: Program, columns: np.ndarray, arguments: np.ndarray) -> np.ndar
             elif op == Op.LOGADDEXP:
                 for i in range(size):
                     r[to, i] = logaddexp(r[a, i], r[b, i])
-            else:
+            elif op == Op.FOREIGN:
                 _foreign(int(number), code[k], r, size)
+            else:
+                raise NotImplementedError("an operation has no value")
     return outputs

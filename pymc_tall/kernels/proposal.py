@@ -9,7 +9,7 @@ from pymc_tall.kernels.density import Density, log_density
 from pymc_tall.kernels.metric import Metric
 from pymc_tall.kernels.nuts import MAX_DEPTH, nuts
 
-_TARGET_ACCEPTANCE = 0.85
+TARGET_ACCEPTANCE = 0.85  # a little above Stan's, as gradients on the proxy are cheap
 
 
 class State(NamedTuple):
@@ -56,6 +56,13 @@ class Effort(NamedTuple):
     repeats: int = 1
     max_depth: int = MAX_DEPTH
     caution: float = 1.0  # the step size after tuning, over the one that tuning found
+    target: float = TARGET_ACCEPTANCE  # of leapfrog steps, that tuning aims at
+    jumps: bool = False  # whether the density has them; its gradient then says little of its scale
+
+
+# No step is small enough to cross a jump without an error in energy, so NUTS would shrink its steps
+# without end. A short line of points, of which half are worth taking, walks across them.
+ACROSS_JUMPS = Effort(max_depth=3, target=0.5, jumps=True)
 
 
 class Hamiltonian:
@@ -73,19 +80,19 @@ class Hamiltonian:
         first_window: int,
         effort: Effort = Effort(),  # noqa: B008 (it is immutable)
     ) -> None:
-        self.density, self.step_size, self._effort = density, step_size, effort
-        self.windows = MetricWindows(metric, first_window)
-        self._averaging = DualAveraging(step_size, _TARGET_ACCEPTANCE)
-        self._acceptance = _TARGET_ACCEPTANCE
+        self.density, self.step_size, self.effort = density, step_size, effort
+        self.windows = MetricWindows(metric, first_window, effort.jumps)
+        self._averaging = DualAveraging(step_size, effort.target)
+        self._acceptance = effort.target
 
     def propose(self, state: State, rng: np.random.Generator) -> Proposed:
         """Propose a move."""
         new, n_steps, diverging = state, 0, False
-        for _ in range(self._effort.repeats):
+        for _ in range(self.effort.repeats):
             # A varied step size keeps trajectories from circling a Gaussian in whole steps.
             size = self.step_size * (0.8 + 0.4 * rng.random())
             *end, steps, self._acceptance, energy, diverged = nuts(
-                self.density, self.windows.metric, size, self._effort.max_depth, *new, rng
+                self.density, self.windows.metric, size, self.effort.max_depth, *new, rng
             )
             new, n_steps, diverging = State(*end), n_steps + steps, diverging or diverged
         stats = {"n_steps": n_steps, "diverging": diverging, "energy": energy}
@@ -95,9 +102,9 @@ class Hamiltonian:
         """Adapt the step size to the trajectories' energy error, and the metric to the draws."""
         self._averaging.update(self._acceptance)
         if self.windows.update(state.theta, state.gradient):
-            self._averaging = DualAveraging(self._averaging.averaged, _TARGET_ACCEPTANCE)
+            self._averaging = DualAveraging(self._averaging.averaged, self.effort.target)
         self.step_size = self._averaging.current
 
     def stop_tuning(self) -> None:
         """Freeze all settings."""
-        self.step_size = self._effort.caution * self._averaging.averaged
+        self.step_size = self.effort.caution * self._averaging.averaged

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pymc_tall.kernels.jit import inner_jit, jit
+from pymc_tall._jit import inner_jit, jit
 
 
 class Recentring(NamedTuple):

@@ -8,8 +8,8 @@ import math
 import numpy as np
 from numba.typed import List
 
+from pymc_tall._jit import add_scaled, jit
 from pymc_tall.kernels.density import Density
-from pymc_tall.kernels.jit import add_scaled, jit
 from pymc_tall.kernels.metric import Metric, colour, whiten_gradient
 from pymc_tall.kernels.stochastic_gradient import estimate
 

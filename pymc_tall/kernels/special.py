@@ -2,7 +2,7 @@
 
 import math
 
-from pymc_tall.kernels.jit import inner_jit
+from pymc_tall._jit import inner_jit
 
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)
 

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 from numba.typed import List
 
+from pymc_tall._jit import add_scaled, assign, inline_jit, inner_jit, jit
 from pymc_tall.kernels.density import Density, add_base, add_proxy_and_exact_rows, coefficients_at
-from pymc_tall.kernels.jit import add_scaled, assign, inline_jit, inner_jit, jit
 from pymc_tall.kernels.predictors import Batch, Design, add_gradient, predictors
 from pymc_tall.kernels.program import Program, run
 

@@ -9,7 +9,7 @@ from typing import Protocol
 
 import numpy as np
 
-from pymc_tall.kernels.jit import jit
+from pymc_tall._jit import jit
 
 
 class StoppingRule(Protocol):

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 from numba.typed import List
 
+from pymc_tall._jit import add_scaled, dot, inner_jit
 from pymc_tall.kernels.density import Density
-from pymc_tall.kernels.jit import add_scaled, dot, inner_jit
 from pymc_tall.kernels.rate_bounds import Envelope, rate_bounds
 from pymc_tall.kernels.stochastic_gradient import estimate
 

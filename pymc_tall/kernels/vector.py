@@ -6,12 +6,11 @@ time of a pass. These agree with it to about two units in the last place.
 
 import math
 
-import numba
 import numpy as np
 
-from pymc_tall.kernels.jit import inline_jit, inner_jit
+from pymc_tall._jit import compiler, inline_jit, inner_jit
 
-_fused = numba.njit(cache=True, error_model="numpy", fastmath={"contract"})
+_fused = compiler(fastmath={"contract"})
 _LN2_HIGH, _LN2_LOW = 0.6931471803691238, 1.9082149292705877e-10  # whole multiples are exact
 _ROUNDER = 1.5 * 2.0**52  # adding it leaves the nearest whole number in the lowest bits
 _ROUNDER_BITS, _ROOT_HALF_BITS = (int(np.float64(x).view(np.int64)) for x in (_ROUNDER, 0.5**0.5))

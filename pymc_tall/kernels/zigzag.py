@@ -6,8 +6,8 @@ Each whitened coordinate moves at a speed of ±1, and has a clock that reverses 
 import numpy as np
 from numba.typed import List
 
+from pymc_tall._jit import add_scaled, jit
 from pymc_tall.kernels.density import Density
-from pymc_tall.kernels.jit import add_scaled, jit
 from pymc_tall.kernels.rate_bounds import Envelope
 from pymc_tall.kernels.thinning import CLOCK, Path, Stop, next_event
 

@@ -130,7 +130,7 @@ def _get(s: Scalarizer, var: Variable, axis: int, pick: Pick) -> np.ndarray:
     flat = index.apply(np.arange(size).reshape(index.shape), zeros).astype(object)
     for own_axis, position in positions.items():
         flat = position * float(np.prod(index.shape[own_axis + 1 :])) + flat
-    return elementwise(lambda i: ex.make(ex.LOOKUP, i, payload=table), flat)
+    return elementwise(partial(s.lookup, table), flat)
 
 
 def _counts_rows(s: Scalarizer, var: Variable) -> bool:

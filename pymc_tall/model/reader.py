@@ -2,19 +2,18 @@
 
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import reduce
 from typing import Any
 
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
-from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Variable
 
 from pymc_tall._compat import without_named_dims
 from pymc_tall._errors import NotTallError
-from pymc_tall.kernels.program import Program
+from pymc_tall.kernels.program import Op, Program
 from pymc_tall.model import expressions as ex
 from pymc_tall.model import indexing, refusals, rules  # noqa: F401 (they register their rules)
 from pymc_tall.model.base import Base, Parameters
@@ -50,12 +49,6 @@ class ModelReader:
             self._graph = Graph(values, self._stand_ins.values() if self._stand_ins else None)
             if self._stand_ins:
                 self._stand_ins.check(self._graph)
-        shared = (v for v in ancestors(self._logps) if isinstance(v, SharedVariable))
-        self._data = {var: var.get_value(borrow=True) for var in shared}
-
-    def changed_data(self) -> list[str]:
-        """Return the names of the data that ``pm.set_data`` has replaced since."""
-        return [str(v) for v, old in self._data.items() if v.get_value(borrow=True) is not old]
 
     def split(self, adjustable: bool = False) -> Split:
         """Return the split, or raise ``NotTallError`` with the cause. See ``Base.adjusted``."""
@@ -140,10 +133,24 @@ class ModelReader:
 
     def _one_row(self, array: Variable) -> tuple[int, Scalarizer, ex.Expr, list[ex.Expr]]:
         """Take the longest axis for the rows, and return what one of them adds, with its cut."""
-        shape, scalarizer = self._graph.shape(array), Scalarizer(self._graph)
+        shape = self._graph.shape(array)
         n = max(shape)
-        root = ex.total(list(scalarizer.rows(array, shape.index(n), Pick.of(range(n))).flat))
-        return n, scalarizer, root, cut_term(root)
+
+        def read(s: Scalarizer) -> tuple[int, Scalarizer, ex.Expr, list[ex.Expr]]:
+            root = ex.total(list(s.rows(array, shape.index(n), Pick.of(range(n))).flat))
+            return n, s, root, cut_term(root)
+
+        def logarithms(root: ex.Expr) -> int:
+            return sum(e.op == Op.LOG and e.by_parameter for e in ex.walk([root]))
+
+        plain = read(Scalarizer(self._graph))
+        if plain[1].has_log_tables:
+            # A formula that takes the log of a rate is far nearer to a quadratic in that log.
+            with suppress(NotTallError):
+                logs = read(Scalarizer(self._graph, log_tables=True))
+                if len(logs[3]) <= len(plain[3]) and logarithms(logs[2]) < logarithms(plain[2]):
+                    return logs
+        return plain
 
     @staticmethod
     def _not_a_sum(name: str, cause: NotTallError) -> NotTallError:

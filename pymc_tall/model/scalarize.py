@@ -13,11 +13,13 @@ import numpy as np
 import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pytensor.compile.builders import OpFromGraph
+from pytensor.compile.ops import ViewOp
 from pytensor.graph.basic import Variable
 from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 
 from pymc_tall._errors import NotTallError
+from pymc_tall.kernels.program import Op
 from pymc_tall.model import expressions as ex
 from pymc_tall.model.elementwise import foreign_rule, native_rule
 from pymc_tall.model.expressions import Expr
@@ -57,8 +59,10 @@ def elementwise(function: Callable[..., Expr], *arrays: Any) -> np.ndarray:
 class Scalarizer:
     """Turns the variables of one term into expressions."""
 
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+    def __init__(self, graph: Graph, log_tables: bool = False) -> None:
+        """With ``log_tables``, rows look up the logarithms of a table that is an exponential."""
+        self.graph, self._log_tables = graph, log_tables
+        self.has_log_tables = False
         self.origins: dict[Expr, tuple[Variable, int]] = {}  # where row-free expressions came from
         self.row_free_checks: list[Variable] = []  # conditions that the base must enforce
         self._known: dict[Hashable, np.ndarray] = {}
@@ -136,6 +140,18 @@ class Scalarizer:
         if self.graph.size(var) <= _FEW and (function := self._native(var)):
             return elementwise(function, *map(self.row_free, node.inputs))
         return self.coefficients(var)
+
+    def lookup(self, table: Variable, position: Expr) -> Expr:
+        """Return the entry of a row-free variable that a row's data names."""
+        if is_elementwise(table.owner, ps.Exp):
+            self.has_log_tables = True
+            if self._log_tables:
+                return ex.make(
+                    Op.EXP, self.lookup(self.graph.twin(table.owner.inputs[0]), position)
+                )
+        if table.owner and isinstance(table.owner.op, ViewOp):  # as a transform leaves behind
+            return self.lookup(self.graph.twin(table.owner.inputs[0]), position)
+        return ex.make(ex.LOOKUP, position, payload=table)
 
     def coefficients(self, var: Variable) -> np.ndarray:
         """Return the entries of a row-free variable as leaves."""

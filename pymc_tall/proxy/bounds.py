@@ -14,8 +14,8 @@ from itertools import product
 
 import numpy as np
 
+from pymc_tall._jit import dot
 from pymc_tall.kernels.intervals import run_intervals
-from pymc_tall.kernels.jit import dot
 from pymc_tall.kernels.predictors import Batch, along
 from pymc_tall.kernels.program import run
 from pymc_tall.model.term import Term

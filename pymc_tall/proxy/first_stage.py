@@ -15,7 +15,7 @@ _MOST_CAUTION = 1 / 8
 
 def choose_effort(proxy: Proxy, rng: np.random.Generator) -> Effort:
     """Spend gradients, which read hardly any rows, where NUTS diverges or mixes slowly."""
-    density, pilot, effort = proxy.density(), proxy.pilot, Effort()
+    density, pilot, effort = proxy.density(), proxy.pilot, proxy.pilot.effort
 
     def rerun(effort: Effort) -> Pilot:
         size = effort.caution * proxy.pilot.step_size
@@ -57,7 +57,11 @@ def choose_power(proxy: Proxy, rng: np.random.Generator) -> float:
         # A heavy-tailed density can be improper at a power below 1: chains then sink without end.
         power = 1 - slack / np.sqrt(d)
         proposal = Hamiltonian(
-            proxy.density(power), pilot.metric, pilot.step_size, 1, Effort(repeats=40)
+            proxy.density(power),
+            pilot.metric,
+            pilot.step_size,
+            1,
+            pilot.effort._replace(repeats=40),
         )
         end = proposal.propose(State.at(proposal.density, thetas[0]), rng).state
         if end.logp / power > np.mean(logps) - 5 * np.std(logps) / power - 3:

@@ -2,8 +2,6 @@
 
 import numpy as np
 
-from pymc_tall.kernels.density import Density
-from pymc_tall.kernels.proposal import State
 from pymc_tall.kernels.stochastic_gradient import Minibatches, add_to_buffer, estimate, new_buffer
 from pymc_tall.model.base import NO_ROWS
 from pymc_tall.proxy.setup import Proxy
@@ -75,20 +73,3 @@ class StochasticGradient:
         strata = self._rng.choice(len(rows.totals), count, p=rows.totals / total)
         chunk, weights = rows.draw(strata, self._rng)
         return chunk, total / weights.values.sum(axis=0)
-
-
-def has_jump(density: Density, thetas: np.ndarray) -> bool:
-    """Say whether the density jumps between any two consecutive ``thetas``. Gradients miss that."""
-
-    def unexplained(ends: tuple[State, State]) -> float:
-        a, b = ends
-        return abs(b.logp - a.logp - (a.gradient + b.gradient) @ (b.theta - a.theta) / 2)
-
-    for start, end in zip(thetas, thetas[1:]):
-        for _ in range(8):  # close in on the piece that the gradient explains least
-            states = [State.at(density, theta) for theta in np.linspace(start, end, 9)]
-            worst = max(zip(states, states[1:]), key=unexplained)
-            start, end = worst[0].theta, worst[1].theta
-        if unexplained(worst) > 1e-2:
-            return True
-    return False

@@ -97,13 +97,22 @@ class Likelihood:
         for term in self.terms:
             term.rows.sum(partial(_check, term, phis))
 
-    def expansion(self, phi: np.ndarray) -> Expansion:
+    def expansion(self, phi: np.ndarray, left_out: list[np.ndarray] | None = None) -> Expansion:
         """Expand all rows to second order, with kinks smoothed so that they have a curvature."""
         self.count_pass()
         total = Expansion.zero(self.size)
-        for term, batch in zip(self.terms, self.batches):
-            total += term.rows.sum(partial(_expand, term, phi, _kink_widths(term, batch, phi)))
+        left_out = left_out or [np.empty(0, int)] * len(self.terms)
+        for term, batch, rows in zip(self.terms, self.batches, left_out):
+            total += term.rows.sum(
+                partial(_expand, term, phi, _kink_widths(term, batch, phi), rows)
+            )
         return total * self.weight
+
+
+def within(chunk: Chunk, positions: np.ndarray) -> np.ndarray:
+    """Return the places in a chunk of a pass of those sorted ``positions`` that it holds."""
+    start, stop = chunk.positions[0], chunk.positions[-1] + 1
+    return positions[slice(*positions.searchsorted([start, stop]))] - start
 
 
 def _check(term: Term, phis: list[np.ndarray], chunk: Chunk) -> int:
@@ -114,7 +123,9 @@ def _check(term: Term, phis: list[np.ndarray], chunk: Chunk) -> int:
     return len(fine)
 
 
-def _expand(term: Term, phi: np.ndarray, widths: np.ndarray | None, chunk: Chunk) -> Expansion:
+def _expand(
+    term: Term, phi: np.ndarray, widths: np.ndarray | None, left_out: np.ndarray, chunk: Chunk
+) -> Expansion:
     batch = term.batch(chunk)
     eta = predictors(term.design, batch, phi)
     if np.isfinite(phi).all() and not np.isfinite(eta).all():
@@ -122,6 +133,7 @@ def _expand(term: Term, phi: np.ndarray, widths: np.ndarray | None, chunk: Chunk
     derivatives = run(term.formula.expansion(2), batch.columns, eta)
     if widths is not None:
         _smooth(term, batch, eta, widths, derivatives)
+    derivatives[:, within(chunk, left_out)] = 0
     if not np.isfinite(derivatives[1:].sum()):
         derivatives[1:][~np.isfinite(derivatives[1:])] = 0
     return expand(term, batch, derivatives, len(phi))

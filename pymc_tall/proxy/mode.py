@@ -40,7 +40,7 @@ class ModeSearch:
         self._base, self._likelihood, self._rng = split.base, likelihood, rng
         self._initial = split.parameters.initial
         self.prior, self.several_modes = split.base.prior, False
-        self._subsample = split.base.density(
+        self.subsample = split.base.density(
             Polynomial.zero(likelihood.size), likelihood.subsample()
         )
         # Group scales keep their initial values until the pilot run.
@@ -58,9 +58,9 @@ class ModeSearch:
                 "initial point. Run model.debug() to see which, and give it a valid initval or data."
             )
         starts = self._starts(8 if len(self._initial) <= 100 else 2)
-        ends = [self._climb(self._subsample, start) for start in starts]
+        ends = [self._climb(self.subsample, start) for start in starts]
         if self._disagree(ends):
-            ends += [self._climb(self._subsample, start) for start in self._starts(16)]
+            ends += [self._climb(self.subsample, start) for start in self._starts(16)]
             self.several_modes = True
         theta, likelihood = max(ends, key=lambda end: end[1])[0], self._likelihood
         if likelihood.is_long:
@@ -70,11 +70,11 @@ class ModeSearch:
     def _starts(self, count: int) -> list[np.ndarray]:
         """Return mirrored pairs around the initial point, drawn in where the rows overflow."""
         jitters = self._rng.uniform(-1, 1, (count // 2, len(self._initial))) * self._free
-        middle, starts = State.at(self._subsample, self._initial).logp, []
+        middle, starts = State.at(self.subsample, self._initial).logp, []
         for jitter in np.vstack([jitters[:1] * 1e-6, jitters, -jitters]):
             for shrink in (1, 0.1, 1e-2, 1e-3, 1e-5):
                 theta = self._initial + shrink * jitter
-                if State.at(self._subsample, theta).logp > middle - 100 * abs(middle):
+                if State.at(self.subsample, theta).logp > middle - 100 * abs(middle):
                     starts.append(theta)
                     break
         return starts or [self.feasible()]
@@ -83,15 +83,17 @@ class ModeSearch:
         """Return a point at which every row is possible, or raise ``BadDataError``."""
         theta = self._initial if near is None else near
         jitters = self._rng.normal(size=(3, len(theta))) * np.array([[1e-3], [0.1], [1]])
-        between = [self._initial + share * (theta - self._initial) for share in (0.9, 0.5, 0)]
-        points = [*between, *(self._initial + jitters)]
+        # Never the initial point itself: at its round numbers, as in 0 ** (a − 1), a row may be
+        # possible that is impossible all around.
+        between = [self._initial + share * (theta - self._initial) for share in (0.9, 0.5)]
+        points = [*(between + jitters[0]), self._initial - jitters[0], *(self._initial + jitters)]
         phis = [self._phi(point) for point in points]
         for point, total in zip(points, self._likelihood.totals(*phis)):
             if np.isfinite(total + State.at(self.prior, point).logp):
                 return point
         self._likelihood.check_rows(phis)
-        self._likelihood.check_rows([self._phi(self._initial)])
-        return self._initial
+        self._likelihood.check_rows(phis[2:3])
+        return points[2]
 
     def _climb(self, density: Density, theta: np.ndarray) -> tuple[np.ndarray, float, bool]:
         for _ in range(3):  # scales change on the way up, so measure them again
@@ -106,7 +108,7 @@ class ModeSearch:
         best = max(ends, key=lambda end: end[1])[0]
         for theta, value, converged in ends:
             line = (theta + share * (best - theta) for share in (0.03, 0.1, 0.3, 0.5, 0.7))
-            if converged and any(State.at(self._subsample, x).logp < value - 1 for x in line):
+            if converged and any(State.at(self.subsample, x).logp < value - 1 for x in line):
                 return True
         return False
 

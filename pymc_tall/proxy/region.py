@@ -16,8 +16,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import stats
 
+from pymc_tall._jit import dot
 from pymc_tall.kernels.density import split_displacement
-from pymc_tall.kernels.jit import dot
 
 _MOST_SHARED_DIRECTIONS = 40
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from pymc_tall._jit import dot
 from pymc_tall.kernels.acceptance import Bound, Move
 from pymc_tall.kernels.density import locate
-from pymc_tall.kernels.jit import dot
 from pymc_tall.kernels.predictors import cubes
 from pymc_tall.kernels.program import run
 from pymc_tall.kernels.proposal import State

@@ -14,23 +14,30 @@ def find_scales(
 ) -> np.ndarray:
     """Mark the entries of each variable that acts as a scale.
 
-    Such a variable enters non-linearly, and a larger variable could have the same effect on φ, if it
+    Such a variable enters non-linearly, and larger variables could have the same effect on φ, if it
     has any. Maximising sends a scale to 0 in a centred model, and far too high in a non-centred one.
     """
     theta = initial + rng.normal(0, 0.1, len(initial))
     phi, gradient = coefficients_at(prior, theta), State.at(prior, theta).gradient
-    moved, curved = [], []
-    for block in blocks:
+
+    def response(part: slice) -> tuple[np.ndarray, bool]:
+        """Return the coefficients that some entries of θ move, and whether they enter curved."""
         step = np.zeros(len(theta))
-        step[block] = rng.uniform(0.05, 0.1, len(step[block]))
+        step[part] = rng.uniform(0.05, 0.1, len(step[part]))
         phis = [coefficients_at(prior, x) for x in (theta + step, theta - step)]
-        slopes = [State.at(prior, x).gradient[block] for x in (theta + step, theta - step)]
-        moved.append(phis[0] != phi)
-        curved.append(_bends(phis, phi) or _bends(slopes, gradient[block]))
-    is_scale, sizes = np.zeros(len(theta), bool), [block.stop - block.start for block in blocks]
-    for block, size, own, is_curved in zip(blocks, sizes, moved, curved):
-        larger = (m for m, s in zip(moved, sizes) if s > size and s + 1 >= own.sum())
-        is_scale[block] = is_curved and any(m[own].all() for m in larger)
+        slopes = [State.at(prior, x).gradient[part] for x in (theta + step, theta - step)]
+        return phis[0] != phi, _bends(phis, phi) or _bends(slopes, gradient[part])
+
+    is_scale = np.zeros(len(theta), bool)
+    reaches = [(block.stop - block.start, response(block)[0]) for block in blocks]
+    for block, (size, _) in zip(blocks, reaches):
+        larger = [(s, moved) for s, moved in reaches if s > size]
+        # One variable may hold the scales of several others, and one scale may serve several.
+        entries = [slice(k, k + 1) for k in range(block.start, block.stop)[: _MOST_SCALES + 1]]
+        for part in (entries if size <= _MOST_SCALES else [block]) if larger else []:
+            moved, curved = response(part)
+            mimics = [m for s, m in larger if s + 1 >= (m & moved).sum()]
+            is_scale[part] = curved and bool(mimics) and np.any(mimics, axis=0)[moved].all()
     return is_scale
 
 
@@ -66,11 +73,12 @@ def _multiplied_by(prior: Density, blocks: list[slice], theta: np.ndarray, t: in
     with_pull, without = np.zeros((2, len(theta)))
     add_base(prior, theta, 1e3 * change, with_pull)
     add_base(prior, theta, 0 * change, without)
-    for block in blocks:
-        marked = np.zeros(len(theta), bool)
-        marked[block] = (with_pull != without)[block]
-        if marked.sum() > 1 and not marked[t]:
-            undone = coefficients_at(prior, np.where(marked, raised * np.exp(-0.5), raised))
-            if np.abs(undone - phi).max() < 1e-4 * np.abs(change).max():
-                return marked
-    return np.zeros(len(theta), bool)
+    marked, left = np.zeros(len(theta), bool), change
+    for block in blocks:  # a scale may serve several variables, each undoing a part of the change
+        trial = marked.copy()
+        trial[block] = (with_pull != without)[block]
+        if trial[block].sum() > 1 and not trial[t]:
+            rest = coefficients_at(prior, np.where(trial, raised * np.exp(-0.5), raised)) - phi
+            if np.abs(rest[rest != left]).max(initial=0) < 1e-4 * np.abs(change).max():
+                marked, left = trial, rest
+    return marked & (np.abs(left).max() < 1e-4 * np.abs(change).max())

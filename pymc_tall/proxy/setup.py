@@ -15,12 +15,14 @@ from pymc_tall.kernels.proposal import State
 from pymc_tall.kernels.recentring import UNCHANGED, Recentring, rescaled
 from pymc_tall.model.split import Split
 from pymc_tall.proxy.expansion import Expansion
+from pymc_tall.proxy.identification import check_conditioning, check_proper
 from pymc_tall.proxy.likelihood import Likelihood
+from pymc_tall.proxy.misfits import gross_misfits, light_tailed
 from pymc_tall.proxy.mode import ModeSearch
 from pymc_tall.proxy.pilot import Pilot, begin, run_pilot
 from pymc_tall.proxy.region import Region
 from pymc_tall.proxy.scales import fit_recentring
-from pymc_tall.proxy.survey import Survey, survey, widened
+from pymc_tall.proxy.survey import Survey, merge, survey, widened
 from pymc_tall.rows.source import Weighted
 
 _MOST_PILOTS, _MOST_SURVEYS = 12, 4
@@ -106,7 +108,12 @@ class _SetUp:
 
         report("finding the mode")
         self._search = ModeSearch(split, self._likelihood, self._rng)
-        self._mode, self._anchor, self._expansion = self._search.run()
+        self._mode, self._anchor, self._expansion = mode = self._search.run()
+        check_proper(split, self._likelihood, self._mode, self._search.subsample)
+        check_conditioning(split, mode, self._is_dense)
+        self._exact: list[ExactRows] = []
+        self._misfits = [np.empty(0, int) for _ in split.terms]
+        self._light = np.zeros(size, bool)
         self._recentring = UNCHANGED
         self._survey: Survey | None = None
         self._damping = 0.0
@@ -143,8 +150,7 @@ class _SetUp:
         return self._expansion.polynomial(self._anchor, self._damping, region)
 
     def _density(self) -> Density:
-        exact = self._survey.exact if self._survey else []
-        return self._split.base.density(self._polynomial(), exact, 1.0, self._recentring)
+        return self._split.base.density(self._polynomial(), self._exact, 1.0, self._recentring)
 
     def _region(self, pilot: Pilot) -> Region:
         escape = min(0.003, _ESCAPE_ROWS / max(self._split.n_rows, 1))
@@ -154,7 +160,8 @@ class _SetUp:
     def _take_survey(self, region: Region, degree: int, kept: list[np.ndarray] | None) -> None:
         self._report("bounding the rows")
         region = widened(self._likelihood, region, degree)
-        self._survey = survey(self._likelihood, region, degree, kept)
+        self._survey = survey(self._likelihood, region, degree, kept, self._light)
+        self._exact = self._survey.exact
         self._anchor, self._expansion, self._damping = region.anchor, self._survey.expansion, 0.0
 
     def _settle(self, degree: int, bounds: bool, recentre: bool) -> Pilot:
@@ -169,20 +176,28 @@ class _SetUp:
             new = run_pilot(density, pilot, self._draws, self._rng)
             mean = new.phis.mean(axis=0)
             error = self._error_at(mean, centre)
-            if not error < 100 + 10 * len(mean):  # the proxy is improper, or blind to a wall
-                self._restrain()
+            far_off = not error < 100 + 10 * len(mean)
+            if far_off and not self._climbed(
+                pilot, new
+            ):  # the proxy is improper, or blind to a wall
+                if not (bounds and self._exclude_misfits(new, error)):
+                    self._restrain()
                 continue
             pilot, centre = new, mean
             recentred, recentre = recentre and left > 0 and self._recentre(density, new), False
             if recentred:
                 pilot = self._begin(new.thetas[-1])
             settled = self._survey and not self._damping and self._survey.region.holds(new.phis)
-            if settled or surveys == _MOST_SURVEYS:
-                break
+            if settled or surveys >= _MOST_SURVEYS:
+                assert self._survey
+                light = light_tailed(self._likelihood, self._survey, new.phis, self._rng)
+                if left == 0 or not (light & ~self._light).any():
+                    break
+                self._light |= light
             if self._survey is None and abs(error) > 1 + 0.02 * len(mean) and left > _MOST_SURVEYS:
                 # Still far off. A survey now would make far too many rows exact.
-                self._anchor, self._expansion = mean, self._likelihood.expansion(mean)
-                self._damping = 0.0
+                if far_off or not (bounds and self._exclude_misfits(new, error)):
+                    self._expand_at(mean)
             elif recentred:  # the next pilot will see much further
                 continue
             elif not bounds or not left:
@@ -193,10 +208,50 @@ class _SetUp:
                 surveys += 1
         if len(pilot.thetas) == 1:
             raise RuntimeError(
-                "No proxy posterior near the mode is proper, so the posterior itself may be "
-                "improper. Give every parameter a proper prior, or use NUTS."
+                "Set-up found no proxy that fits this posterior: every pilot run strayed from the "
+                "rows' likelihood. Check that every parameter has a proper prior, or use NUTS."
             )
         return pilot
+
+    def _climbed(self, old: Pilot, new: Pilot) -> bool:
+        """Say whether the true density is higher where the new pilot ended."""
+        base = self._split.base.density(
+            Polynomial.zero(len(self._anchor)), [], 1.0, self._recentring
+        )
+        before, after = self._likelihood.totals(old.phis[-1], new.phis[-1])
+        return (
+            after + State.at(base, new.thetas[-1]).logp
+            > before + State.at(base, old.thetas[-1]).logp
+        )
+
+    def _expand_at(self, anchor: np.ndarray) -> None:
+        self._anchor, self._damping = anchor, 0.0
+        self._expansion = self._likelihood.expansion(anchor, self._misfits)
+
+    def _exclude_misfits(self, pilot: Pilot, error: float) -> bool:
+        """If a few rows are to blame for a pilot that went astray, make them exact."""
+        if self._survey:
+            return False
+        some = pilot.phis[:: len(pilot.phis) // 4]
+        found = list(
+            map(
+                np.union1d,
+                self._misfits,
+                gross_misfits(self._likelihood, self._anchor, some, error),
+            )
+        )
+        if not sum(map(len, self._misfits)) < sum(map(len, found)) <= 10 * _MANY_EXACT:
+            return False
+        self._misfits, self._exact = found, []
+        for term, positions in zip(self._split.terms, found):
+            batch, counts = merge(
+                [term.batch(term.rows.take(positions if len(positions) else np.zeros(1, int)))]
+            )
+            self._exact.append(
+                term.as_exact(batch, self._likelihood.weight * counts * bool(len(positions)))
+            )
+        self._expand_at(self._anchor)
+        return True
 
     def _rows_to_keep(self, surveys: int) -> list[np.ndarray] | None:
         """Return the exact rows that the next survey must not remove, so that surveys settle.
@@ -205,9 +260,9 @@ class _SetUp:
         second if it found many: they cost every gradient, and its pilot has just proved wrong.
         """
         if self._survey is None or surveys == 1:
-            return None
+            return self._misfits
         many = sum(len(rows.weights) for rows in self._survey.exact) > _MANY_EXACT
-        return None if surveys == 2 and many else self._survey.exact_positions
+        return self._misfits if surveys == 2 and many else self._survey.exact_positions
 
     def _restrain(self) -> None:
         """Keep the next pilot from running off: hide the cubic from it, or else damp the proxy."""
@@ -234,6 +289,6 @@ class _SetUp:
         if abs(step @ (self._expansion.hessian @ step)) < 1 + 0.05 * len(phi):
             return 0.0
         claimed = self._expansion.value + proxy(self._polynomial(), phi, np.empty(len(phi)))[0]
-        for term, rows in zip(self._split.terms, self._survey.exact if self._survey else []):
+        for term, rows in zip(self._split.terms, self._exact):
             claimed += term.log_likelihood(rows.batch, phi) @ rows.weights
         return claimed - self._likelihood.totals(phi)[0]

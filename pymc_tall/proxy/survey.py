@@ -11,13 +11,13 @@ from pymc_tall.kernels.program import run
 from pymc_tall.model.term import Term
 from pymc_tall.proxy.bounds import Boxes, point_factors
 from pymc_tall.proxy.expansion import Expansion, expand, expand_cubic
-from pymc_tall.proxy.likelihood import Likelihood
+from pymc_tall.proxy.likelihood import Likelihood, within
 from pymc_tall.proxy.region import Region
 from pymc_tall.rows.source import Chunk, Weighted, Weights
 
 # A row is exact if its residual this many sds from the anchor is larger than this. With fewer exact
 # rows the proxy's tails are too light, and chains miss the true tails with a healthy R-hat.
-_PROBE_SDS, _LARGEST_RESIDUAL = 4.0, 0.01
+PROBE_SDS, _LARGEST_RESIDUAL = 4.0, 0.01
 _HEAVIEST_WEIGHT = 0.1  # a heavier row costs more in tests than it would at every leapfrog step
 _NEGLIGIBLE_TOTAL = 2.0  # of the weights: tests are then so short that tighter bounds gain nothing
 
@@ -72,19 +72,28 @@ def widened(likelihood: Likelihood, region: Region, degree: int) -> Region:
 
 
 def survey(
-    likelihood: Likelihood, region: Region, degree: int, already_exact: list[np.ndarray] | None
+    likelihood: Likelihood,
+    region: Region,
+    degree: int,
+    already_exact: list[np.ndarray] | None,
+    light: np.ndarray | None = None,
 ) -> Survey:
-    """Survey all rows, for a proxy of the given degree around the region's anchor."""
+    """Survey all rows, for a proxy of the given degree around the region's anchor.
+
+    Rows that read a coefficient which is marked in ``light`` are exact.
+    """
     terms, size = likelihood.terms, likelihood.size
     bounded = not any(term.formula.unbounded_ops for term in terms)
     read, total, exact, positions, weights = np.zeros(size, bool), Expansion.zero(size), [], [], []
     likelihood.count_pass()
     for t, term in enumerate(terms):
         kept = already_exact[t] if already_exact else np.empty(0, int)
-        visit = partial(_survey_chunk, term, region, degree, likelihood.weight, kept, bounded)
+        visit = partial(
+            _survey_chunk, term, region, degree, likelihood.weight, kept, light, bounded
+        )
         part, weighted = term.rows.weigh(visit, len(region.limits))
         read, total = read | part.read, total + part.expansion * likelihood.weight
-        batch, counts = _merge(part.exact)
+        batch, counts = merge(part.exact)
         exact.append(term.as_exact(batch, likelihood.weight * counts))
         positions.append(np.concatenate(part.exact_positions))
         weights.append(weighted)
@@ -99,6 +108,7 @@ def _survey_chunk(
     degree: int,
     weight: float,
     already_exact: np.ndarray,
+    light: np.ndarray | None,
     bounded: bool,
     chunk: Chunk,
 ) -> tuple[_Part, Weights]:
@@ -107,8 +117,10 @@ def _survey_chunk(
     derivatives = run(term.formula.expansion(max(degree, 2)), batch.columns, eta)
     boxes = Boxes(term, batch, eta, region)
     exact = ~np.isfinite(derivatives).all(axis=0)
-    start, stop = chunk.positions[0], chunk.positions[-1] + 1
-    exact[already_exact[slice(*already_exact.searchsorted([start, stop]))] - start] = True
+    exact[within(chunk, already_exact)] = True
+    if light is not None:
+        sizes = Batch(np.abs(batch.columns), batch.indices)
+        exact |= predictors(term.design, sizes, 1.0 * light).any(axis=0)
 
     weights = np.zeros((1 + len(batch.indices), len(exact)))
     suspects = np.flatnonzero(~exact)
@@ -118,7 +130,7 @@ def _survey_chunk(
         row_weights = weights.sum(axis=0)
         exact |= ~(row_weights < (_HEAVIEST_WEIGHT if degree else np.inf))
         # One predictor's sd is a small part of the radius that all factors share.
-        radii = _PROBE_SDS * np.array([max(len(region.whitening), 1) ** -0.5, 1])
+        radii = PROBE_SDS * np.array([max(len(region.whitening), 1) ** -0.5, 1])
         shared, own = point_factors(radii, degree)
         at_probe = shared * weights[0] + own * (row_weights - weights[0])
         suspects = np.flatnonzero(~exact & (at_probe > _LARGEST_RESIDUAL))
@@ -136,7 +148,7 @@ def _survey_chunk(
             expansion.cubic = expand_cubic(term.design, batch, thirds, moves, size)
     else:
         expansion = replace(Expansion.zero(size), value=derivatives[0].sum())
-    part = _Part(expansion, [batch.select(rows)], [start + rows], read)
+    part = _Part(expansion, [batch.select(rows)], [chunk.positions[0] + rows], read)
     return part, Weights(weights, 1 + batch.indices)
 
 
@@ -147,7 +159,7 @@ def _probe(boxes: Boxes, rows: np.ndarray, region: Region, degree: int) -> np.nd
     sd = np.sqrt(boxes.shared[:, rows] ** 2 / max(len(region.whitening), 1) + own_variance)
     largest = np.zeros(len(rows))
     for direction in np.vstack([np.eye(len(eta)), -np.eye(len(eta))]):
-        shift = _PROBE_SDS * direction[:, None] * sd
+        shift = PROBE_SDS * direction[:, None] * sd
         x = shift * own_variance / sd.clip(1e-150) ** 2  # the groups' likely share of the shift
         cubes = x * x * (3 * shift - 2 * x)
         arguments = np.ascontiguousarray(np.vstack([eta, shift, cubes]))
@@ -156,7 +168,7 @@ def _probe(boxes: Boxes, rows: np.ndarray, region: Region, degree: int) -> np.nd
     return largest
 
 
-def _merge(batches: list[Batch]) -> tuple[Batch, np.ndarray]:
+def merge(batches: list[Batch]) -> tuple[Batch, np.ndarray]:
     """Join batches, and return each distinct row once, with its count."""
     whole = Batch(*(np.concatenate(arrays, axis=1) for arrays in zip(*batches)))
     table = np.ascontiguousarray(np.vstack(whole).T)

@@ -7,8 +7,9 @@ import numpy as np
 from llvmlite import ir
 from numba.extending import intrinsic
 
+from pymc_tall._jit import jit
+
 _AHEAD = 4096  # bytes of rows that are on their way from memory at any time
-_jit = numba.njit(cache=True, nogil=True, error_model="numpy")
 
 
 @intrinsic
@@ -24,7 +25,7 @@ def _prefetch(typing_context: Any, address: Any) -> Any:
     return numba.void(numba.intp), generate
 
 
-@_jit
+@jit
 def _gather(array: np.ndarray, positions: np.ndarray, out: np.ndarray) -> None:
     width, (row_stride, stride) = array.shape[1], array.strides
     jump = max(64 // max(abs(stride), 1), 1)  # the columns that share a cache line
@@ -50,7 +51,7 @@ def gather(array: np.ndarray, positions: np.ndarray) -> np.ndarray:
     return out.T
 
 
-@_jit
+@jit
 def search(ascending: np.ndarray, targets: np.ndarray) -> np.ndarray:
     """Do ``searchsorted``, all targets in step, so that their reads from memory overlap."""
     found, length = np.zeros(len(targets), np.int64), len(ascending)

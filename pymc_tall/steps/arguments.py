@@ -1,7 +1,9 @@
 """Checks of the arguments that users pass, made before any work starts."""
 
+import difflib
+import inspect
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from numbers import Integral, Real
 from typing import Any
 
@@ -43,3 +45,16 @@ def all_variables(variables: Any, model: pm.Model) -> list:
                 "those with a method that reads every row. Leave vars out."
             )
     return list(model.value_vars)
+
+
+def keywords(cls: type, positional: tuple, given: Collection[str]) -> None:
+    """Refuse arguments that no ``__init__`` of a step takes. Python would name a private class."""
+    inits = (vars(base)["__init__"] for base in cls.__mro__[:-1] if "__init__" in vars(base))
+    specs = list(map(inspect.getfullargspec, inits))
+    if len(positional) >= len(specs[0].args) and not specs[0].varargs:
+        raise TypeError(f"{cls.__name__} takes only vars by position. Name its other arguments.")
+    known = sorted({name for spec in specs for name in spec.args[1:] + spec.kwonlyargs})
+    for name in set(given) - set(known):
+        close = difflib.get_close_matches(name, known, 1)
+        hint = f"Did you mean {close[0]!r}?" if close else f"It takes {', '.join(known)}."
+        raise TypeError(f"{cls.__name__} has no argument {name!r}. {hint}")

@@ -2,23 +2,30 @@
 
 import time
 from collections.abc import Mapping
-from typing import Any, Protocol
+from copy import copy, deepcopy
+from typing import Any, Protocol, Self
+from uuid import uuid4
+from weakref import WeakValueDictionary
 
 import numpy as np
 import pymc as pm
-from pymc.stats.convergence import SamplerWarning, WarningType
+from pymc.stats.convergence import SamplerWarning
 
-from pymc_tall._compat import Step
+from pymc_tall._compat import Step, sample_arguments
 from pymc_tall._errors import warn
+from pymc_tall._interrupts import interruptible
 from pymc_tall._progress import spinner
 from pymc_tall.kernels.adaptation import blas_threads, steps_needed
 from pymc_tall.model.reader import ModelReader
+from pymc_tall.model.snapshot import Snapshot
 from pymc_tall.model.split import Split
 from pymc_tall.proxy.setup import Needs, Proxy, set_up
 from pymc_tall.steps import arguments
 from pymc_tall.steps.forecast import SEVERAL_MODES, Trial, describe, doubts, trial_run
 from pymc_tall.steps.handover import Handover
 from pymc_tall.steps.plan import Plan
+from pymc_tall.steps.request import review
+from pymc_tall.steps.watch import Watch
 
 STATS: dict[str, tuple[Any, Any]] = {
     "rows_read": (np.int64, []),
@@ -62,6 +69,11 @@ class TallStep(Step):
     _needs_memory = ""  # the method's name, if it cannot take data=
     _correlation = 0.45  # between draws, that tuning aims at: an ESS near 1,500 from 4 × 1,000
     _fewest_steps, _most_steps = 1, 1000  # that tuning may choose for a draw
+    _tuned = True  # whether tuning chooses the proposal's size
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        arguments.keywords(cls, args, kwargs)
+        return super().__new__(cls)
 
     def __init__(
         self,
@@ -76,7 +88,9 @@ class TallStep(Step):
     ) -> None:
         started = time.perf_counter()
         model = pm.modelcontext(model)
-        self.vars = arguments.all_variables(vars, model)
+        self._vars = arguments.all_variables(vars, model)
+        self._reviewed: object = None  # marks the last call of pm.sample
+        self._snapshot: Snapshot | None = Snapshot(model)
         if steps_per_draw is not None:
             steps_per_draw = arguments.count("steps_per_draw", steps_per_draw)
         self._fixed_steps = steps_per_draw
@@ -91,15 +105,16 @@ class TallStep(Step):
 
         name = type(self).__name__
         with (
+            interruptible(wait=False),
             spinner(name) as report,
             blas_threads().limit(limits=1),  # our passes bring their own threads
             np.errstate(all="ignore"),  # searches stray into overflow, and check for it
         ):
-            self._reader: ModelReader | None = ModelReader(model, data)
+            reader = ModelReader(model, data)
             report("splitting and compiling the model")
-            split = self._reader.split()
-            self._reader.warn_of_row_deterministics()
-            self._inspect(self._reader, split)
+            split = reader.split()
+            reader.warn_of_row_deterministics()
+            self._inspect(reader, split)
             self._proxy: Proxy = set_up(
                 split,
                 Needs(self._taylor, self._cubic, self._bounds, self._recentre),
@@ -108,7 +123,7 @@ class TallStep(Step):
             )
             report("checking the split against the model")
             ends = map(self._proxy.to_model, self._proxy.pilot.thetas[[0, -1]])
-            checked = self._reader.verify(split, np.array(list(ends)))
+            checked = reader.verify(split, np.array(list(ends)))
             report("making a trial run")
             fixed = np.random.default_rng(0)
             self._prepare(fixed)
@@ -135,6 +150,20 @@ class TallStep(Step):
         if message := self._doubts(trial):
             warn(message)
         self._start_chain(np.random.default_rng(rng))
+
+    @property
+    def vars(self) -> list:
+        """The value variables that the step samples. ``pm.sample`` reads them before it starts."""
+        if self._snapshot is None:
+            raise ValueError(
+                f"This step was pickled, and its model is not at hand. Build a new one:"
+                f" step={type(self).__name__}()."
+            )
+        if (asked := sample_arguments()) and asked["random_seed_list"] is not self._reviewed:
+            self._reviewed = asked["random_seed_list"]
+            self._check_model()
+            review(asked, type(self).__name__, self._plan.rows)
+        return self._vars
 
     @property
     def plan(self) -> Plan:
@@ -176,16 +205,23 @@ class TallStep(Step):
         split = self._proxy.split
         return sum(term.rows.refills * term.rows.n / split.n_rows for term in split.terms)
 
-    def _check_data(self) -> None:
-        if self._reader is not None and (changed := self._reader.changed_data()):
-            raise ValueError(
-                f"pm.set_data has changed {changed} since this step was built, and its proxy "
-                f"describes the old data. Build a new one: step={type(self).__name__}()."
-            )
+    def _check_model(self) -> None:
+        if self._snapshot is None:  # in a worker, whose parent has checked
+            return
+        if changed := self._snapshot.changed_variables():
+            change = f"The model has gained or changed {changed}"
+        elif changed := self._snapshot.changed_data():
+            change = f"pm.set_data has changed {changed}"
+        else:
+            return
+        raise ValueError(
+            f"{change} since this step was built, and its proxy describes the old model. Build a "
+            f"new one: step={type(self).__name__}()."
+        )
 
     def _start_chain(self, rng: np.random.Generator) -> None:
         """Forget the last chain. PyMC reuses one step for chains that run one after another."""
-        self._check_data()
+        self._check_model()
         for term in self._proxy.split.terms:
             term.rows.forget()
         self.rng, self.tune, self._refilled = rng, True, self._refills()
@@ -193,8 +229,7 @@ class TallStep(Step):
         self._steps = self._fixed_steps or self._first_steps()
         self._window: list[np.ndarray] = []
         self._window_length = 50
-        self._draws = self._moves = self._unmoved = 0
-        self._warned = False
+        self._watch = Watch(type(self).__name__, self._tuned)
 
     def stop_tuning(self) -> None:
         """Freeze all settings. PyMC calls this before the first draw that it keeps."""
@@ -217,6 +252,10 @@ class TallStep(Step):
         stats : list of dict
             Its sampler stats.
         """
+        with interruptible(wait=True), np.errstate(all="ignore"):
+            return self._draw(point)
+
+    def _draw(self, point: dict[str, np.ndarray]) -> tuple[dict[str, np.ndarray], list[dict]]:
         if self._chain is None:
             starts = self._proxy.pilot.thetas
             theta = self.rng.choice(starts) if self._disperse else self._proxy.from_point(point)
@@ -224,19 +263,19 @@ class TallStep(Step):
             if not self.tune:
                 self._chain.stop_tuning()
         before = self._chain.theta
-        with np.errstate(all="ignore"):
-            stats = self._chain.advance(self._steps)
+        stats = self._chain.advance(self._steps)
         theta = self._chain.theta
         if passes := self._refills() - self._refilled:
             self._refilled += passes
             stats["full_passes"] += round(passes)
             stats["rows_read"] += round(passes * self._plan.rows)
-        warning = None
-        if self.tune:
+        warning, moved = None, before is not theta and not np.array_equal(before, theta)
+        if not self.tune:
+            warning = self._watch.warning(moved, stats)
+        elif self._watch.needs_restart(moved):
+            self._chain = self._new_chain(self.rng.choice(self._proxy.pilot.thetas), self.rng)
+        else:
             self._tune_steps(theta)
-        elif not self._warned:  # PyMC logs a warning again with every draw that carries it
-            warning = stats.get("warning") or self._stuck(before, theta)
-            self._warned = warning is not None
         new = self._proxy.split.parameters.unravel(self._proxy.to_model(theta))
         return point | new, [stats | self._constant | {"warning": warning}]
 
@@ -250,27 +289,32 @@ class TallStep(Step):
                 )
                 self._window, self._window_length = [], min(2 * self._window_length, 300)
 
-    def _stuck(self, before: np.ndarray, after: np.ndarray) -> SamplerWarning | None:
-        """Warn of a halt too long for chance. R-hat and ESS miss a chain that never moves."""
-        moved = before is not after and not np.array_equal(before, after)
-        self._draws, self._moves = self._draws + 1, self._moves + moved
-        self._unmoved = 0 if moved else self._unmoved + 1
-        if self._unmoved < 25:
-            return None
-        halting = 1 - self._moves / (self._draws - self._unmoved + 1)
-        if self._unmoved < 100 and halting**self._unmoved > 1e-12:
-            return None
-        return SamplerWarning(
-            WarningType.BAD_ACCEPTANCE,
-            f"{type(self).__name__}: a chain is stuck; it has not moved for {self._unmoved} draws. "
-            "The proposals do not fit the posterior there, so the draws may be wrong. Compare with "
-            "NUTS on a subset of the rows.",
-            "warn",
-        )
+    def __copy__(self) -> Self:
+        """Share the model and what set-up left, which never changes, but not the chain."""
+        new = Step.__new__(type(self))
+        new.__dict__.update(self.__dict__)
+        new._start_chain(deepcopy(self.rng))
+        return new
+
+    def __deepcopy__(self, memo: dict) -> Self:
+        return copy(self)
 
     def __reduce__(self) -> tuple:
         """Pickle for spawned workers: without the model, and with the rows in a shared file."""
-        self._check_data()
+        self._check_model()
         self._handover = self._handover or Handover(self._proxy)
-        dropped: dict[str, Any] = {"vars": [], "_reader": None, "_handover": None, "_chain": None}
-        return Step.__new__, (type(self),), self.__dict__ | dropped | {"_proxy": self._handover}
+        _PICKLED[key := uuid4().int] = self
+        dropped = dict.fromkeys(["_vars", "_snapshot", "_handover", "_chain", "_reviewed"])
+        return _unpickle, (key, type(self), self.__dict__ | dropped | {"_proxy": self._handover})
+
+
+_PICKLED: WeakValueDictionary[int, TallStep] = WeakValueDictionary()
+
+
+def _unpickle(key: int, cls: type[TallStep], state: dict[str, Any]) -> TallStep:
+    """Where the original lives, copy it, and so keep its model."""
+    if key in _PICKLED:
+        return copy(_PICKLED[key])
+    step = Step.__new__(cls)
+    step.__dict__.update(state)
+    return step

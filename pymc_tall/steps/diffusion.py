@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from pymc.exceptions import SamplingError
 
-from pymc_tall.kernels.metric import Metric, whiten_gradient
+from pymc_tall.kernels.metric import Metric, colour, whiten_gradient
 from pymc_tall.kernels.proposal import State
 from pymc_tall.proxy.gradient import StochasticGradient
 from pymc_tall.steps import arguments
@@ -16,6 +16,8 @@ from pymc_tall.steps.diffusion_chain import DiffusionChain, Dynamics, Schedule
 from pymc_tall.steps.forecast import Trial
 from pymc_tall.steps.gradient_step import GradientStep
 
+_WALL = 500  # a whitened gradient; a typical one is 1, and one step at this one goes 10 sds
+_STRIDE = 0.25  # of a tuned step, in posterior sds
 _STEP_COST = 40  # a step takes as long as this many rows, beside its batch
 
 
@@ -93,13 +95,28 @@ class DiffusionStep(GradientStep):
             signal = np.ones(len(signal)) if self._precondition else thetas.var(axis=0) ** -1
         return signal.clip(1e-100), noise / 2 * gradient.size
 
+    def _steepest(self) -> float:
+        """Return the largest whitened gradient within a step of the pilot's draws."""
+        pilot, density, rng = self._proxy.pilot, self._proxy.density(), np.random.default_rng(0)
+        steepest, (step, white) = 0.0, np.empty((2, pilot.thetas.shape[1]))
+        for theta in pilot.thetas[-400:]:
+            colour(pilot.metric, _STRIDE * rng.standard_normal(len(theta)), step)
+            whiten_gradient(pilot.metric, State.at(density, theta + step).gradient, white)
+            steepest = max(steepest, np.abs(white).max())
+        return steepest
+
     def _first_steps(self) -> int:
         return self._fewest_steps
 
     def _new_chain(self, theta: np.ndarray, rng: np.random.Generator) -> DiffusionChain:
         gradient = StochasticGradient(self._proxy, self._batch_size, rng)
         return DiffusionChain(
-            lambda: self._dynamics(rng), gradient, self._step_size, self._moments, theta
+            lambda: self._dynamics(rng),
+            gradient,
+            self._step_size,
+            self._moments,
+            theta,
+            self._proxy.pilot.thetas,
         )
 
     def _trial(self, rng: np.random.Generator) -> Trial:
@@ -116,5 +133,11 @@ class DiffusionStep(GradientStep):
         ]
 
     def _doubts(self, trial: Trial) -> str | None:
+        if self._steepest() > _WALL:
+            return (
+                "The posterior has a wall within reach of a step, as at an outlier in a predictor. A "
+                "chain that hits it is thrown far off, and its draws will be wrong. Look for such a "
+                "row, or use ExactMH."
+            )
         dynamics = self._dynamics(np.random.default_rng(0))
         return dynamics.too_wide(self._inflation, self._first_size) or super()._doubts(trial)

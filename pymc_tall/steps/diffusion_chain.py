@@ -18,6 +18,7 @@ Schedule = Callable[[int], float]
 _TARGET_INFLATION, _LARGE_INFLATION = 0.015, 0.1  # the first leaves room for error below 2%
 _BLOWN_UP = 1e20  # a mean squared gradient, in whitened coordinates
 _MEMORY = 200  # draws over which the gradient's moments are averaged
+_ASTRAY = 3.0  # a root mean square in sds; right draws give 1, and heavy tails may give 2
 _ARRIVAL = 20  # draws that a chain may need to come from a far start
 
 
@@ -70,7 +71,10 @@ class DiffusionChain:
         step_size: float | Schedule | None,
         moments: np.ndarray,
         theta: np.ndarray,
+        pilot: np.ndarray,
     ) -> None:
+        self._centre, self._sd = pilot.mean(axis=0), pilot.std(axis=0)
+        self._squares = np.ones(len(theta))  # of the distance from that centre, in those sds
         self.theta, self._gradient, self._moments = theta, gradient, moments.copy()
         self._expected = moments
         self._new_dynamics, self._dynamics = dynamics, dynamics()
@@ -109,6 +113,10 @@ class DiffusionChain:
         if fine and State.at(self._gradient.density, theta).logp > -np.inf:  # the last step's end
             self.theta = theta
             self._remember(sums / steps)
+            if self._draws > _ARRIVAL:
+                self._squares += (
+                    ((theta - self._centre) / self._sd) ** 2 - self._squares
+                ) / _MEMORY
         elif self._tuning:
             self._moments *= 2
             self._dynamics = self._new_dynamics()
@@ -121,7 +129,7 @@ class DiffusionChain:
         if self._tuning and self._draws % 10 == 0:
             self._step_size = self._dynamics.tuned_size(self._moments)
         inflation = self._dynamics.inflation(size, self._moments)
-        message = self._dynamics.too_wide(inflation, size)
+        message = self._dynamics.too_wide(inflation, size) or self.astray()
         return {
             "rows_read": done * self._gradient.cost + self._gradient.cost - self._gradient.size,
             "full_passes": 0,
@@ -131,6 +139,16 @@ class DiffusionChain:
             "variance_inflation": inflation,
             "warning": message and SamplerWarning(WarningType.BAD_PARAMS, message, "warn"),
         }
+
+    def astray(self) -> str | None:
+        """Warn of draws far from NUTS's on the proxy. The inflation knows only Gaussian errors."""
+        if (distance := self._squares.max() ** 0.5) < _ASTRAY:
+            return None
+        return (
+            f"The draws stray {distance:.0f} posterior sds from those of set-up's pilot run, so they "
+            "are wrong. The gradient is far steeper in places than one step size can follow, as near "
+            "an outlier in a predictor. Look for such a row, or use ExactMH."
+        )
 
     def stop_tuning(self) -> None:
         """Freeze the step size."""

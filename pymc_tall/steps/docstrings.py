@@ -19,7 +19,9 @@ proxy : {"taylor", None}
     first published.
 proposal_scale : float, optional
     A fixed sd for an isotropic walk, or for the Langevin noise, on the unconstrained scale. By
-    default the proposal is shaped like the posterior, and its size is tuned.""",
+    default the proposal is shaped like the posterior, and its size is tuned.
+target_accept : float, default 0.85
+    As for NUTS, and for the "hmc" proposal only. Nearer 1, steps are smaller and diverge less.""",
     "diffusion": """\
 step_size : float or callable, optional
     A fixed size, or a schedule such as `PolynomialDecay`: a function from the step's number,

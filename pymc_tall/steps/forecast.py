@@ -72,7 +72,9 @@ def doubts(proxy: Proxy, trial: Trial) -> str | None:
         return None
     if unbounded := [op for term in proxy.split.terms for op in term.formula.unbounded_ops]:
         cause = f"there is no interval rule for {', '.join(unbounded)}, so the rows have no bounds"
-    elif proxy.n_merged > 0.02 * n:
+    elif proxy.pilot.effort.jumps:
+        cause = "the log-density jumps as the parameters change, and gradients do not see a jump"
+    elif proxy.n_merged * proxy.pilot.n_steps > 0.1 * n:
         cause = f"the proxy fits {proxy.n_exact:,} of the {n:,} rows too poorly to stand for them"
     elif proxy.degree == 0:
         cause = "without a proxy, a subsample can seldom decide"

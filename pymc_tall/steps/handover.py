@@ -32,6 +32,8 @@ class Handover:
 
 
 def _load(path: str, spans: list[tuple[int, int]]) -> Any:
+    if not os.path.exists(path):
+        raise ValueError("A pickled step lasts only as long as the original. Build a new one.")
     with open(path, "rb") as file:
         # Copy on write: read-only arrays would make numba compile every kernel again.
         whole = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))

@@ -100,6 +100,7 @@ class MetropolisStep(TallStep):
         proposal: str = "hmc",
         proxy: str | None = "taylor",
         proposal_scale: float | None = None,
+        target_accept: float | None = None,
         **shared: Any,
     ) -> None:
         arguments.choice("proposal", proposal, ("hmc", "random_walk", "langevin"))
@@ -110,7 +111,10 @@ class MetropolisStep(TallStep):
             proposal = "random_walk"
         self._proposal, self._scale = proposal, proposal_scale
         self._recentre = proposal_scale is None  # a fixed scale is in the model's coordinates
-        self._effort, self._power = Effort(), 1.0
+        if target_accept is not None:
+            target_accept = arguments.number("target_accept", target_accept, below=1)
+        self._effort, self._target = Effort(), target_accept
+        self._power, self._tuned = 1.0, proposal_scale is None
         if proposal == "hmc":
             self._most_steps = 10
             self.default_tune_steps = 200  # the pilot runs have tuned this very proposal
@@ -122,7 +126,8 @@ class MetropolisStep(TallStep):
 
     def _prepare(self, rng: np.random.Generator) -> None:
         if self._proposal == "hmc":
-            self._effort = choose_effort(self._proxy, rng)
+            effort = choose_effort(self._proxy, rng)
+            self._effort = effort._replace(target=self._target or effort.target)
             self._power = choose_power(self._proxy, rng)
 
     def _first_steps(self) -> int:

@@ -74,3 +74,13 @@ def test_logs_of_tiny_probabilities_stay_finite():
     np.testing.assert_array_equal(evaluate(ex.log1p(-p), x, x), [0, -2000])
     total = ex.make(Op.EXP, X) + ex.make(Op.EXP, Y)
     np.testing.assert_allclose(evaluate(ex.log(total), x, x), x + np.log(2))
+
+
+@pytest.mark.parametrize("unknown", [0, max(Op) + 1])
+def test_an_unknown_operation_is_an_error(unknown):
+    program, x = assemble([ex.make(Op.EXP, X)]), np.ones((1, 2))
+    program.code[1, 0] = unknown
+    with pytest.raises(NotImplementedError):
+        run(program, x[:0], x)
+    with pytest.raises(NotImplementedError):
+        run_intervals(program, x[:0], x, 2 * x)

@@ -1,6 +1,13 @@
 """The step among the rest of PyMC and ArviZ."""
 
+import copy
 import logging
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
 import warnings
 
 import arviz as az
@@ -10,7 +17,6 @@ import pymc as pm
 import pytest
 
 import pymc_tall as tall
-from pymc_tall.kernels.confidence import ConfidenceTest
 from tests import helpers
 
 
@@ -72,21 +78,26 @@ def test_several_modes_warn():
             tall.ConfidenceMH()
 
 
-def test_a_funnel_reports_divergences():
+def test_a_funnel_reports_divergences_and_takes_target_accept(caplog):
     with pm.Model() as model:
         a = pm.Normal("a", 0, pm.HalfNormal("tau"), shape=12)
         pm.Normal("y", a[np.arange(600) % 12], observed=np.zeros(600))
-    idata = helpers.sample(model, helpers.quietly(tall.ConfidenceMH, model), draws=1000)
-    assert idata.sample_stats["diverging"].any()
-
-
-def test_a_stuck_chain_warns_once(monkeypatch, caplog):
-    model = helpers.logistic()
-    step = tall.ConfidenceMH(model=model)
-    monkeypatch.setattr(ConfidenceTest, "accepts", lambda *args: False)
+    step = helpers.quietly(tall.ConfidenceMH, model)
     with caplog.at_level(logging.WARNING):
-        helpers.sample(model, step, chains=1)
-    assert sum("stuck" in record.message for record in caplog.records) == 1
+        stats = helpers.sample(model, step, draws=1000).sample_stats
+    assert stats["diverging"].any()
+    assert "ConfidenceMH(target_accept=0.95)" in caplog.text
+    with pytest.raises(ValueError, match=r"step=ConfidenceMH\(target_accept=0.99\)"):
+        helpers.sample(model, step, target_accept=0.99)
+
+
+def test_target_accept_shortens_the_steps():
+    model = helpers.logistic()
+    steps = (tall.ExactMH(model=model, target_accept=target) for target in (0.6, 0.99))
+    bold, careful = (
+        helpers.sample(model, s, draws=5).sample_stats["step_size"].mean() for s in steps
+    )
+    assert careful < 0.5 * bold
 
 
 def test_naive_always_warns():
@@ -114,3 +125,74 @@ def test_ctrl_c_keeps_the_draws_so_far():
     model = helpers.logistic()
     idata = helpers.sample(model, tall.ConfidenceMH(model=model), chains=1, callback=interrupt)
     assert 50 <= idata.posterior.sizes["draw"] <= 51
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="os.kill sends no Ctrl-C there")
+def test_a_real_ctrl_c_keeps_them_wherever_it_lands():
+    model = helpers.logistic()
+    step = tall.ConfidenceMH(model=model, steps_per_draw=10)
+    for delay in np.linspace(0.01, 0.03, 8):
+        timer = threading.Timer(delay, os.kill, (os.getpid(), signal.SIGINT))
+
+        def press(trace, draw, timer=timer):
+            if draw.draw_idx == 20:
+                timer.start()
+
+        idata = helpers.sample(model, step, chains=1, tune=0, draws=10_000, callback=press)
+        assert 20 <= idata.posterior.sizes["draw"] < 10_000
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+@pytest.mark.parametrize("options", [{}, {"cores": 2, "mp_ctx": "spawn"}])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda beta: pm.Normal("late", beta[0], observed=np.ones(100)),
+        lambda beta: pm.Potential("late", -beta.sum()),
+        lambda beta: pm.Normal("late", beta[0]),
+    ],
+)
+def test_a_step_is_stale_after_the_model_changes(change, options):
+    with helpers.logistic() as model:
+        step = tall.ConfidenceMH()
+        change(model["beta"])
+    for stale in (lambda: step, lambda: copy.deepcopy(step)):
+        with pytest.raises(ValueError, match=r"gained or changed \['late'\]"):
+            helpers.sample(model, stale(), **options)
+
+
+@pytest.mark.parametrize(
+    "clone", [copy.copy, copy.deepcopy, lambda s: pickle.loads(pickle.dumps(s))]
+)
+def test_a_copied_step_gives_the_same_draws(clone):
+    model = helpers.logistic()
+    step = tall.ConfidenceMH(model=model)
+    first, second = (helpers.sample(model, s, draws=20, tune=20) for s in (step, clone(step)))
+    np.testing.assert_array_equal(first.posterior["beta"], second.posterior["beta"])
+
+
+def test_a_step_that_was_pickled_without_its_model_says_so():
+    model = helpers.logistic()
+    step = tall.ConfidenceMH(model=model)
+    script = "import pickle, sys; pickle.load(sys.stdin.buffer).vars"
+    done = subprocess.run(
+        [sys.executable, "-c", script], input=pickle.dumps(step), capture_output=True
+    )
+    assert b"its model is not at hand" in done.stderr
+
+
+def test_a_misspelt_option_names_the_public_class():
+    with helpers.logistic(100):
+        with pytest.raises(TypeError, match="^ExactMH has no argument 'temprature'.*'temperature'"):
+            tall.ExactMH(temprature=2)
+        with pytest.raises(TypeError, match="^ExactMH takes only vars by position"):
+            tall.ExactMH(None, 0.1)
+
+
+def test_asking_for_the_log_likelihood_gives_its_size():
+    model = helpers.logistic()
+    step = tall.ConfidenceMH(model=model)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", tall.TallWarning)
+        with pytest.raises(tall.TallWarning, match="log_likelihood will take 0.6 GB.*loo"):
+            helpers.sample(model, step, chains=4, draws=1000, idata_kwargs={"log_likelihood": True})

@@ -12,6 +12,11 @@ STARTS, STEPS = 1500, 4
 SUBSAMPLING = [tall.ConfidenceMH, tall.ExactMH, tall.FireflyMC, tall.PseudoMarginalMH]
 
 
+@pytest.fixture(autouse=True)
+def _keep_the_poor_proxy(monkeypatch):
+    monkeypatch.setattr("pymc_tall.proxy.misfits._HEAVIER_TAIL", np.inf)
+
+
 def drift(method, starts=STARTS, **options):
     """Return the largest error after the steps, in standard errors, and their stats."""
     model, posterior = helpers.rare_counts()

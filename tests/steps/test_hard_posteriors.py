@@ -1,0 +1,183 @@
+"""Posteriors on which a chain could freeze or miss a tail: right draws, or a clear message."""
+
+import logging
+import warnings
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+import pytest
+from pymc.exceptions import SamplingError
+from scipy import special, stats
+
+import pymc_tall as tall
+from pymc_tall.kernels.confidence import ConfidenceTest
+from pymc_tall.model.reader import ModelReader
+from pymc_tall.proxy import scales
+from tests import helpers
+from tests.helpers import Z_LIMIT, mcse, quietly, sample, worst_z
+
+N = 20_000
+
+
+def tail_z(draws, point, share):
+    below = 1.0 * (draws < point)
+    return abs(below.mean() - share) / max(mcse(below), (share / below.size) ** 0.5 / 2)
+
+
+@pytest.mark.parametrize("kind", ["identical", "exposures", "one group"])
+def test_no_events_leave_a_long_tail(kind):
+    rng = np.random.default_rng(0)
+    exposure = np.ones(N) if kind == "identical" else rng.uniform(0.5, 1.5, N)
+    group = np.arange(N) % 2 * (kind == "one group")
+    with pm.Model() as model:
+        rate = pm.Gamma("p", 0.5, 1, shape=2)[group] if group.any() else pm.Gamma("p", 0.5, 1)
+        pm.Poisson("y", rate * exposure, observed=group * rng.poisson(exposure))
+    step = quietly(tall.ConfidenceMH, model)
+    draws = np.atleast_3d(
+        sample(model, step, draws=1500 if kind == "identical" else 600).posterior["p"]
+    )
+    truth = stats.gamma(0.5, scale=1 / (1 + exposure[group == 0].sum()))
+    assert tail_z(draws[..., 0], truth.ppf(0.025), 0.025) < Z_LIMIT
+    assert step.plan.exact_rows <= (group == 0).sum()
+    assert kind != "identical" or step.plan.rows_per_draw < 100
+
+
+def test_rates_by_group_under_vague_priors():
+    rng = np.random.default_rng(0)
+    year, x = rng.geometric(0.35, 3 * N).clip(1, 16) - 1, rng.normal(1, 1, 3 * N)
+    died = rng.poisson(0.003 * np.exp(x))
+    with pm.Model() as model:
+        rate = pm.Gamma("hazard", 0.01, 0.01, shape=16)[year] * pt.exp(pm.Normal("b", 0, 10) * x)
+        pm.Poisson("died", rate, observed=died)
+    b, deaths = np.linspace(0.7, 1.3, 201), np.bincount(year, died)
+    assert deaths.min() == 0
+    risks = np.array([np.bincount(year, np.exp(slope * x)) for slope in b]) + 0.01
+    logp = b * (died @ x) - np.log(risks) @ (deaths + 0.01) - b**2 / 200
+    idata = sample(model, quietly(tall.ConfidenceMH, model))
+    assert worst_z(idata, {"b": helpers.moments(b, logp)}) < Z_LIMIT
+    means = special.softmax(logp) @ ((deaths + 0.01) / risks)
+    for k in np.flatnonzero(deaths):
+        draws = idata.posterior["hazard"].values[..., k]
+        assert abs(draws.mean() - means[k]) < Z_LIMIT * mcse(draws)
+
+
+def test_each_entry_of_a_variable_can_be_a_scale():
+    k = np.arange(600) % 60
+    with pm.Model() as model:
+        b, s = pm.Normal("b", shape=2), pm.HalfNormal("s", shape=4)
+        outer, inner = pm.Normal("zc", shape=(6, 2)) * s[:2], pm.Normal("zk", shape=(60, 2)) * s[2:]
+        own = b + outer[k % 6] + inner[k]
+        pm.Normal("y", own[:, 0] + own[:, 1] * np.sin(np.arange(600)), observed=np.zeros(600))
+    split = ModelReader(model).split()
+    found = scales.find_scales(
+        split.base.prior,
+        split.parameters.slices,
+        split.parameters.initial,
+        np.random.default_rng(0),
+    )
+    assert list(np.flatnonzero(found)) == [2, 3, 4, 5]
+
+
+@pytest.mark.parametrize("degree", [2, 3])
+def test_powers_of_the_raw_year(degree):
+    rng = np.random.default_rng(0)
+    t = rng.uniform(2015, 2025, N)
+    x, y = np.vander(t, degree + 1), 0.02 * (t - 2020) ** 2 + rng.normal(size=N)
+    with pm.Model() as model:
+        pm.Normal("y", x @ pm.Normal("b", 0, 1e9, shape=degree + 1), observed=y)
+    if degree == 3:
+        with pytest.raises(ValueError, match=r"ill-conditioned.*\['b'\].*Centre"):
+            tall.ConfidenceMH(model=model)
+    else:
+        q, r = np.linalg.qr(x)
+        truth = np.linalg.solve(r, q.T @ y), np.linalg.norm(np.linalg.inv(r), axis=1)
+        assert worst_z(sample(model, tall.ConfidenceMH(model=model)), {"b": truth}) < Z_LIMIT
+
+
+def with_outlier(slope):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=N)
+    y = rng.random(N) < special.expit(slope * x)
+    x[7], y[7] = 1e6, False
+    with pm.Model() as model:
+        pm.Bernoulli("y", logit_p=pm.Normal("b", 0, 2) * x, observed=y)
+    b = np.linspace(-0.004 if slope else -0.06, 2e-5, 1001)
+    logp = [(y * x * slope - np.logaddexp(0, x * slope)).sum() for slope in b]
+    return model, {"b": helpers.moments(b, np.array(logp))}
+
+
+def test_one_outlier_that_overrules_all_other_rows():
+    model, truth = with_outlier(1)
+    assert worst_z(sample(model, tall.ConfidenceMH(model=model)), truth) < Z_LIMIT
+
+
+@pytest.mark.parametrize("method", [tall.SGLD, tall.SGHMC])
+def test_diffusions_warn_of_a_wall_before_and_while_they_run(method, caplog):
+    model, _ = with_outlier(0)
+    with pytest.warns(tall.TallWarning, match="wall.*outlier"):
+        step = method(model=model)
+    with caplog.at_level(logging.WARNING):
+        sample(model, step, draws=200, chains=1)
+    assert "draws stray" in caplog.text
+
+
+@pytest.mark.parametrize("likelihood", ["Gamma", "Weibull"])
+def test_a_row_that_is_possible_only_at_the_initial_point(likelihood):
+    y = np.random.default_rng(0).gamma(2, 0.5, N)
+    y[77] = 0
+    with pm.Model():
+        getattr(pm, likelihood)("y", pm.HalfNormal("a"), 2, observed=y)
+        with pytest.raises(tall.BadDataError, match="Row 77 of 'y'"):
+            tall.ConfidenceMH()
+
+
+def test_a_change_point():
+    t = np.linspace(0, 1, N)
+    y = 0.3 * (t > 0.4) + np.random.default_rng(0).normal(size=N)
+    with pm.Model() as model, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        pm.Normal("y", pt.switch(t > pm.Uniform("tau"), 0.3, 0), observed=y)
+        step = tall.ConfidenceMH()
+    assert "jumps" in " ".join(str(warning.message) for warning in caught)
+    assert step.plan.rows_per_draw < 10 * N
+    truth = helpers.moments(t + 0.5 / N, np.cumsum((y - 0.3) ** 2 - y**2) / 2)
+    assert worst_z(sample(model, step), {"tau": truth}) < Z_LIMIT
+
+
+@pytest.mark.parametrize(
+    ("prior", "name"),
+    [
+        (lambda: 0 * pm.Flat("unused") + pm.Normal("mu"), "unused"),
+        (lambda: pm.Flat("a", shape=4)[np.arange(N) % 3], r"a\[3\]"),
+    ],
+)
+def test_an_improper_posterior_is_named(prior, name):
+    with pm.Model():
+        pm.Normal("y", prior(), observed=helpers.toy_data("gaussian", N))
+        with pytest.raises(ValueError, match=f"improper.*'{name}'"):
+            tall.ConfidenceMH()
+
+
+def test_a_chain_that_freezes_in_tuning_starts_again(monkeypatch):
+    model, truth = helpers.normal(helpers.toy_data("gaussian", 3000))
+    step, chains = quietly(tall.ExactMH, model), []
+    new_chain = step._new_chain
+
+    def first_is_frozen(theta, rng):
+        chains.append(new_chain(theta, rng))
+        chains[0].test.accepts = lambda move: False
+        return chains[-1]
+
+    monkeypatch.setattr(step, "_new_chain", first_is_frozen)
+    assert worst_z(sample(model, step, chains=1), truth) < Z_LIMIT
+    assert len(chains) == 2
+
+
+def test_a_chain_that_never_moves_ends_the_run(monkeypatch, caplog):
+    model = helpers.logistic()
+    step = tall.ConfidenceMH(model=model)
+    monkeypatch.setattr(ConfidenceTest, "accepts", lambda *args: False)
+    with caplog.at_level(logging.WARNING), pytest.raises(SamplingError, match="stuck"):
+        sample(model, step, chains=1)
+    assert sum("stuck" in record.message for record in caplog.records) == 1
