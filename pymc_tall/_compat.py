@@ -192,3 +192,16 @@ def subsampled_loo(
     kind = getattr(utils, "ELPDDataLOOSubsample", None) or partial(utils.ELPDData, kind="loo")
     approximate = xr.DataArray(surrogate, dims="row")
     return kind(**fields, loo_subsample_observations=sampled, elpd_loo_approx=approximate)
+
+
+def is_new_axis(item: Any) -> bool:
+    """Say whether an item of ``index_of`` is None, which PyTensor 2 may wrap in a variable."""
+    return item is None or type(getattr(item, "type", None)).__name__ == "NoneTypeT"
+
+
+# How the names of Dask's tasks begin: those that may move rows, those that write to a shuffle on
+# disk, the outputs of a shuffle on disk or by tasks, and the inputs of one between workers.
+DASK_REORDERING = ".*(shuffle|merge|join|sort|sample|duplicates)"
+DASK_DISK_WRITE = "shuffle-partition-"
+DASK_SHUFFLED = "(disk|task|simple)shuffle-"
+DASK_NETWORK_SHUFFLE = "(shuffle|hash-join)-transfer-"

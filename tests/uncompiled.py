@@ -44,6 +44,15 @@ def split(model, data=None):
         return ModelReader(model, data).split()
 
 
+def sum_of_rows(model, data=None):
+    """Return logp near the initial point, once the rows have been checked as set-up does."""
+    parts = split(model, data)
+    theta = parts.parameters.initial + np.linspace(0.1, 0.3, len(parts.parameters.initial))
+    phi = parts.base.phi(theta)
+    Likelihood(parts, 1.0).check_rows([phi])
+    return parts.base.logp(theta) + sum(term.totals([phi])[0] for term in parts.terms)
+
+
 def assert_equals_logp(model, parts):
     """Base plus rows must be what PyMC's own function computes."""
     logp, rng = model.compile_logp(mode="FAST_COMPILE"), np.random.default_rng(0)

@@ -19,6 +19,7 @@ from pymc_tall.kernels.predictors import Batch, Design
 from pymc_tall.kernels.recentring import UNCHANGED, Recentring
 from pymc_tall.model.assemble import assemble
 from pymc_tall.model.graph import Graph, ancestors, inputs_read
+from pymc_tall.model.varying import VaryingShape
 
 _LARGEST_CONSTANT = 1  # larger arrays are arguments, so that other data reuses the compiled code
 
@@ -159,6 +160,8 @@ class _Rebuilder:
         inputs = [self(i) for i in inputs_read(var)]
         if len(inputs) < len(node.inputs):  # the other input only lends its shape
             self._new[var] = pt.broadcast_to(inputs[0], self._graph.shape(var))
+        elif isinstance(node.op, VaryingShape):
+            self._new[var] = inputs[0].shape
         elif hasattr(node.inputs[0].type, "dims"):  # a value variable that sheds its dims' names
             self._new[var] = inputs[0]
         elif isinstance(node.op, CheckParameterValue):

@@ -57,8 +57,10 @@ class Formula:
         self._foreign = [FOREIGN_OPS[e.payload] for e in varying if e.op == Op.FOREIGN]
 
     def __getstate__(self) -> dict[str, Any]:
-        # Derivatives are many, and quickly taken again.
-        return self.__dict__ | {"_along": [Derivative({eta: ex.ONE}) for eta in self._eta]}
+        # Derivatives are many, and quickly taken again. Pickle recurses, unless it has met the
+        # arguments of each expression before it.
+        along = [Derivative({eta: ex.ONE}) for eta in self._eta]
+        return {"_parts": list(ex.walk([self._f]))} | self.__dict__ | {"_along": along}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)

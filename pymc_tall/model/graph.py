@@ -1,7 +1,7 @@
 """Facts about the variables of a PyTensor graph, found without compiling or changing it."""
 
 from collections import ChainMap, Counter
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -19,38 +19,13 @@ from pytensor.tensor.shape import Shape, Shape_i, SpecifyShape
 
 from pymc_tall import _compat
 from pymc_tall._errors import NotTallError
+from pymc_tall.model.elementwise import as_function
 from pymc_tall.model.lazy import drops_rows, is_lazy, lazily, needs_all_rows
+from pymc_tall.model.traversal import all_inputs, ancestors, inputs_read, is_elementwise
+from pymc_tall.model.varying import Varying
 
 _SMALL = 4096  # values up to this many entries are remembered
 HEAD = 5000  # the first remote rows, which stand for all in checks that need them in memory
-
-
-def is_elementwise(node: Apply | None, scalar_type: type | tuple[type, ...]) -> bool:
-    """Say whether ``node`` applies a scalar operation of the given type to each entry."""
-    op = node and node.op
-    return isinstance(op, Elemwise) and isinstance(op.scalar_op, scalar_type)
-
-
-def inputs_read(var: Variable) -> Sequence[Variable]:
-    """Return the inputs whose values ``var`` reads, as opposed to their shapes."""
-    node = var.owner
-    if node is None or isinstance(node.op, (Shape, Shape_i)):
-        return []
-    return node.inputs[1:] if is_elementwise(node, ps.Second) else node.inputs
-
-
-def ancestors(roots: Sequence[Variable], known: Any = ()) -> Iterator[Variable]:
-    """Yield the variables that ``roots`` read, inputs first, and skip those in ``known``."""
-    seen: set[Variable] = set()
-    stack = [(root, False) for root in reversed(roots)]
-    while stack:
-        var, ready = stack.pop()
-        if ready:
-            yield var
-        elif var not in seen and var not in known:
-            seen.add(var)
-            stack.append((var, True))
-            stack.extend((parent, False) for parent in reversed(inputs_read(var)))
 
 
 def _inherits(var: Variable, known: dict[Variable, bool]) -> bool:
@@ -78,6 +53,7 @@ class Graph:
         self._inlined: dict[Apply, list[Variable]] = {}
         self._twins: dict[Variable, Variable] = {}
         self._by_structure: dict[Hashable, Variable] = {}
+        self.varies = Varying(self)  # says whether a shape depends on the parameters
 
     def by_parameter(self, var: Variable) -> bool:
         """Say whether the value of ``var`` depends on the parameters."""
@@ -91,8 +67,18 @@ class Graph:
         """Return the graph on the first remote rows; see ``with_rows``."""
         if not self._has_lazy:
             return self
+        lengths = {len(value) for value in self._remote.values() if np.ndim(value)}
+        n = min((length for length in lengths if length > HEAD), default=HEAD)
+
+        def head(
+            length: int,
+        ) -> int:  # a long table, with several entries for a row, keeps them all
+            return min(length, HEAD) if length % n else length // n * HEAD
+
         heads = {
-            var: np.asarray(value[:HEAD], var.dtype) if np.ndim(value) else np.minimum(value, HEAD)
+            var: np.asarray(
+                value[: head(len(value))] if value.ndim else head(int(value)), var.dtype
+            )
             for var, value in self._remote.items()
         }
         return self.with_rows(heads, roots)
@@ -128,9 +114,8 @@ class Graph:
         node = var.owner
         if node not in self._inlined:
             inputs, outputs = _compat.inner_graph(node.op)
-            self._inlined[node] = graph_replace(
-                outputs, dict(zip(inputs, node.inputs)), strict=False
-            )
+            plain = graph_replace(outputs, dict(zip(inputs, node.inputs)), strict=False)
+            self._inlined[node] = self.varies.exposed(plain)
         return self._inlined[node][var.index]
 
     def shape(self, var: Variable) -> tuple[int, ...]:
@@ -153,7 +138,7 @@ class Graph:
         if node is None:
             return self.value(var).shape
         if isinstance(node.op, Elemwise):
-            return np.broadcast_shapes(*map(self.shape, node.inputs))
+            return np.broadcast_shapes(*set(map(self.shape, node.inputs)))
         if isinstance(node.op, DimShuffle):
             lengths = self.shape(node.inputs[0])
             return [1 if axis == "x" else lengths[axis] for axis in node.op.new_order]
@@ -165,11 +150,12 @@ class Graph:
             else None
             for i in node.inputs
         ]
-        try:
-            lengths = _compat.infer_shape(node, shapes)[var.index]
-        except Exception:  # ops may lack the method, and refuse in several ways
+        lengths = None
+        with suppress(Exception):  # ops may lack the method, and refuse in several ways
+            lengths = [pt.as_tensor(n) for n in _compat.infer_shape(node, shapes)[var.index]]
+        if lengths is None or var in ancestors(lengths, node.inputs, all_inputs):  # as for unique
             return self.value(var, lazy=True).shape
-        return self.values([pt.as_tensor(length) for length in lengths])
+        return self.values(lengths)
 
     def size(self, var: Variable) -> int:
         """Return the number of entries of ``var``."""
@@ -220,7 +206,7 @@ class Graph:
             return shape if isinstance(op, Shape) else np.asarray(shape[op.i])
         if self._remote and isinstance(op, SpecifyShape):
             return inputs[0]
-        if self._remote and isinstance(op, pt.basic.Alloc):
+        if self._remote and isinstance(op, pt.basic.Alloc) and not self.varies(var):
             return np.broadcast_to(inputs[0], self.shape(var))
         if self._has_lazy and (result := lazily(var, inputs)) is not None:
             return result
@@ -235,6 +221,9 @@ class Graph:
             return np.asarray(inputs[0], var.dtype)
         if is_elementwise(node, ps.Softplus):
             return np.logaddexp(0, inputs[0], dtype=var.dtype)
+        if is_elementwise(node, (ps.Add, ps.Mul)) and len(inputs) > 2:  # it fails beyond 32 inputs
+            first = np.asarray(inputs[0], var.dtype)
+            return np.asarray(as_function(op.scalar_op)(first, *inputs[1:]), var.dtype)
         node = node.clone()  # a thunk leaves notes on its node, and the graph is the user's
         storage = {v: [x] for v, x in zip(node.inputs, inputs)} | {v: [None] for v in node.outputs}
         op.make_thunk(node, storage, {v: [True] for v in storage}, [], impl="py")()

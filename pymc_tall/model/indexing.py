@@ -107,18 +107,21 @@ def _get(s: Scalarizer, var: Variable, axis: int, pick: Pick) -> np.ndarray:
 
     for own_axis in positions:
         entry, length = index.entries[own_axis], index.shape[own_axis]
-        one_for_each_row = entry.size == entry.shape[from_end]
-        if one_for_each_row and length > s.graph.n_parameters and np.all(entry < length):
-            if own_axis not in index.lazy:
-                inner = Pick.of(np.asarray(pick.take(entry.ravel()), np.int64) % length)
-            elif entry.size == length and _counts_rows(s, index.variables[own_axis]):
-                inner = pick
+        if length > s.graph.n_parameters:
+            if own_axis not in index.lazy:  # a row may read several, as in ``mu[alternatives]``
+                each = np.moveaxis(entry, from_end, -1).reshape(-1, entry.shape[from_end])
+                inner = (Pick.of(np.asarray(pick.take(e), np.int64) % length) for e in each)
+            elif entry.size == entry.shape[from_end] == length and _counts_rows(
+                s, index.variables[own_axis]
+            ):
+                inner = (own for own in [pick])
             else:
                 continue
             try:
-                inside = s.rows(x, own_axis, inner)
+                inside = np.concatenate([s.rows(x, own_axis, own) for own in inner], own_axis)
             except NotTallError:
                 continue
+            zeros[own_axis] = np.arange(zeros[own_axis].size).reshape(zeros[own_axis].shape)
             others = {k: p for k, p in positions.items() if k != own_axis}
             return _select(partial(index.apply, inside), zeros, others, index.shape)
 

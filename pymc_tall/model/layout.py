@@ -8,7 +8,6 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
-from pymc_tall._errors import NotTallError
 from pymc_tall.kernels.predictors import Design
 from pymc_tall.kernels.program import Op
 from pymc_tall.model import expressions as ex
@@ -19,6 +18,7 @@ from pymc_tall.model.formula import Formula, argument
 from pymc_tall.model.graph import Graph
 from pymc_tall.model.lazy import is_lazy
 from pymc_tall.model.matrix import Matrix
+from pymc_tall.model.refusals import PastLimit
 from pymc_tall.model.sources import Source
 from pymc_tall.model.term import Term
 from pymc_tall.rows.memory import MemoryRows
@@ -105,19 +105,20 @@ def cut_term(root: Expr) -> list[Expr]:
     """Return the predictors of a row's expression, or refuse if they are too many."""
     found = fewest_predictors(root)
     if len(found) > MOST_PREDICTORS:
-        raise NotTallError(
+        raise PastLimit(
             f"a row has {len(found)} predictors (numbers that enter its log-likelihood "
             f"non-linearly), and the limit is {MOST_PREDICTORS}"
         )
     return found
 
 
-def _rows(arrays: list, n: int, chunk_size: int) -> Rows:
+def _rows(sources: Sequence[Source], n: int, chunk_size: int) -> Rows:
+    arrays = [source.array for source in sources]
     if not any(map(is_lazy, arrays)):
         return MemoryRows(arrays, n, chunk_size)
     from pymc_tall.rows.remote import DaskRows  # Dask is optional
 
-    return DaskRows(arrays, n, chunk_size)
+    return DaskRows(arrays, n, chunk_size, [source.name for source in sources])
 
 
 def lay_out(name: str, n: int, root: Expr, cut: Sequence[Expr], phi: Coefficients) -> Term:
@@ -129,9 +130,9 @@ def lay_out(name: str, n: int, root: Expr, cut: Sequence[Expr], phi: Coefficient
     dense = [(j, weight, phi.place(slot)) for j, slot, weight in slots if slot.position is None]
     indexed = [(j, w, s.position + phi.place(s)) for j, s, w in slots if s.position is not None]
     if (n_dense := len({place for _, _, place in dense})) > MOST_DENSE_COEFFICIENTS:
-        raise NotTallError(
-            f"{name!r} has {n_dense:,} coefficients that every row reads, and the limit is "
-            f"{MOST_DENSE_COEFFICIENTS:,}. Write dummy columns as an index, a[group], or use NUTS."
+        raise PastLimit(
+            f"it has {n_dense:,} coefficients that every row reads, and the limit is "
+            f"{MOST_DENSE_COEFFICIENTS:,} (dummy columns can be written as an index, a[group])"
         )
 
     # All that depends on the data alone is a column: the first ones are read, the rest derived.
@@ -166,7 +167,7 @@ def lay_out(name: str, n: int, root: Expr, cut: Sequence[Expr], phi: Coefficient
     needed = [column[e] for e in ex.walk(in_formula + derived + indices) if e.op == ex.DATA]
     return Term(
         name=name,
-        rows=_rows([source.array for source in read], n, chunk_size),
+        rows=_rows(list(read), n, chunk_size),
         source_names=[source.name for source in read],
         source_columns=[slice(None) if w else sorted(ks) for w, ks in zip(whole, read.values())],
         n_read=len(leaves),

@@ -36,6 +36,11 @@ def needs_all_rows(var: Variable) -> NotTallError:
     )
 
 
+def first_true(where: Any) -> tuple[int, ...]:
+    """Return the place of the first true entry of an array, in memory or in Dask."""
+    return tuple(map(int, np.unravel_index(int(where.ravel().argmax()), where.shape)))
+
+
 def drops_rows(var: Variable) -> bool:
     """Say whether ``var`` is a reduction or a single row, such as ``x.mean()`` or ``x[0]``."""
     return var.owner is not None and var.ndim < var.owner.inputs[0].ndim
@@ -65,16 +70,28 @@ def lazily(var: Variable, inputs: list) -> Any:
         function = np.asarray if isinstance(op.scalar_op, ps.Cast) else as_function(op.scalar_op)
         return da.core.elemwise(partial(_quietly, function, var.dtype), *inputs, dtype=var.dtype)
     if isinstance(op, CAReduce) and type(op.scalar_op) in _REDUCTIONS:
-        return getattr(x.astype(var.dtype), _REDUCTIONS[type(op.scalar_op)])(axis=op.axis)
+        wide = x.astype("float64" if "float" in var.dtype else var.dtype)  # as PyTensor adds up
+        return getattr(wide, _REDUCTIONS[type(op.scalar_op)])(axis=op.axis).astype(var.dtype)
     if isinstance(op, Reshape) and not is_lazy(inputs[1]):
         return x.reshape(tuple(map(int, inputs[1])))
     if isinstance(op, Subtensor) and not any(map(is_lazy, inputs[1:])):
         values = dict(zip(var.owner.inputs[1:], map(int, inputs[1:])))
         return x[tuple(_resolved(item, values) for item in _compat.index_of(var.owner))]
+    if isinstance(op, _compat.GET_ITEM) and not is_lazy(x):  # a small table, as in country[group]
+        index, *others = _compat.index_of(var.owner)
+        if not others and inputs[1:] and index is var.owner.inputs[1] and "int" in index.dtype:
+            new = list(range(index.ndim, var.ndim))
+            chunks = (*inputs[1].chunks, *zip(x.shape[1:]))
+            take = partial(np.take, x, axis=0)
+            return inputs[1].map_blocks(take, new_axis=new, chunks=chunks, dtype=var.dtype)
     raise needs_all_rows(var)
 
 
 def _quietly(function: Callable[..., np.ndarray], dtype: str, *blocks: Any) -> np.ndarray:
+    if "float" in dtype:  # NumPy would take the log of a uint8 in float16
+        blocks = tuple(
+            b if b.dtype.kind == "f" else b.astype(dtype) for b in map(np.asarray, blocks)
+        )
     with np.errstate(all="ignore"):
         return np.asarray(function(*blocks), dtype)
 

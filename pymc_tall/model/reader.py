@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import reduce
 from typing import Any
 
@@ -15,13 +16,14 @@ from pytensor.graph.basic import Variable
 from pymc_tall._compat import without_named_dims
 from pymc_tall._errors import NotTallError
 from pymc_tall.kernels.program import Program
+from pymc_tall.model import checks, indexing, refusals, rules  # noqa: F401 (they register their rules)
 from pymc_tall.model import expressions as ex
-from pymc_tall.model import indexing, refusals, rules  # noqa: F401 (they register their rules)
 from pymc_tall.model.base import Base, Parameters
+from pymc_tall.model.causes import Causes
 from pymc_tall.model.graph import Graph, ancestors
 from pymc_tall.model.layout import Coefficients, cut_term, lay_out
 from pymc_tall.model.rearranging import flattened
-from pymc_tall.model.scalarize import Scalarizer
+from pymc_tall.model.scalarize import Scalarizer, check_fixed_shape
 from pymc_tall.model.slopes import slopes_program
 from pymc_tall.model.sources import Pick
 from pymc_tall.model.split import Split
@@ -48,6 +50,7 @@ class ModelReader:
             values = {var: point[var.name] for var in model.value_vars}
             self._stand_ins = None if data is None else StandIns(model, data, self._logps)
             self._graph = Graph(values, self._stand_ins.values() if self._stand_ins else None)
+            self._logps = self._graph.varies.exposed(self._logps)
             if self._stand_ins:
                 self._stand_ins.check(self._graph)
         shared = (v for v in ancestors(self._logps) if isinstance(v, SharedVariable))
@@ -65,8 +68,13 @@ class ModelReader:
     def _split(self, adjustable: bool) -> Split:
         graph, n_free = self._graph, len(self._model.free_RVs)
         base, arrays = list(self._logps[:n_free]), []
+        indices: set = set()
+        for var, logp in zip(self._model.free_RVs, base):
+            checks.check_indices(graph, var.name, logp, indices)
         for var, logp in zip(self._named, self._logps[n_free:]):
             refusals.check_not_random(graph, var.name, logp)
+            checks.check_shapes(graph, var.name, logp)
+            checks.check_indices(graph, var.name, logp, indices)
             arrays += [(var.name, array) for array in summands(graph, logp)]
         lengths = [longest_axis(graph, array) for _, array in arrays]
         n_rows = self._n_rows = max(lengths, default=0)
@@ -120,6 +128,7 @@ class ModelReader:
             return None, [array]  # a prior on many parameters, written as a Potential
         if not graph.by_parameter(array):
             return None, [array.sum(dtype="float64")]
+        check_fixed_shape(graph, array)
         if graph.size(array) == 1:
             raise NotTallError(f"the operation {_last_to_combine_rows(graph, array)} ties them")
         try:
@@ -134,9 +143,9 @@ class ModelReader:
         if not cut:
             return None, [array]
         phi.origins.update(scalarizer.origins)
-        checks = [pt.all(c) for c in dict.fromkeys(map(graph.twin, scalarizer.row_free_checks))]
-        valid = [pt.switch(reduce(pt.and_, checks), 0.0, -np.inf)] if checks else []
-        return lay_out(name, n, root, cut, phi), valid
+        tests = [pt.all(c) for c in dict.fromkeys(map(graph.twin, scalarizer.row_free_checks))]
+        valid = [pt.switch(reduce(pt.and_, tests), 0.0, -np.inf)] if tests else []
+        return replace(lay_out(name, n, root, cut, phi), causes=Causes(graph, name, array)), valid
 
     def _one_row(self, array: Variable) -> tuple[int, Scalarizer, ex.Expr, list[ex.Expr]]:
         """Take the longest axis for the rows, and return what one of them adds, with its cut."""
@@ -147,6 +156,11 @@ class ModelReader:
 
     @staticmethod
     def _not_a_sum(name: str, cause: NotTallError) -> NotTallError:
+        if isinstance(cause, refusals.PastLimit):
+            return NotTallError(
+                f"The log-likelihood of {name!r} is past a size limit: {cause}. Make a row "
+                "smaller, or use NUTS for this model."
+            )
         return NotTallError(
             f"The log-likelihood of {name!r} does not split into independent rows: {cause}. Use "
             "NUTS for this model, or write the likelihood with one independent term for each row."

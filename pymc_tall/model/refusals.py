@@ -16,6 +16,10 @@ MANY_ROWS = 1000  # below this, reading all rows for each gradient is no great l
 _TYPICAL_DRAWS = 4000
 
 
+class PastLimit(NotTallError):
+    """A term is past a size limit. Its rows may well be independent."""
+
+
 def check_variables(model: pm.Model) -> None:
     """Refuse imputed observations, discrete parameters and a model with nothing to sample."""
     free = {rv.name for rv in model.free_RVs}

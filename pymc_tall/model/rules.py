@@ -1,5 +1,7 @@
 """How the row axis passes through sums, products, joins and changes of shape."""
 
+import math
+from contextlib import suppress
 from functools import partial, reduce
 from typing import Any
 
@@ -23,6 +25,7 @@ from pymc_tall.kernels.program import Op
 from pymc_tall.model import expressions as ex
 from pymc_tall.model.elementwise import native_rule
 from pymc_tall.model.rearranging import as_indexing
+from pymc_tall.model.refusals import PastLimit
 from pymc_tall.model.scalarize import (
     Scalarizer,
     broadcast_input,
@@ -91,9 +94,21 @@ def _cumulative(s: Scalarizer, var: Variable, axis: int, pick: Pick) -> np.ndarr
 def _reshape(s: Scalarizer, var: Variable, axis: int, pick: Pick) -> np.ndarray:
     x = var.owner.inputs[0]
     old, new = s.graph.shape(x), s.graph.shape(var)
+    n, shape = new[axis], (*new[:axis], 1, *new[axis + 1 :])
     for own_axis, length in enumerate(old):
-        if length == new[axis] and np.prod(old[:own_axis]) == np.prod(new[:axis]):
-            return s.rows(x, own_axis, pick).reshape(*new[:axis], 1, *new[axis + 1 :])
+        # The rows may be the middle of three axes (outer, n, inner) into which this one is split.
+        outer, uneven = divmod(math.prod(new[:axis]), math.prod(old[:own_axis]))
+        if uneven or not outer or length % (outer * n):
+            continue
+        if length == n:
+            return s.rows(x, own_axis, pick).reshape(shape)
+        inner = length // (outer * n)
+        starts = [p * n * inner + q for p in range(outer) for q in range(inner)]
+        if length > s.graph.n_parameters:  # else it is a table, in which rows look up their entries
+            with suppress(NotTallError):
+                picks = (Pick.of(pick.take(range(k, k + n * inner, inner))) for k in starts)
+                parts = [s.rows(x, own_axis, own) for own in picks]
+                return np.concatenate(parts, own_axis).reshape(shape)
     return _rearrangement(s, var, axis, pick)
 
 
@@ -160,7 +175,7 @@ def _sparse_dot(s: Scalarizer, var: Variable, axis: int, pick: Pick) -> np.ndarr
     matrix = scipy.sparse.csr_array(matrix if design is a else matrix.T)
     counts = np.diff(matrix.indptr)
     if counts.max() > MOST_SPARSE_ENTRIES:
-        raise NotTallError(
+        raise PastLimit(
             f"a row of its sparse design has {counts.max()} entries, and the limit is "
             f"{MOST_SPARSE_ENTRIES} (a dense array may have more)"
         )

@@ -16,16 +16,20 @@ from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.basic import Variable
 from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
+from pytensor.tensor.subtensor import Subtensor
 
+from pymc_tall import _compat
 from pymc_tall._errors import NotTallError
 from pymc_tall.model import expressions as ex
 from pymc_tall.model.elementwise import foreign_rule, native_rule
 from pymc_tall.model.expressions import Expr
-from pymc_tall.model.graph import Graph, ancestors, is_elementwise
+from pymc_tall.model.graph import Graph, ancestors, inputs_read, is_elementwise
 from pymc_tall.model.lazy import is_lazy
+from pymc_tall.model.refusals import PastLimit
 from pymc_tall.model.sources import Pick, Source
 
 MOST_ENTRIES = 20_000  # of any one variable, in one row
+_MOST_OPERANDS = 31  # of a NumPy ufunc, beside its output
 _FEW = 64  # row-free arithmetic on this many entries may move into the row formula
 
 # (scalarizer, variable, its row axis, the rows) -> expressions
@@ -50,6 +54,9 @@ def ties_rows(var: Variable, how: str = "works across rows") -> NotTallError:
 
 def elementwise(function: Callable[..., Expr], *arrays: Any) -> np.ndarray:
     """Apply a function of expressions to each entry, with broadcasting."""
+    if len(arrays) > _MOST_OPERANDS:
+        entries = np.stack(np.broadcast_arrays(*arrays), axis=-1)
+        return reduce_axes(lambda args: function(*args), entries, (entries.ndim - 1,))[..., 0]
     with np.errstate(all="ignore"):  # NumPy would report comparisons with a NaN constant
         return np.asarray(np.frompyfunc(function, len(arrays), 1)(*arrays), object)
 
@@ -66,6 +73,7 @@ class Scalarizer:
 
     def rows(self, var: Variable, axis: int, pick: Pick) -> np.ndarray:
         """Return ``var``, with entry ``pick[i]`` of ``axis`` for row i. Length 1 broadcasts."""
+        check_fixed_shape(self.graph, var)
         shape = self.graph.shape(var)
         if shape[axis] == 1:
             return self.row_free(var)
@@ -89,6 +97,7 @@ class Scalarizer:
                     raise
         if node is None:
             raise NotTallError(f"the free variable {var.name!r} has a value for each row")
+        check_fixed_shape(self.graph, *inputs_read(var))
         for op_type in type(node.op).__mro__:
             if op_type in RULES:
                 return RULES[op_type](self, var, axis, pick)
@@ -115,6 +124,7 @@ class Scalarizer:
         """Return ``var``, which is the same for every row."""
         var = self.graph.twin(var)
         if var not in self._known:
+            check_fixed_shape(self.graph, var)
             _check_width(var, self.graph.shape(var))
             if not self.graph.by_parameter(var):
                 self._known[var] = elementwise(ex.constant, np.asarray(self.graph.value(var)))
@@ -133,9 +143,22 @@ class Scalarizer:
             return self.row_free(node.inputs[0])
         if is_elementwise(node, ps.Second):
             return self.row_free(node.inputs[1])
+        if node and isinstance(node.op, Subtensor) and (entry := self._entry(var)):
+            return np.array(entry, object)
         if self.graph.size(var) <= _FEW and (function := self._native(var)):
             return elementwise(function, *map(self.row_free, node.inputs))
         return self.coefficients(var)
+
+    def _entry(self, var: Variable) -> Expr | None:
+        """Return ``b[j]`` as an entry of b, so that any number of them are one piece of φ."""
+        graph, (x, *index) = self.graph, var.owner.inputs
+        if var.ndim or graph.varies(x) or any(map(graph.by_parameter, index)):
+            return None
+        place = [int(graph.value(pt.as_tensor(i))) for i in _compat.index_of(var.owner)]
+        if not all(-n <= k < n for k, n in zip(place, graph.shape(x))):
+            raise IndexError(f"{x} has the shape {graph.shape(x)}, and no entry {place}")
+        flat = int(np.ravel_multi_index(place, graph.shape(x), mode="wrap"))
+        return ex.make(ex.COEFFICIENT, payload=(graph.twin(x), flat))
 
     def coefficients(self, var: Variable) -> np.ndarray:
         """Return the entries of a row-free variable as leaves."""
@@ -153,9 +176,16 @@ class Scalarizer:
         return native_rule(var.owner.op.scalar_op, var.owner.inputs[0].dtype, var.dtype)
 
 
+def check_fixed_shape(graph: Graph, *variables: Variable) -> None:
+    """Refuse a shape that depends on the parameters: a row formula is written once, for all θ."""
+    for var in filter(graph.varies, variables):
+        first = next(v for v in ancestors([var]) if graph.varies(v))
+        raise ties_rows(first, "has a shape that depends on the parameters (pt.switch keeps one)")
+
+
 def _check_width(var: Variable, shape: tuple[int, ...]) -> None:
     if (width := np.prod(shape, dtype=object)) > MOST_ENTRIES:
-        raise NotTallError(
+        raise PastLimit(
             f"one row reads {width:,} entries of {var}, and the limit is {MOST_ENTRIES:,}"
         )
 
@@ -214,7 +244,7 @@ def _check(s: Scalarizer, var: Variable, axis: int, pick: Pick) -> np.ndarray:
     """PyMC tests all rows at once and gives −inf; so does a test of each row by itself."""
     graph, length = s.graph, s.graph.shape(var)[axis]
     valid = ex.ONE
-    for condition in (part for c in var.owner.inputs[1:] for part in _conjuncts(c)):
+    for condition in (part for c in var.owner.inputs[1:] for part in conjuncts(c)):
         shape = graph.shape(condition)
         if length not in shape:
             s.row_free_checks.append(condition)
@@ -232,12 +262,12 @@ def _check(s: Scalarizer, var: Variable, axis: int, pick: Pick) -> np.ndarray:
     return elementwise(lambda v: ex.switch(valid, v, ex.MINUS_INFINITY), value)
 
 
-def _conjuncts(condition: Variable) -> list[Variable]:
+def conjuncts(condition: Variable) -> list[Variable]:
     """Return arrays whose entries are all true just when those of ``condition`` are."""
     node = condition.owner
     wrappers = (pt.basic.ScalarFromTensor, pt.basic.MakeVector, pt.math.All, DimShuffle)
     if node and (isinstance(node.op, wrappers) or is_elementwise(node, ps.AND)):
-        return [part for i in node.inputs for part in _conjuncts(i)]
+        return [part for i in node.inputs for part in conjuncts(i)]
     return [condition]
 
 

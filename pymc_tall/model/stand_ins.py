@@ -19,7 +19,7 @@ class StandIns:
 
     def __init__(self, model: pm.Model, data: Mapping[str, Any], logps: Sequence[Variable]) -> None:
         import_dask("data=")
-        from pymc_tall.rows.columns import open_column
+        from pymc_tall.rows.columns import open_columns
 
         self._model, self._logps = model, logps
         known = {v.name: v for v in model.named_vars.values() if isinstance(v, SharedVariable)}
@@ -38,7 +38,8 @@ class StandIns:
                 raise BadDataError(f"The stand-in {var.name!r} needs at least two rows.")
             if var.type.shape[0] is not None:  # its length is then built into the graph
                 raise BadDataError(f"The stand-in {var.name!r} has a fixed shape. Leave that out.")
-        self.columns = {v: open_column(v.name, data[v.name], a) for v, a in self._short.items()}
+        columns = open_columns(data, {name: self._short[known[name]] for name in data})
+        self.columns = {known[name]: column for name, column in columns.items()}
 
     def values(self) -> dict[Variable, Any]:
         """Return the columns, with the lengths of the dims along which their rows run."""
@@ -54,7 +55,7 @@ class StandIns:
         for var in ancestors(self._logps):
             if var.owner and isinstance(var.owner.op, Elemwise) and graph.is_remote(var):
                 try:
-                    np.broadcast_shapes(*map(graph.shape, var.owner.inputs))
+                    np.broadcast_shapes(*set(map(graph.shape, var.owner.inputs)))
                 except ValueError:
                     raise self._mismatch(graph, var) from None
         model, lengths = self._model, {len(rows) for rows in self._short.values()}

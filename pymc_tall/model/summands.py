@@ -24,7 +24,7 @@ def summands(graph: Graph, var: Variable) -> list[Variable]:
     An observed variable is such an array already. A Potential may be ``-0.5 * (r @ r) / s**2 - c``.
     """
     node = var.owner
-    if node is None or not graph.by_parameter(var):
+    if node is None or not graph.by_parameter(var) or graph.varies(var):
         return [var]
     op, inputs = node.op, node.inputs
     if graph.size(var) != 1:

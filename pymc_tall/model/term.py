@@ -1,6 +1,6 @@
 """A term: an observed variable or Potential that is a sum over rows."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -8,6 +8,7 @@ from pymc_tall._errors import BadDataError
 from pymc_tall.kernels.density import ExactRows, add_rows
 from pymc_tall.kernels.predictors import Batch, Design, predictors
 from pymc_tall.kernels.program import Program, run
+from pymc_tall.model.causes import Causes
 from pymc_tall.model.formula import Formula
 from pymc_tall.model.matrix import Matrix
 from pymc_tall.rows.memory import MemoryRows
@@ -30,6 +31,7 @@ class Term:
     formula: Formula
     matrix: Matrix | None
     row_numbers: np.ndarray | None = None  # for messages, if these are some of the rows
+    causes: Causes = field(default_factory=Causes)
 
     def batch(self, chunk: Chunk, skip: int | None = None) -> Batch:
         """Widen some rows to float64, and compute all that depends on their data alone.
@@ -102,9 +104,12 @@ class Term:
         """Return rows in the form in which a density reads them."""
         return ExactRows(self.formula.gradient(), self.design, batch, weights)
 
-    def _where(self, chunk: Chunk, k: int) -> str:
+    def _number(self, chunk: Chunk, k: int) -> int:
         row = chunk.positions[k]
-        return f"Row {row if self.row_numbers is None else self.row_numbers[row]} of {self.name!r}"
+        return int(row if self.row_numbers is None else self.row_numbers[row])
+
+    def _where(self, chunk: Chunk, k: int) -> str:
+        return f"Row {self._number(chunk, k)} of {self.name!r}"
 
     def _shown(self, chunk: Chunk, k: int) -> str:
         named = zip(chunk.arrays, self.source_names)
@@ -113,6 +118,8 @@ class Term:
 
     def bad_row(self, chunk: Chunk, k: int) -> BadDataError:
         """Return the error for row k of ``chunk``, whose log-likelihood is not finite."""
+        if cause := self.causes.spread():
+            return BadDataError(cause)
         where = self._where(chunk, k)
         for array, wanted, name in zip(chunk.arrays, self.source_columns, self.source_names):
             values = array[k, wanted].astype(float)
@@ -120,10 +127,17 @@ class Term:
                 column = np.arange(array.shape[1])[wanted][~np.isfinite(values)][0]
                 place = f"column {column} of " if array.shape[1] > 1 else ""
                 found = "NaN" if np.isnan(array[k, column]) else array[k, column]
+                everywhere = len(array) > 1 and np.isnan(array[:, column]).all()
+                hint = "So do its neighbours: was it scaled by a mean over a NaN? " * int(
+                    everywhere
+                )
                 return BadDataError(
                     f"{where} reads {found} from {place}{repr(name) if name else 'a predictor'}. "
+                    f"{hint}"
                     "Drop such rows (DataFrame.dropna) or fill them in, then build the model again."
                 )
+        if cause := self.causes.invalid(self._number(chunk, k)):
+            return BadDataError(cause)
         return BadDataError(
             f"{where} has no finite log-likelihood{self._shown(chunk, k)}: it lies outside "
             "the support of the likelihood. Correct or drop such rows, or choose a likelihood that "

@@ -1,13 +1,16 @@
 """Open what a user passes as ``data``, as Dask arrays whose blocks are checked as they are read."""
 
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import dask.array as da
 import numpy as np
 import pandas as pd
-from dask import is_dask_collection
+import xarray as xr
 
 from pymc_tall._errors import BadDataError
+from pymc_tall.rows import shuffles
 
 _BLOCK_BYTES = 2**26
 
@@ -26,30 +29,54 @@ class _Mapped:
 
 
 def _as_dask(source: Any) -> da.Array:
-    if isinstance(source, (pd.DataFrame, pd.Series)):
-        source = source.astype(float).to_numpy()
-    elif is_dask_collection(source) and hasattr(source, "to_dask_array"):
-        source = source.astype(float).to_dask_array()
+    if isinstance(source, (pd.DataFrame, pd.Series, pd.Index, pd.api.extensions.ExtensionArray)):
+        source = shuffles.as_floats(source if source.ndim > 1 else pd.Series(source))
+    elif isinstance(source, xr.DataArray) and source.chunks:
+        source = source.data
+    elif not hasattr(source, "shape") or not isinstance(getattr(source, "dtype", 0), np.dtype):
+        source = np.asarray(source)
     if isinstance(source, da.Array):
+        source = shuffles.in_turn(source)
         return source.copy().compute_chunk_sizes() if np.isnan(source.shape).any() else source
     whole = source
     while isinstance(getattr(whole, "base", None), np.memmap):
         whole = whole.base
-    if getattr(whole, "filename", None) and whole.mode != "c":  # "c" keeps changes out of the file
+    is_mapped = getattr(whole, "filename", None) and not np.ma.isMaskedArray(source)
+    if is_mapped and whole.mode != "c":  # "c" keeps changes out of the file
         source = _Mapped(source, whole)
     stored = (getattr(source, "chunks", None) or (1,))[0]  # as in Zarr
     rows = _BLOCK_BYTES // (8 * max(int(np.prod(source.shape[1:])), 8))
-    return da.from_array(source, (max(rows // stored, 1) * stored, *source.shape[1:]), name=False)
+    chunks = (max(rows // stored, 1) * stored, *source.shape[1:])
+    return da.from_array(source, chunks, name=False, asarray=False)  # blocks keep their masks
 
 
-def open_column(name: str, source: Any, stand_in: np.ndarray) -> da.Array:
-    """Return ``source``, if it has the shape of ``stand_in`` but for its first axis."""
+def open_columns(
+    data: Mapping[str, Any], stand_ins: Mapping[str, np.ndarray]
+) -> dict[str, da.Array]:
+    """Return each column in the type of its stand-in, which is the type that the model computes in."""
+    parts = shuffles.partitions({name: f for name, f in data.items() if shuffles.is_frame(f)})
+    arrays = {}
+    for name, source in data.items():
+        with _reading(name):
+            arrays[name] = _as_dask(
+                shuffles.as_array(source, parts[name]) if name in parts else source
+            )
+    shuffles.check_shuffled_alike(arrays, data)
+    return {name: _like(name, array, stand_ins[name]) for name, array in arrays.items()}
+
+
+@contextmanager
+def _reading(name: str) -> Iterator[None]:
     try:
-        array = _as_dask(source if hasattr(source, "shape") else np.asarray(source))
+        yield
     except (TypeError, ValueError, NotImplementedError) as error:
         raise BadDataError(
             f"data[{name!r}] cannot be read as an array of numbers: {error}"
         ) from error
+
+
+def _like(name: str, array: da.Array, stand_in: np.ndarray) -> da.Array:
+    """Return ``array``, if it has the shape of ``stand_in`` but for its first axis."""
     if array.dtype.kind not in "biuf":
         raise BadDataError(f"data[{name!r}] holds {array.dtype}. Turn it into numbers or codes.")
     if array.shape[1:] != stand_in.shape[1:] or array.ndim != stand_in.ndim:
@@ -59,22 +86,34 @@ def open_column(name: str, source: Any, stand_in: np.ndarray) -> da.Array:
         )
     if not len(array):
         raise BadDataError(f"data[{name!r}] has no rows.")
-    array = array.rechunk((tuple(filter(None, array.chunks[0])), *array.shape[1:]))
-    whole_numbers = stand_in.dtype.kind != "f"
-    return array.map_blocks(_checked, name, whole_numbers, dtype=array.dtype, meta=array._meta)
+    meta = np.empty((0,) * array.ndim, stand_in.dtype)
+    array = array.map_blocks(_checked, name, stand_in.dtype, dtype=stand_in.dtype, meta=meta)
+    return array.rechunk((tuple(filter(None, array.chunks[0])), *array.shape[1:]))
 
 
-def _checked(block: np.ndarray, name: str, whole_numbers: bool, block_info: Any = None) -> Any:
+def _checked(block: Any, name: str, dtype: np.dtype, block_info: Any = None) -> np.ndarray:
     """PyMC checks its own data like this. Unchecked, a NaN outcome would count as true."""
-    block = np.asarray(block)
-    if block.dtype.kind == "f" and (np.isnan(block.min()) or whole_numbers):
-        bad = block != (np.floor(block) if whole_numbers else block)
-        if bad.any():
-            row, *column = np.argwhere(bad)[0]
-            value, place = block[row, *column], f"column {column[0]} of " if column else ""
-            row += block_info[0]["array-location"][0][0]
-            fault, remedy = f"{value}, where the model has whole numbers", "Correct it"
-            if np.isnan(value):
-                fault, remedy = "NaN", "Drop such rows (DataFrame.dropna) or fill them in"
-            raise BadDataError(f"Row {row} of {place}data[{name!r}] is {fault}. {remedy}.")
-    return block
+    spans = block_info[0]["array-location"]
+    if len(block) != spans[0][1] - spans[0][0]:
+        raise BadDataError(f"data[{name!r}] changes its length between reads. {shuffles.REMEDY}")
+    masked, block = np.ma.getmask(block), np.asarray(block)
+    with np.errstate(all="ignore"):
+        cast = block.astype(dtype, copy=False)
+    bad = masked
+    if dtype.kind != "f" and not np.can_cast(block.dtype, dtype):
+        bad = bad | (cast != block)
+    elif block.dtype.kind == "f" and np.isnan(block.min(initial=0)):
+        bad = bad | np.isnan(block)
+    if not bad.any():
+        return cast
+    at = tuple(np.argwhere(bad)[0])
+    row, *column = (k + start for k, (start, _) in zip(at, spans))
+    value, place = block[at], f"column {column[0]} of " if column else ""
+    fault, remedy = f"{value}, where the model has whole numbers", "Correct it"
+    if (is_masked := masked.ndim and masked[at]) or np.isnan(value):
+        fault = "masked" if is_masked else "NaN"
+        remedy = "Drop such rows (DataFrame.dropna) or fill them in"
+    elif value == np.floor(value):
+        fault = f"{value}, which the type of its stand-in, {dtype}, cannot hold"
+        remedy = "Correct it, or give the stand-in as floats"
+    raise BadDataError(f"Row {row} of {place}data[{name!r}] is {fault}. {remedy}.")

@@ -5,6 +5,7 @@ rows are fetched. So a lost worker loses nothing, and memory does not grow with 
 """
 
 import operator
+import zlib
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any
@@ -16,9 +17,11 @@ import numpy as np
 from dask.system import CPU_COUNT
 from threadpoolctl import threadpool_limits
 
+from pymc_tall._errors import BadDataError
 from pymc_tall.rows.memory import MemoryRows
 from pymc_tall.rows.pool import Pool
 from pymc_tall.rows.relay import Relay
+from pymc_tall.rows.shuffles import REMEDY
 from pymc_tall.rows.source import Chunk, Weights
 
 _POOL_BYTES = 2**25
@@ -27,7 +30,9 @@ _POOL_BYTES = 2**25
 class DaskRows:
     """Implements ``Rows``. A pickled copy holds no arrays, and asks the original for its passes."""
 
-    def __init__(self, arrays: Sequence[Any], n: int, chunk_size: int) -> None:
+    def __init__(
+        self, arrays: Sequence[Any], n: int, chunk_size: int, names: Sequence[str]
+    ) -> None:
         widest = max((a for a in arrays if isinstance(a, da.Array)), key=lambda a: a.shape[1])
         self._lengths = np.array([length for length in widest.chunks[0] if length])
         self._starts = self._lengths.cumsum() - self._lengths
@@ -38,7 +43,8 @@ class DaskRows:
             dask.delayed(MemoryRows)(list(parts), int(length), chunk_size, int(start))
             for length, start, *parts in zip(self._lengths, self._starts, *aligned)
         ]
-        self._run = Relay(partial(_run, self._blocks))
+        self._checksums = _Checksums(names)
+        self._run = Relay(partial(_run, self._blocks, self._checksums))
         self.n, self.chunk_size, self.refills = n, chunk_size, 0
         self.pass_cost = min(n / 4, _POOL_BYTES / (16 + 8 * sum(a.shape[1] for a in arrays)))
         self._pools: WeakSet[Pool] = WeakSet()
@@ -105,7 +111,11 @@ class DaskRows:
     def deal(self, shards: int, rng: np.random.Generator) -> list:
         """Return a task for each shard."""
         seed, join = int(rng.integers(2**63)), dask.delayed(_join)
-        hands = ([b.hand(shards, k, seed) for b in self._blocks] for k in range(shards))
+        if len(self._checksums.first) < len(self._blocks):  # each shard may read a block anew
+            self._each(id)
+        same = dask.delayed(self._checksums.unchanged)
+        blocks = [same(b, block) for b, block in enumerate(self._blocks)]
+        hands = ([b.hand(shards, k, seed) for b in blocks] for k in range(shards))
         return [join(parts) for parts in hands]
 
 
@@ -149,15 +159,51 @@ class DaskWeighted:
         raise NotImplementedError
 
 
-def _run(blocks: list, tasks: dict[int, Callable[[MemoryRows], Any]]) -> list:
+class _Checksums:
+    """What each array held in each block, at its first read. Bounds hold for those rows only."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self._names = names
+        self.first: dict[int, list[int]] = {}
+
+    def compare(self, b: int, checksums: list[int]) -> None:
+        """Raise unless block number ``b`` is as it was."""
+        for name, old, new in zip(self._names, self.first.setdefault(b, checksums), checksums):
+            if old != new:
+                raise BadDataError(
+                    f"{f'data[{name!r}]' if name else 'A column of data'} gave other rows, or "
+                    f"another order, when its block {b} was read again. It must not change while "
+                    f"a step is in use. {REMEDY}"
+                )
+
+    def unchanged(self, b: int, block: MemoryRows) -> MemoryRows:
+        """Return ``block``, if it is as it was."""
+        self.compare(b, _checksums(block))
+        return block
+
+
+def _checksums(block: MemoryRows) -> list[int]:
+    checksums = [0] * len(block.arrays)
+    for start in range(0, block.n, block.chunk_size):  # a copy of a chunk stays in the cache
+        parts = (np.ascontiguousarray(a[start : start + block.chunk_size]) for a in block.arrays)
+        checksums = [zlib.crc32(part.data, so_far) for part, so_far in zip(parts, checksums)]
+    return checksums
+
+
+def _run(
+    blocks: list, checksums: _Checksums, tasks: dict[int, Callable[[MemoryRows], Any]]
+) -> list:
     calls = (dask.delayed(_visit)(task, blocks[b]) for b, task in tasks.items())
     with threadpool_limits(1):  # Dask brings the threads
         # Off the main thread, Dask's local default would be more threads than cores.
-        return list(dask.compute(*calls, num_workers=dask.config.get("num_workers", CPU_COUNT)))
+        visits = dask.compute(*calls, num_workers=dask.config.get("num_workers", CPU_COUNT))
+    for b, (found, _) in zip(tasks, visits):
+        checksums.compare(int(b), found)
+    return [result for _, result in visits]
 
 
-def _visit(task: Callable[[MemoryRows], Any], block: MemoryRows) -> Any:
-    return task(block)
+def _visit(task: Callable[[MemoryRows], Any], block: MemoryRows) -> tuple[list[int], Any]:
+    return _checksums(block), task(block)
 
 
 def _weigh(function: Callable, n_strata: int, block: MemoryRows) -> tuple:

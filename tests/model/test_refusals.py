@@ -6,7 +6,7 @@ import pytensor.tensor as pt
 import pytest
 
 import pymc_tall as tall
-from tests import helpers
+from tests import helpers, uncompiled
 
 N = 3000
 x, y = np.random.default_rng(0).normal(size=(2, N))
@@ -38,12 +38,15 @@ NOT_TALL = {
     "Cum.* works across rows": lambda: observe(pt.cumsum(pm.Normal("b") * x)),
     "Sort.* not known to work row by row": lambda: observe(pt.sort(pm.Normal("b") * x)),
     "Cholesky": gaussian_process,
+    r"100,000 × 100,000: .*'y' has the shape \(100000, 1\).*ravel": lambda: pm.Normal(
+        "y", pm.Normal("b") * pm.Data("x", np.ones(100_000)), observed=np.ones((100_000, 1))
+    ),
     "Minibatch": minibatch,
     r"\['k'\] are discrete": lambda: observe(pm.Poisson("k", 2) * x),
-    "40 predictors.* limit is 32": lambda: observe(
+    "past a size limit: a row has 40 predictors.* limit is 32": lambda: observe(
         pt.tanh(x[:, None] * pm.Normal("w", shape=40)).sum(1)
     ),
-    "1,200 coefficients.* limit is 1,000": lambda: observe(
+    "past a size limit: it has 1,200 coefficients.* limit is 1,000": lambda: observe(
         np.ones((N, 1200), "float32") @ pm.Normal("b", shape=1200)
     ),
     "limit is 100,000": lambda: pm.Normal(
@@ -92,3 +95,74 @@ def test_imputed_observations():
         pm.Normal("y", pm.Normal("b") * x, observed=np.where(np.arange(N) % 1000 == 41, np.nan, y))
         with pytest.raises(tall.BadDataError, match="'y' .* in 3 rows, first in row 41.*dropna"):
             tall.ConfidenceMH()
+
+
+def with_entry(array, value, row=2345):
+    array = np.array(array)
+    array[row] = value
+    return array
+
+
+def column(name, values):
+    """``pm.Data`` refuses a NaN at first, but not later."""
+    data = pm.Data(name, np.zeros_like(values))
+    data.set_value(values.astype(data.dtype))
+    return data
+
+
+def standardised(values, log=False):
+    data = pt.log(column("x", values)) if log else column("x", values)
+    observe(pm.Normal("b") * (data - data.mean()) / data.std())
+
+
+def chosen(value):
+    table = x[:, None] * pm.Normal("b", shape=3)
+    observe(table[pt.arange(N), pm.Data("g", with_entry(np.arange(N) % 3, value))])
+
+
+def scaled(sigma):
+    pm.Normal("y", pm.Normal("mu"), sigma, observed=y)
+
+
+ONES, ORDER = np.ones(N), np.arange(N)[::-1]
+BAD_DATA = {
+    "Row 2345 of 'y' reads NaN from 'x'": lambda: standardised(with_entry(x, np.nan)),
+    "Row 2345 of 'y' reads inf from 'x'": lambda: standardised(with_entry(x, np.inf)),
+    "Row 2345 of 'y' reads -inf from Log of 'x'": lambda: standardised(with_entry(ONES, 0), True),
+    "'x'. divides by 0": lambda: standardised(ONES),
+    "Every row of 'y' breaks .*sigma > 0": lambda: scaled(0.0),
+    "Row 2345 of 'y' .through 's'. .*sigma > 0": lambda: scaled(pm.Data("s", with_entry(ONES, 0))),
+    "Row 2345 of 'y' .through 'w'. .*sigma > 0": lambda: scaled(
+        pm.HalfNormal("s") * pm.Data("w", with_entry(ONES, -1))
+    ),
+    r"Row 2345 .* beyond .*g = 3": lambda: chosen(3),
+    r"Row 2345 .* beyond .*g = -4": lambda: chosen(-4),
+    r"Row 2345 .* beyond .*-3001": lambda: observe(
+        (pm.Normal("b") * x)[pm.Data("i", with_entry(ORDER, -N - 1))]
+    ),
+    r"'v' has the shape \(3000,\), 'x' has the shape \(2999,\)": lambda: pm.Normal(
+        "y", pm.Normal("b") * pm.Data("x", x[1:]), observed=pm.Data("v", y)
+    ),
+    r"'g' has the shape \(3001,\)": lambda: observe(
+        pm.Normal("a", shape=3)[pm.Data("g", np.arange(N + 1) % 3)]
+    ),
+    r"'X' has the shape \(3000, 2\)": lambda: observe(
+        pm.Data("X", np.ones((N, 2))) @ pm.Normal("b", shape=3)
+    ),
+}
+
+
+@pytest.mark.parametrize("message", BAD_DATA)
+def test_the_cause_is_named(message):
+    with pm.Model() as model:
+        BAD_DATA[message]()
+    with pytest.raises(tall.BadDataError, match=message):
+        uncompiled.sum_of_rows(model)
+
+
+def test_an_index_of_minus_one_is_doubted():
+    with pm.Model() as model:
+        chosen(-1)
+    with pytest.warns(tall.TallWarning, match="Row 2345 of 'y' has the index -1 .g = -1"):
+        parts = uncompiled.split(model)
+    uncompiled.assert_equals_logp(model, parts)

@@ -1,8 +1,13 @@
 """Base plus rows is PyMC's logp, and the bounds hold, however the model is written."""
 
+import pickle
+
+import cloudpickle
 import numpy as np
 import pymc as pm
+import pytensor.tensor as pt
 import pytest
+from scipy import stats
 
 from tests import uncompiled
 from tests.model import ways
@@ -51,3 +56,32 @@ def test_narrow_integers_wrap_as_in_pymc():
         small = pm.Data("small", (20 * ways.counts).astype("int8"))
         ways.normal(pm.Normal("b") * (small * small) / 100)
     uncompiled.assert_equals_logp(model, uncompiled.split(model))
+
+
+def test_two_hundred_columns_one_by_one():
+    wide = np.random.default_rng(1).normal(0, 0.1, (ways.N, 200))
+    with pm.Model() as model:
+        b, data = pm.Flat("b", shape=200), pm.Data("X", wide)
+        pm.Normal("y", sum(b[j] * data[:, j] for j in range(200)), observed=ways.y)
+    expected = stats.norm.logpdf(ways.y, wide @ np.linspace(0.1, 0.3, 200)).sum()
+    assert uncompiled.sum_of_rows(model) == pytest.approx(expected)
+
+
+def test_a_long_sum_is_evaluated_as_written():
+    with pm.Model() as model:
+        b = pm.Normal("b", shape=70)
+        pm.Potential("p", -(pt.add(*(b[j] * j for j in range(70))) ** 2))
+    assert uncompiled.split(model).base.logp(np.ones(70)) == pytest.approx(
+        -(2415**2) - 35 * (1 + np.log(2 * np.pi))
+    )
+
+
+def test_a_deep_formula_pickles():
+    with pm.Model() as model:
+        mu = pm.Normal("b") * ways.x
+        for _ in range(600):
+            mu = pt.tanh(mu) + 0.01
+        pm.Normal("y", mu, observed=ways.y)
+    (term,) = uncompiled.split(model).terms
+    copy, phi = pickle.loads(cloudpickle.dumps(term)), np.ones((1, 1))
+    assert copy.gradients(phi) == term.gradients(phi)

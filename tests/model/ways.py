@@ -289,6 +289,24 @@ def named_dims():
     pmd.Normal("y", mu, pmd.HalfNormal("s"), observed=pmd.Data("v", y, dims="row"))
 
 
+OFFERS = np.random.default_rng(2).normal(size=(N, 4, 3))  # (choosers, alternatives, features)
+LONG = OFFERS.reshape(-1, 3)
+UTILITIES = {
+    "dot": lambda: pm.math.dot(OFFERS, beta()),
+    "einsum": lambda: pt.einsum("njf,f->nj", OFFERS, beta()),
+    "einsum_by_group": lambda: pt.einsum("njf,nf->nj", OFFERS, beta(shape=(7, 3))[g]),
+    "tensordot": lambda: pt.tensordot(OFFERS.transpose(1, 2, 0), beta(), [[1], [0]]).T,
+    "two_products": lambda: pt.dot(OFFERS, beta(shape=(3, 2))).sum(-1),
+    "reshape": lambda: (LONG @ beta() + beta("a", 7)[g.repeat(4)]).reshape((N, 4)),
+    "index": lambda: (LONG @ beta())[np.random.default_rng(3).permutation(4 * N).reshape(N, 4)],
+}
+for _name, _utility in UTILITIES.items():
+    WAYS[f"choice_by_{_name}"] = (
+        lambda utility=_utility: pm.Categorical("y", logit_p=utility(), observed=level),
+        4,
+    )
+
+
 @way(2)
 def as_many_columns_as_groups():
     normal(beta("a", (3, 3))[g % 3] @ np.ones(3) + X @ beta())
