@@ -200,8 +200,17 @@ def is_new_axis(item: Any) -> bool:
 
 
 # How the names of Dask's tasks begin: those that may move rows, those that write to a shuffle on
-# disk, the outputs of a shuffle on disk or by tasks, and the inputs of one between workers.
+# disk, the outputs of a shuffle or a merge, and the inputs of a shuffle between workers.
 DASK_REORDERING = ".*(shuffle|merge|join|sort|sample|duplicates)"
 DASK_DISK_WRITE = "shuffle-partition-"
-DASK_SHUFFLED = "(disk|task|simple)shuffle-"
+DASK_SHUFFLED = "((disk|task|simple)shuffle|broadcastjoin|blockwisemerge)-"
 DASK_NETWORK_SHUFFLE = "(shuffle|hash-join)-transfer-"
+
+
+def dask_names(key: tuple | str, task: Any) -> list[str]:
+    """Return the name of a Dask task, and those of the tasks that have been fused into it."""
+    inner = next(iter(getattr(task, "args", ())), None)
+    fused = inner.items() if isinstance(inner, dict) else ()
+    keys = [(k, t) for k, t in fused if isinstance(k, (tuple, str))]
+    own = key[0] if isinstance(key, tuple) else key
+    return [str(own), *(name for k, t in keys for name in dask_names(k, t))]

@@ -46,10 +46,11 @@ def _listed(graph: Graph, *roots: Variable) -> str:
     return ", ".join(dict.fromkeys(shown)) or "it reads no data"
 
 
-def _misfit(graph: Graph, name: str, var: Variable) -> BadDataError:
+def misfit(graph: Graph, where: str, var: Variable) -> BadDataError:
+    """Return the error for an operation whose inputs have shapes that do not go together."""
     shapes = ", ".join(dict.fromkeys(str(graph.shape(i)) for i in var.owner.inputs))
     return BadDataError(
-        f"In {name!r}, {var.owner.op} is given the shapes {shapes}, whose lengths do not fit: "
+        f"In {where}, {var.owner.op} is given the shapes {shapes}, whose lengths do not fit: "
         f"{_listed(graph, var)}. Give every column the same rows, and every coefficient the "
         "length of its data. With pm.set_data, replace all the columns."
     )
@@ -60,7 +61,7 @@ def check_shapes(graph: Graph, name: str, logp: Variable) -> None:
     order = list(steps(graph, logp))
     for var in order:
         if not _fits(graph, var):
-            raise _misfit(graph, name, var)
+            raise misfit(graph, repr(name), var)
     data = data_behind(graph, logp)
     n = max((length for v in data for length in graph.shape(v)), default=0)
     cores = (getattr(var.owner.op, "core_op", None) for var in order)
@@ -102,7 +103,7 @@ def check_indices(graph: Graph, name: str, logp: Variable, seen: set) -> None:
             is_array = isinstance(getattr(item, "type", None), TensorType)
             if is_array and item.dtype == "bool":
                 if graph.shape(item) != tuple(lengths[: item.ndim]):
-                    raise _misfit(graph, name, var)
+                    raise misfit(graph, repr(name), var)
                 del lengths[: item.ndim]
             elif not _compat.is_new_axis(item):
                 length = lengths.pop(0)

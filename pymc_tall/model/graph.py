@@ -150,12 +150,12 @@ class Graph:
             else None
             for i in node.inputs
         ]
-        lengths = None
+        told = None
         with suppress(Exception):  # ops may lack the method, and refuse in several ways
-            lengths = [pt.as_tensor(n) for n in _compat.infer_shape(node, shapes)[var.index]]
-        if lengths is None or var in ancestors(lengths, node.inputs, all_inputs):  # as for unique
+            told = [pt.as_tensor(n) for n in _compat.infer_shape(node, shapes)[var.index]]
+        if told is None or var in ancestors(told, node.inputs, all_inputs):  # as for unique
             return self.value(var, lazy=True).shape
-        return self.values(lengths)
+        return self.values(told)
 
     def size(self, var: Variable) -> int:
         """Return the number of entries of ``var``."""

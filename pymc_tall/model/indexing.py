@@ -110,15 +110,15 @@ def _get(s: Scalarizer, var: Variable, axis: int, pick: Pick) -> np.ndarray:
         if length > s.graph.n_parameters:
             if own_axis not in index.lazy:  # a row may read several, as in ``mu[alternatives]``
                 each = np.moveaxis(entry, from_end, -1).reshape(-1, entry.shape[from_end])
-                inner = (Pick.of(np.asarray(pick.take(e), np.int64) % length) for e in each)
+                picks = (Pick.of(np.asarray(pick.take(e), np.int64) % length) for e in each)
             elif entry.size == entry.shape[from_end] == length and _counts_rows(
                 s, index.variables[own_axis]
             ):
-                inner = (own for own in [pick])
+                picks = (own for own in [pick])
             else:
                 continue
             try:
-                inside = np.concatenate([s.rows(x, own_axis, own) for own in inner], own_axis)
+                inside = np.concatenate([s.rows(x, own_axis, own) for own in picks], own_axis)
             except NotTallError:
                 continue
             zeros[own_axis] = np.arange(zeros[own_axis].size).reshape(zeros[own_axis].shape)

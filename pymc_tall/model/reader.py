@@ -14,7 +14,7 @@ from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Variable
 
 from pymc_tall._compat import without_named_dims
-from pymc_tall._errors import NotTallError
+from pymc_tall._errors import BadDataError, NotTallError
 from pymc_tall.kernels.program import Program
 from pymc_tall.model import checks, indexing, refusals, rules  # noqa: F401 (they register their rules)
 from pymc_tall.model import expressions as ex
@@ -71,6 +71,10 @@ class ModelReader:
         indices: set = set()
         for var, logp in zip(self._model.free_RVs, base):
             checks.check_indices(graph, var.name, logp, indices)
+            if (cause := Causes(graph, var.name, logp).spread()) and not np.isfinite(
+                graph.value(logp)
+            ).all():
+                raise BadDataError(cause)
         for var, logp in zip(self._named, self._logps[n_free:]):
             refusals.check_not_random(graph, var.name, logp)
             checks.check_shapes(graph, var.name, logp)

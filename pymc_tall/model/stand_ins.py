@@ -11,6 +11,7 @@ from pytensor.tensor.elemwise import Elemwise
 
 from pymc_tall._compat import without_named_dims
 from pymc_tall._errors import BadDataError, NotTallError, import_dask, warn
+from pymc_tall.model.checks import misfit
 from pymc_tall.model.graph import Graph, ancestors
 
 
@@ -90,6 +91,8 @@ class StandIns:
             return BadDataError(f"The columns of data differ in length: {real}. Align them.")
         lengths = {len(rows) for rows in self._short.values()}
         missing = [v for v in leaves if v not in self.columns and lengths & set(graph.shape(v))]
+        if not missing and not name:
+            return misfit(graph, "the model", var)
         names = [
             v.name if isinstance(v, SharedVariable) else f"a constant ({v.name or 'unnamed'})"
             for v in missing

@@ -14,12 +14,7 @@ import dask.array as da
 import numpy as np
 from dask.delayed import Delayed
 
-from pymc_tall._compat import (
-    DASK_DISK_WRITE,
-    DASK_NETWORK_SHUFFLE,
-    DASK_REORDERING,
-    DASK_SHUFFLED,
-)
+from pymc_tall import _compat
 from pymc_tall._errors import BadDataError
 
 REMEDY = (
@@ -34,14 +29,19 @@ def is_frame(source: Any) -> bool:
 
 
 def _keys(graph: Mapping, pattern: str) -> list[tuple]:
-    return [key for key in graph if isinstance(key, tuple) and re.match(pattern, str(key[0]))]
+    return [
+        key
+        for key, task in graph.items()
+        if isinstance(key, tuple)
+        and any(re.match(pattern, name) for name in _compat.dask_names(key, task))
+    ]
 
 
 def partitions(frames: Mapping[str, Any]) -> dict[str, list[Delayed]]:
     """Return each frame's partitions. If rows are moved, all columns share the tasks that do it."""
     with dask.config.set({"dataframe.shuffle.method": "tasks"}):  # the one that keeps an order
         as_written = {name: f.to_delayed(optimize_graph=False) for name, f in frames.items()}
-        if any(_keys(parts[0].dask, DASK_REORDERING) for parts in as_written.values()):
+        if any(_keys(parts[0].dask, _compat.DASK_REORDERING) for parts in as_written.values()):
             return as_written
         return {name: f.to_delayed() for name, f in frames.items()}  # reads only what is used
 
@@ -63,7 +63,7 @@ def as_floats(table: Any) -> np.ndarray:
 def in_turn(array: da.Array) -> da.Array:
     """Return ``array``, with each shuffle on disk made to write its partitions in their order."""
     graph = dict(array.dask)
-    writes = sorted(_keys(graph, DASK_DISK_WRITE))
+    writes = sorted(_keys(graph, _compat.DASK_DISK_WRITE))
     for before, key in zip(writes, writes[1:]):
         if before[0] == key[0]:
             graph[key] = (_after, before, graph[key])
@@ -79,23 +79,23 @@ def check_shuffled_alike(columns: Mapping[str, da.Array], sources: Mapping[str, 
     outputs = {
         name: frozenset(keys)
         for name, array in columns.items()
-        if (keys := _keys(array.dask, f"{DASK_SHUFFLED}|{DASK_NETWORK_SHUFFLE}"))
+        if (keys := _keys(array.dask, f"{_compat.DASK_SHUFFLED}|{_compat.DASK_NETWORK_SHUFFLE}"))
     }
     if len(set(outputs.values())) < 2 or all(is_frame(sources[name]) for name in outputs):
         return
 
     def deals(name: str) -> frozenset:
-        """Each shuffle's method, with the lengths of its partitions."""
+        """For each shuffle or merge: whether it is on disk, and the lengths of its partitions."""
         keys, graph = sorted(outputs[name]), dict(columns[name].dask)
         lengths = dask.compute(*(dask.delayed(len)(Delayed(key, graph)) for key in keys))
         return frozenset(
-            (shuffle.split("-")[0], *(n for key, n in zip(keys, lengths) if key[0] == shuffle))
+            ("disk" in shuffle, *(n for key, n in zip(keys, lengths) if key[0] == shuffle))
             for shuffle in {key[0] for key in keys}
         )
 
-    by_network = any(_keys(columns[name].dask, DASK_NETWORK_SHUFFLE) for name in outputs)
+    by_network = any(_keys(columns[name].dask, _compat.DASK_NETWORK_SHUFFLE) for name in outputs)
     if by_network or len(set(map(deals, outputs))) > 1:
         raise BadDataError(
-            f"The columns {list(outputs)} of data are each shuffled by themselves, so their rows "
-            f"may not line up. {REMEDY}"
+            f"The columns {list(outputs)} of data are each shuffled or merged by themselves, so "
+            f"their rows may not line up. {REMEDY}"
         )

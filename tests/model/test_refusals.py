@@ -129,6 +129,9 @@ BAD_DATA = {
     "Row 2345 of 'y' reads NaN from 'x'": lambda: standardised(with_entry(x, np.nan)),
     "Row 2345 of 'y' reads inf from 'x'": lambda: standardised(with_entry(x, np.inf)),
     "Row 2345 of 'y' reads -inf from Log of 'x'": lambda: standardised(with_entry(ONES, 0), True),
+    "Row 2345 of 'b' reads NaN from 'x'": lambda: observe(
+        pm.Normal("b", 0, column("x", with_entry(x, np.nan)).std())
+    ),
     "'x'. divides by 0": lambda: standardised(ONES),
     "Every row of 'y' breaks .*sigma > 0": lambda: scaled(0.0),
     "Row 2345 of 'y' .through 's'. .*sigma > 0": lambda: scaled(pm.Data("s", with_entry(ONES, 0))),

@@ -134,6 +134,14 @@ def test_arrays_that_are_shuffled_otherwise_are_refused():
         uncompiled.split(line(FEW), data)
 
 
+@pytest.mark.parametrize("keys", [KEYS, KEYS.repartition(npartitions=1)])
+def test_arrays_that_are_merged_otherwise_are_refused(keys):
+    """Dask may give each column other partitions, by the share of a file that it reads."""
+    f, g = (keys.merge(dd.from_pandas(TABLE, k), on="key", broadcast=True) for k in (5, 4))
+    with pytest.raises(tall.BadDataError, match="line up"):
+        uncompiled.split(line(FEW), {"x": f.x.values, "y": g.y.values})
+
+
 @pytest.mark.parametrize("change", [np.roll, np.add, lambda block, k: block[k:]])
 def test_rows_that_change_between_passes_are_noticed(change):
     reads = iter(range(1000))
