@@ -9,6 +9,8 @@ import pytensor.tensor as pt
 import pytest
 from scipy import stats
 
+from pymc_tall.kernels.program import run
+from pymc_tall.model.formula import Formula, argument
 from tests import uncompiled
 from tests.model import ways
 
@@ -77,11 +79,8 @@ def test_a_long_sum_is_evaluated_as_written():
 
 
 def test_a_deep_formula_pickles():
-    with pm.Model() as model:
-        mu = pm.Normal("b") * ways.x
-        for _ in range(600):
-            mu = pt.tanh(mu) + 0.01
-        pm.Normal("y", mu, observed=ways.y)
-    (term,) = uncompiled.split(model).terms
-    copy, phi = pickle.loads(cloudpickle.dumps(term)), np.ones((1, 1))
-    assert copy.gradients(phi) == term.gradients(phi)
+    f = argument(0)
+    for _ in range(10_000):
+        f = f + 1
+    copy = pickle.loads(cloudpickle.dumps(Formula(f, 1)))
+    assert run(copy.value(), np.empty((0, 1)), np.full((1, 1), 0.5)) == 10_000.5

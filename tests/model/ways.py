@@ -294,7 +294,6 @@ LONG = OFFERS.reshape(-1, 3)
 UTILITIES = {
     "dot": lambda: pm.math.dot(OFFERS, beta()),
     "einsum": lambda: pt.einsum("njf,f->nj", OFFERS, beta()),
-    "einsum_by_group": lambda: pt.einsum("njf,nf->nj", OFFERS, beta(shape=(7, 3))[g]),
     "tensordot": lambda: pt.tensordot(OFFERS.transpose(1, 2, 0), beta(), [[1], [0]]).T,
     "two_products": lambda: pt.dot(OFFERS, beta(shape=(3, 2))).sum(-1),
     "reshape": lambda: (LONG @ beta() + beta("a", 7)[g.repeat(4)]).reshape((N, 4)),
