@@ -1,7 +1,9 @@
 """Every difference between the supported versions of PyMC and ArviZ, and every private name."""
 
 import inspect
+import sys
 from collections.abc import Callable, Sequence
+from copy import copy
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -12,7 +14,9 @@ import pytensor
 import xarray as xr
 from numba import types
 from pymc.step_methods.compound import BlockedStep
+from pymc.variational.minibatch_rv import MinibatchRandomVariable
 from pytensor.compile.builders import OpFromGraph
+from pytensor.compile.mode import Mode, get_mode
 from pytensor.graph.basic import Apply, Variable, clone
 from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import ancestors, graph_inputs
@@ -150,6 +154,80 @@ class Step(BlockedStep):
         return (update,)
 
 
+def logp_mode(effort: str) -> Mode:
+    """Return a mode in which a failed check of a parameter gives -inf, as in PyMC.
+
+    "plain" and "stable" run in Python, to spare a compilation. "stable" has PyTensor's rewrites
+    against overflow, and is slower. "compiled" is the default mode.
+    """
+    python = get_mode("FAST_COMPILE")
+    modes = {
+        # PyTensor 3 would wrap a log of a sum of exponentials in an op that it compiles with C.
+        "plain": python.excluding("symbolic_op_recognition"),
+        "stable": python.including("canonicalize", "stabilize"),
+        "compiled": get_mode(None),
+    }
+    return modes[effort].including("local_check_parameter_to_ninf_switch")
+
+
+def group(idata: Any, name: str) -> dict[str, Any]:
+    """Return the variables of one of a result's groups, or none if it is absent."""
+    try:
+        return dict(idata[name].data_vars)
+    except KeyError:
+        return {}
+
+
+def recorded_logp(idata: Any) -> np.ndarray | None:
+    """Return the logp that the sampler recorded for each draw of the posterior, if it did."""
+    stats, posterior = group(idata, "sample_stats"), idata["posterior"]
+    logp = stats.get("lp", stats.get("logp"))  # the second is nutpie's
+    # Beside Metropolis or Slice, or another NUTS, it is the logp part of the way through a draw.
+    if logp is None or logp.dims != ("chain", "draw") or {"accept", "nstep_in"} & set(stats):
+        return None
+    if any(stats[name].ndim > 2 for name in {"energy"} & set(stats)):
+        return None
+    try:
+        return logp.sel(chain=posterior["chain"].values, draw=posterior["draw"].values).values
+    except (KeyError, ValueError):  # the draws have been numbered anew
+        return None
+
+
+def is_bambi_model(model: Any) -> bool:
+    """Say whether ``model`` is a ``bambi.Model``. Bambi need not be installed."""
+    return isinstance(model, getattr(sys.modules.get("bambi"), "Model", ()))
+
+
+def is_bambi_result(posterior: Any) -> bool:
+    """Say whether Bambi has tidied these draws."""
+    return posterior.attrs.get("modeling_interface") == "bambi"
+
+
+def from_bambi(spec: Any, posterior: Any) -> tuple[Any, Any]:
+    """Return Bambi's PyMC model, and the draws as they were sampled from it."""
+    if spec.backend is None:
+        spec = copy(spec)
+        spec.build()
+    if is_bambi_result(posterior):
+        if not hasattr(spec, "_re_center_intercept"):
+            raise ValueError("This Bambi cannot undo its changes to the draws. Use Bambi 0.21.")
+        draws = posterior.to_dataset() if hasattr(posterior, "to_dataset") else posterior
+        try:
+            posterior = spec._re_center_intercept({"posterior": draws})["posterior"]
+        except KeyError as error:
+            raise ValueError(
+                f"The posterior lacks a term of the Bambi model ({error}). Pass the one fitted."
+            ) from None
+    return spec.backend.model, posterior
+
+
+def total_sizes(rv: Variable) -> list[Variable | None]:
+    """Return what ``total_size=`` gave for each axis of an observed variable, if it was used."""
+    if not isinstance(rv.owner.op, MinibatchRandomVariable):
+        return []
+    return [size if hasattr(size, "dtype") else None for size in rv.owner.inputs[1:]]
+
+
 def psis_loo(thetas: np.ndarray, log_likelihood: np.ndarray) -> tuple[np.ndarray, Any]:
     """Return ArviZ's score and Pareto k for each row of a (chain, draw, row) array."""
     groups = {"posterior": {"theta": thetas[..., :100]}, "log_likelihood": {"y": log_likelihood}}
@@ -157,6 +235,29 @@ def psis_loo(thetas: np.ndarray, log_likelihood: np.ndarray) -> tuple[np.ndarray
     idata = az.from_dict(groups, dims=dims) if _ARVIZ_1 else az.from_dict(**groups, dims=dims)
     result = az.loo(idata, pointwise=True, **({} if _ARVIZ_1 else {"scale": "log"}))
     return (result.elpd_i if _ARVIZ_1 else result.loo_i).values, result.pareto_k
+
+
+if _ARVIZ_1:
+    _STATS = import_module("arviz_stats.utils")
+
+    class SubsampledLoo(getattr(_STATS, "ELPDDataLOOSubsample", _STATS.ELPDData)):  # type: ignore[misc]
+        """ArviZ's result, with a remedy for ``az.update_subsample``.
+
+        That needs a number for each draw and row. It alone reads ``thin_factor``, and does so first.
+        """
+
+        @property
+        def thin_factor(self) -> None:
+            """Refuse."""
+            raise TypeError(
+                "az.update_subsample needs the log-likelihood of every row at every draw, which "
+                "pymc_tall.loo never holds. For a smaller subsampling_se, call pymc_tall.loo again "
+                f"with observations= above {self.subsample_size}."
+            )
+
+        @thin_factor.setter
+        def thin_factor(self, value: None) -> None:
+            pass
 
 
 def subsampled_loo(
@@ -188,7 +289,6 @@ def subsampled_loo(
     }
     if not _ARVIZ_1:
         return az.ELPDData(data=list(fields.values()), index=list(fields))
-    utils = import_module("arviz_stats.utils")
-    kind = getattr(utils, "ELPDDataLOOSubsample", None) or partial(utils.ELPDData, kind="loo")
+    kind = SubsampledLoo if hasattr(_STATS, "ELPDDataLOO") else partial(SubsampledLoo, kind="loo")
     approximate = xr.DataArray(surrogate, dims="row")
     return kind(**fields, loo_subsample_observations=sampled, elpd_loo_approx=approximate)

@@ -155,9 +155,7 @@ class ModelReader:
     def verify(self, split: Split, thetas: np.ndarray) -> float:
         """Raise unless base + rows is the model's logp at each θ. Return the passes that it took."""
         with _deep_recursion():
-            return Verifier(self._model, self._graph, self._logps, self._arrays).verify(
-                split, thetas
-            )
+            return Verifier(self._model, self._graph, self._arrays).verify(split, thetas)
 
 
 def _initial_point(model: pm.Model) -> dict[str, np.ndarray]:

@@ -1,0 +1,110 @@
+"""PyMC's own logp, as a PyTensor function that owes nothing to our reading of the graph."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor
+import pytensor.scalar as ps
+import pytensor.tensor as pt
+from pytensor.compile.builders import OpFromGraph
+from pytensor.graph.basic import Apply, Constant, Variable
+from pytensor.graph.traversal import ancestors, toposort
+from pytensor.tensor.elemwise import Elemwise
+from pytensor.tensor.shape import SpecifyShape
+
+from pymc_tall._compat import inner_graph, logp_mode, without_named_dims
+
+_LONG = 1000  # longer constants become arguments, since PyTensor hashes and copies constants
+_SINGLE = ("float16", "float32")
+
+
+class Reference:
+    """The logp of each of a model's variables and Potentials."""
+
+    def __init__(self, model: pm.Model) -> None:
+        named = model.basic_RVs + model.potentials
+        self.names, self._inputs = [var.name for var in named], model.value_vars
+        self.logps = without_named_dims(model.logp(named, sum=False))
+        self.variables = [
+            var for var in ancestors(self.logps) if isinstance(var.type, pt.TensorType)
+        ]
+        self.is_single = any(
+            var.dtype in _SINGLE and (var in self._inputs or not all(var.type.broadcastable))
+            for var in self.variables
+        )
+
+    def function(
+        self,
+        effort: str,
+        rows: Mapping[Variable, Any],
+        statistics: Mapping[Variable, tuple],
+        double: bool = False,
+    ) -> Callable[[Mapping[str, np.ndarray]], list[np.ndarray]]:
+        """Return point → logps. See ``logp_mode`` for ``effort``.
+
+        ``rows`` replace data. ``statistics`` gives the values of means and the like, on these rows
+        and on all. The second is used only where PyTensor finds the first, so a wrong one shows.
+        With ``double``, single precision is widened.
+        """
+        constants = (var for var in self.variables if isinstance(var, Constant))
+        data = {var: var.data for var in constants if var.data.size > _LONG} | dict(rows)
+        arguments = {
+            var: var.type.clone(shape=[1 if n == 1 else None for n in var.type.shape])()
+            for var in data
+        }
+        values = [new.type.filter(data[var], allow_downcast=True) for var, new in arguments.items()]
+        copier = _Copier(bool(rows), double)
+        plain = copier.copy(list(statistics), arguments)
+        fixed = {
+            var: pt.switch(pt.isclose(own, few, rtol=1e-4, equal_nan=True), whole, own)
+            for (var, (few, whole)), own in zip(statistics.items(), plain)
+        }
+        function = pytensor.function(
+            [*self._inputs, *arguments.values()],
+            copier.copy(self.logps, arguments | fixed),
+            mode=logp_mode(effort),
+            on_unused_input="ignore",
+        )
+        return lambda point: function(*(point[var.name] for var in self._inputs), *values)
+
+
+class _Copier:
+    """Applies a graph's own operations to other inputs."""
+
+    def __init__(self, resized: bool, double: bool) -> None:
+        self._resized, self._double = resized, double
+
+    def copy(self, outputs: Sequence[Variable], given: Mapping[Variable, Variable]) -> list:
+        new = dict(given)
+        for node in toposort(outputs, blockers=list(given)):
+            copies = self._apply(node, [new.get(var, var) for var in node.inputs])
+            new.update((old, copy) for old, copy in zip(node.outputs, copies) if old not in given)
+        return [new.get(var, var) for var in outputs]
+
+    def _apply(self, node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
+        op = node.op
+        if isinstance(op, OpFromGraph):  # it would compile its own graph, for the old shapes
+            inner_inputs, inner_outputs = inner_graph(op)
+            return self.copy(inner_outputs, dict(zip(inner_inputs, inputs)))
+        if self._resized and isinstance(op, SpecifyShape):
+            ones = [axis for axis, n in enumerate(node.outputs[0].type.shape) if n == 1]
+            return [pt.specify_broadcastable(inputs[0], *ones)]
+        if self._resized and isinstance(op, pt.basic.Alloc):  # ``shape=`` counts the old rows
+            value = pt.atleast_Nd(inputs[0], n=len(inputs) - 1)
+            lengths = zip(inputs[1:], value.shape, value.type.broadcastable)
+            return [pt.alloc(value, *(asked if one else own for asked, own, one in lengths))]
+        if self._double and getattr(node.outputs[0], "dtype", "") in _SINGLE:
+            if isinstance(op, Elemwise) and isinstance(op.scalar_op, ps.Cast):
+                return [inputs[0].astype("float64")]
+            if isinstance(getattr(op, "core_op", op), (Elemwise, pt.math.Dot)):
+                inputs = [var.astype("float64") for var in inputs]
+        try:
+            return op.make_node(*inputs).outputs
+        except TypeError:  # some operations insist on their precision
+            if not self._double:
+                raise
+            pairs = zip(inputs, node.inputs)
+            narrow = (x.astype(old.dtype) if hasattr(old, "dtype") else x for x, old in pairs)
+            return op.make_node(*narrow).outputs
