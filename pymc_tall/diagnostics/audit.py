@@ -7,6 +7,7 @@ then −Σ E[g] = b and −E[(θ − mean) gᵀ] = w² I, so the same averages a
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import arviz as az
@@ -16,13 +17,15 @@ import pymc as pm
 from scipy import stats
 
 from pymc_tall._errors import NotTallError
-from pymc_tall.diagnostics.fit import checked_split, thinned
+from pymc_tall.diagnostics import belonging
+from pymc_tall.diagnostics.fit import Fit
 from pymc_tall.kernels.metric import Metric, fit_metric
-from pymc_tall.model import refusals
+from pymc_tall.model.probes import logps
 from pymc_tall.steps import arguments
 
 _FALSE_ALARMS = 0.005
 _FEWEST_EFFECTIVE = 50  # with fewer draws than this, standard errors mean little
+_COARSEST = 1.0  # a bias of one sd; and in the variance, all the way down to none
 _MOST_LINES = 20
 _BLIND_SPOTS = """\
 The audit cannot see a mode that the draws never visit, the weights of separate modes, or errors
@@ -36,7 +39,7 @@ class Audit:
     Attributes
     ----------
     passed : bool
-        Whether the draws are consistent with the posterior, and enough to tell.
+        Whether the draws are consistent with the posterior. False, too, if the audit cannot tell.
     table : pandas.DataFrame
         A row for each parameter, on the unconstrained scale. ``bias`` is the error of its mean, in
         posterior sds, and ``width`` is its sd over the true one. ``bias_se`` and ``width_se`` are
@@ -58,7 +61,7 @@ class Audit:
 
 def audit(
     idata: Any,
-    model: pm.Model | None = None,
+    model: Any = None,
     *,
     draws: int = 1000,
     data: Mapping[str, Any] | None = None,
@@ -71,7 +74,7 @@ def audit(
     ----------
     idata : DataTree or InferenceData
         A result that holds all the model's free variables.
-    model : pymc.Model, optional
+    model : pymc.Model or bambi.Model, optional
         By default, the model of the enclosing ``with`` block.
     draws : int, default 1000
         The most draws at which to take the gradient. The time grows with draws × rows.
@@ -82,32 +85,43 @@ def audit(
     -------
     Audit
         ``passed``, and a ``table`` of each parameter's bias and width.
+
+    Raises
+    ------
+    ValueError
+        If the result records other rows, or another logp, than the model has.
     """
-    model = pm.modelcontext(model)
-    refusals.check_variables(model)
-    thetas = thinned(idata, model, arguments.count("draws", draws, least=2 * _FEWEST_EFFECTIVE))
+    fit = Fit.of(idata, model, data, arguments.count("draws", draws, least=2 * _FEWEST_EFFECTIVE))
+    thetas = fit.thetas
     if thetas[..., 0].size < _FEWEST_EFFECTIVE or thetas.shape[1] < 8:
         raise ValueError(f"An audit needs {_FEWEST_EFFECTIVE} draws in all, and 8 in each chain.")
     with np.errstate(all="ignore"):
-        gradients = _gradients(model, data, thetas).reshape(thetas.shape)
+        gradients = _gradients(fit).reshape(thetas.shape)
         if not np.isfinite(gradients).all():
             raise ValueError(
                 "The model's gradient is not finite at some draws, so they are not from its "
                 "posterior. Check that this is the model, with the data, that was sampled."
             )
-        return _judge(thetas, gradients, _labels(model))
+        return _judge(thetas, gradients, _labels(fit.model))
 
 
-def _gradients(model: pm.Model, data: Mapping[str, Any] | None, thetas: np.ndarray) -> np.ndarray:
-    flat = thetas.reshape(-1, thetas.shape[-1])
+def _gradients(fit: Fit) -> np.ndarray:
     try:
-        return checked_split(model, data, thetas).gradients(flat)
-    except NotTallError:
-        if data is not None:
+        split = fit.split()
+    except NotTallError:  # the model has no split, or PyMC's logp disagrees with it
+        if fit.data is not None:
             raise
-    function = model.logp_dlogp_function(ravel_inputs=True)  # slower, but for any model
+        split = None
+    belonging.check_rows(fit, split)
+    if split:
+        belonging.check_logp(fit, partial(logps, split))
+        return split.gradients(fit.flat)
+    function = fit.model.logp_dlogp_function(ravel_inputs=True)  # slower, but for any model
     function.set_extra_values({})
-    return np.array([function(theta)[1].copy() for theta in flat.astype(function.dtype)])
+    belonging.check_logp(
+        fit, lambda some: [float(function(x)[0]) for x in some.astype(function.dtype)]
+    )
+    return np.array([function(theta)[1].copy() for theta in fit.flat.astype(function.dtype)])
 
 
 def _labels(model: pm.Model) -> list[str]:
@@ -172,16 +186,24 @@ def _judge(thetas: np.ndarray, gradients: np.ndarray, labels: list[str]) -> Audi
     columns = {"bias": mean[0], "bias_se": error[0], "width": width}
     table = pd.DataFrame(columns | {"width_se": error[1] / (2 * width), "flagged": flagged}, labels)
 
+    unseen, passed = (limit * error)[:2], False
+    bias, spread = unseen.max(axis=1)
     if flagged.any():
         verdict = (
             f"FAILED: {flagged.sum():,} of {len(flagged):,} parameters are off, at {n:,} draws."
         )
     elif ess.min() < _FEWEST_EFFECTIVE:
         verdict = f"FAILED: the {n:,} draws are worth only {ess.min():.0f}, too few to check."
+    elif not unseen.max() < _COARSEST:
+        verdict = (
+            f"CANNOT TELL, at {n:,} draws: a bias of {bias:.2f} sd, or an error in an sd of "
+            f"{spread / 2:,.0%}, could go unnoticed. The gradient is noisiest for "
+            f"{labels[unseen.max(axis=0).argmax()]}. Raise draws=, or compare with a run of NUTS."
+        )
     else:
-        bias, spread = (limit * error)[:2].max(axis=1)
+        passed = True
         verdict = (
             f"Passed, at {n:,} draws. A bias under about {bias:.2f} sd, or an error in an sd under "
             f"about {spread / 2:.0%}, could go unnoticed."
         )
-    return Audit(not flagged.any() and bool(ess.min() >= _FEWEST_EFFECTIVE), table, verdict)
+    return Audit(passed, table, verdict)

@@ -1,30 +1,66 @@
 """A model and its draws, ready for arithmetic on all rows."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pymc as pm
 
+from pymc_tall._compat import from_bambi, is_bambi_model, is_bambi_result
+from pymc_tall.model.inputs import has_centred_design
 from pymc_tall.model.reader import ModelReader
+from pymc_tall.model.refusals import check_variables
 from pymc_tall.model.split import Split
 from pymc_tall.model.transforms import unconstrain
 
 
-def thinned(idata: Any, model: pm.Model, most: int) -> np.ndarray:
-    """Return θ at up to ``most`` evenly spaced draws, as (chain, draw, parameter)."""
-    chains, draws = (idata["posterior"].sizes[dim] for dim in ("chain", "draw"))
-    stride = -(-draws // max(most // chains, 1))
-    thetas = unconstrain(model, idata["posterior"].isel(draw=slice(None, None, stride)))
-    if not np.isfinite(thetas).all():
-        chain, draw = np.argwhere(~np.isfinite(thetas))[0, :2]
-        raise ValueError(f"Draw {draw * stride} of chain {chain} is NaN, or outside the support.")
-    return thetas
+@dataclass
+class Fit:
+    """A result, with evenly spaced draws in the terms of a PyMC model."""
 
+    idata: Any
+    model: pm.Model
+    data: Mapping[str, Any] | None
+    kept: slice  # of the draws
+    thetas: np.ndarray  # (chain, draw, parameter)
 
-def checked_split(model: pm.Model, data: Mapping[str, Any] | None, thetas: np.ndarray) -> Split:
-    """Return the model's split, checked against its logp at two of the draws."""
-    reader = ModelReader(model, data)
-    split = reader.split()
-    reader.verify(split, thetas[[0, -1], [0, -1]])
-    return split
+    @classmethod
+    def of(cls, idata: Any, model: Any, data: Mapping[str, Any] | None, most: int) -> "Fit":
+        """Keep up to ``most`` draws. The model may be Bambi's."""
+        chains, draws = (idata["posterior"].sizes[dim] for dim in ("chain", "draw"))
+        kept = slice(None, None, -(-draws // max(most // chains, 1)))
+        posterior = idata["posterior"].isel(draw=kept)
+        if is_bambi_model(model):
+            model, posterior = from_bambi(model, posterior)
+        else:
+            model = pm.modelcontext(model)
+            if is_bambi_result(posterior) and has_centred_design(model):
+                raise ValueError(
+                    "Bambi samples the intercept of centred predictors, and shifts it afterwards, "
+                    "so its draws are not those of its PyMC model. Pass the bambi.Model itself."
+                )
+        check_variables(model)
+        thetas = unconstrain(model, posterior)
+        if not np.isfinite(thetas).all():
+            chain, draw = np.argwhere(~np.isfinite(thetas))[0, :2]
+            raise ValueError(
+                f"Draw {draw * kept.step} of chain {chain} is NaN, or outside the support."
+            )
+        return cls(idata, model, data, kept, thetas)
+
+    @property
+    def flat(self) -> np.ndarray:
+        """The draws of all chains, as (draw, parameter)."""
+        return self.thetas.reshape(-1, self.thetas.shape[-1])
+
+    def spaced(self, count: int) -> np.ndarray:
+        """Return up to ``count`` evenly spaced positions in ``flat``."""
+        return np.unique(np.linspace(0, len(self.flat) - 1, count).astype(int))
+
+    def split(self) -> Split:
+        """Return the model's split, checked against PyMC's logp at and around some draws."""
+        reader = ModelReader(self.model, self.data)
+        split = reader.split()
+        reader.verify(split, self.flat[self.spaced(4)])
+        return split

@@ -10,12 +10,14 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import pymc as pm
 
 from pymc_tall._compat import psis_loo, subsampled_loo
-from pymc_tall.diagnostics.fit import checked_split, thinned
+from pymc_tall.diagnostics import belonging
+from pymc_tall.diagnostics.fit import Fit
 from pymc_tall.kernels.predictors import along, predictors
 from pymc_tall.kernels.program import run
+from pymc_tall.model.inputs import row_weight
+from pymc_tall.model.probes import logps
 from pymc_tall.model.split import Split
 from pymc_tall.model.term import Term
 from pymc_tall.rows.source import Chunk
@@ -27,14 +29,14 @@ _MOST_FACTORS = 100
 
 def loo(
     idata: Any,
-    model: pm.Model | None = None,
+    model: Any = None,
     *,
     var_name: str | None = None,
     observations: int = 1000,
     random_seed: int = 0,
     data: Mapping[str, Any] | None = None,
 ) -> Any:
-    """Estimate the leave-one-out predictive score from one pass and a subsample of the rows.
+    """Estimate the leave-one-out predictive score from a few passes and a subsample of the rows.
 
     It needs no ``log_likelihood`` group, and never holds a number for each draw and row.
 
@@ -42,7 +44,7 @@ def loo(
     ----------
     idata : DataTree or InferenceData
         A result of any sampler that holds all the model's free variables.
-    model : pymc.Model, optional
+    model : pymc.Model or bambi.Model, optional
         By default, the model of the enclosing ``with`` block.
     var_name : str, optional
         The observed variable, if the model has several. Its rows are left out whole.
@@ -58,15 +60,24 @@ def loo(
     ELPDData
         As from ``az.loo(pointwise=True)``, so ``az.compare`` takes it. ``subsampling_se`` is the
         standard error that subsampling adds. ``pareto_k`` covers the rows that got PSIS.
+
+    Raises
+    ------
+    ValueError
+        If the draws are not from this model and these rows.
     """
-    model = pm.modelcontext(model)
     observations = arguments.count("observations", observations, least=2)
-    thetas = thinned(idata, model, _MOST_DRAWS)
+    fit = Fit.of(idata, model, data, _MOST_DRAWS)
     with np.errstate(all="ignore"):
-        split = checked_split(model, data, thetas)
-    term, phis = _term(split, var_name), split.coefficients(thetas.reshape(-1, thetas.shape[-1]))
+        split = fit.split()
+        belonging.check_rows(fit, split)
+        term = _term(split, var_name)
+        belonging.check_logp(fit, partial(logps, split))
+        belonging.check_plausible(fit, split)
+    thetas, phis = fit.thetas, split.coefficients(fit.flat)
+    weight = row_weight(fit.model, term.name, term.rows.n if data else None)
     n, centre = term.rows.n, phis.mean(axis=0)
-    parts = term.rows.sum(partial(_surrogate, term, centre, _factors(phis - centre)))
+    parts = term.rows.sum(partial(_surrogate, term, weight, centre, _factors(phis - centre)))
     scores, penalties = np.concatenate(parts, axis=1)
 
     m = min(observations, n)
@@ -75,7 +86,7 @@ def loo(
     influential = np.argpartition(-influence, m // 4)[: m // 4]
     rows = np.union1d(sampled, influential)
     batch = term.batch(term.rows.take(rows))
-    log_likelihood = np.array([term.log_likelihood(batch, phi) for phi in phis])
+    log_likelihood = np.array([term.log_likelihood(batch, phi) for phi in phis]) / weight
     exact_scores, pareto_k = psis_loo(thetas, log_likelihood.reshape(*thetas.shape[:2], -1))
     fitted = np.logaddexp.reduce(log_likelihood, axis=0) - np.log(len(log_likelihood))
 
@@ -116,10 +127,13 @@ def _factors(centred: np.ndarray) -> np.ndarray:
     return some / np.sqrt(len(some))
 
 
-def _surrogate(term: Term, centre: np.ndarray, factors: np.ndarray, chunk: Chunk) -> list:
+def _surrogate(
+    term: Term, weight: float, centre: np.ndarray, factors: np.ndarray, chunk: Chunk
+) -> list:
     """Return each row's approximate score, and its share of the effective parameters."""
     batch, k = term.batch(chunk), term.design.n_predictors
-    f, *rest = run(term.formula.expansion(2), batch.columns, predictors(term.design, batch, centre))
+    etas = predictors(term.design, batch, centre)
+    f, *rest = run(term.formula.expansion(2), batch.columns, etas) / weight
     moves, curvature, penalty = along(term.design, batch, factors), 0.0, 0.0
     for (i, j), second in zip(term.formula.pairs, rest[k:]):
         covariance = (2 - (i == j)) * np.einsum("fr,fr->r", moves[i], moves[j])

@@ -104,3 +104,12 @@ def test_bad_input():
         tall.audit(idata, helpers.logistic(5000, d=4))
     with pytest.raises(ValueError, match="Draw 0 of chain 0 is NaN"):
         tall.audit(distorted(idata, shift=np.nan), model)
+
+
+def test_it_says_when_it_cannot_tell():
+    # Many steep ripples leave the mean and the spread alone, and drown them in the gradient.
+    thetas = np.random.default_rng(0).normal(size=(4, 250, 1))
+    report = _judge(3 * thetas, -3 * thetas + 1000 * np.cos(3e5 * thetas), ["a"])
+    assert not report.passed
+    assert not report.table.flagged.any()
+    assert "CANNOT TELL" in repr(report)

@@ -1,3 +1,4 @@
+import arviz as az
 import numpy as np
 import pandas as pd
 import pytest
@@ -20,3 +21,27 @@ def test_bambi_with_group_terms_matches_nuts():
     for name in ("Intercept", "x", "sigma", "1|g_sigma", "x|g_sigma"):
         a, b = ours.posterior[name].values, theirs.posterior[name].values
         assert helpers.two_sample_z(a, b) < helpers.Z_LIMIT
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("formula", ["y ~ x + f", "y ~ x + f + (f | g)"])
+def test_loo_and_audit_undo_what_bambi_did_to_the_draws(formula):
+    bambi = pytest.importorskip("bambi")
+    rng, n = np.random.default_rng(0), 1500
+    table = pd.DataFrame({"x": rng.normal(3, 1, n), "g": rng.integers(8, size=n)})
+    table["f"] = rng.choice(list("abc"), n)
+    table["y"] = 0.3 * rng.normal(size=8)[table.g] + table.x + rng.normal(size=n)
+    spec = bambi.Model(formula, table, categorical="g")
+    spec.build()
+    options = {"chains": 2, "cores": 1, "random_seed": 1, "progressbar": False}
+    idata = spec.fit(step=helpers.quietly(tall.ExactMH, spec.backend.model), **options)
+    before = idata.copy(deep=True)
+    ours = tall.loo(idata, spec)
+    assert tall.audit(idata, spec).passed
+    assert tall.loo(idata, bambi.Model(formula, table, categorical="g")).elpd == ours.elpd
+    for check in (tall.loo, tall.audit):
+        with pytest.raises(ValueError, match=r"bambi\.Model"):
+            check(idata, spec.backend.model)
+    assert idata.identical(before)
+    spec.compute_log_likelihood(idata)
+    assert abs(ours.elpd - az.loo(idata).elpd) < 4 * ours.subsampling_se + 0.01
