@@ -164,7 +164,7 @@ def logp_mode(effort: str) -> Mode:
     modes = {
         # PyTensor 3 would wrap a log of a sum of exponentials in an op that it compiles with C.
         "plain": python.excluding("symbolic_op_recognition"),
-        "stable": python.including("canonicalize", "stabilize"),
+        "stable": python.including("canonicalize", "stabilize", "specialize"),
         "compiled": get_mode(None),
     }
     return modes[effort].including("local_check_parameter_to_ninf_switch")
