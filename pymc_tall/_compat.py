@@ -16,7 +16,6 @@ from numba import types
 from pymc.step_methods.compound import BlockedStep
 from pymc.variational.minibatch_rv import MinibatchRandomVariable
 from pytensor.compile.builders import OpFromGraph
-from pytensor.compile.mode import Mode, get_mode
 from pytensor.graph.basic import Apply, Variable, clone
 from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import ancestors, graph_inputs
@@ -154,22 +153,6 @@ class Step(BlockedStep):
         return (update,)
 
 
-def logp_mode(effort: str) -> Mode:
-    """Return a mode in which a failed check of a parameter gives -inf, as in PyMC.
-
-    "plain" and "stable" run in Python, to spare a compilation. "stable" has PyTensor's rewrites
-    against overflow, and is slower. "compiled" is the default mode.
-    """
-    python = get_mode("FAST_COMPILE")
-    modes = {
-        # PyTensor 3 would wrap a log of a sum of exponentials in an op that it compiles with C.
-        "plain": python.excluding("symbolic_op_recognition"),
-        "stable": python.including("canonicalize", "stabilize", "specialize"),
-        "compiled": get_mode(None),
-    }
-    return modes[effort].including("local_check_parameter_to_ninf_switch")
-
-
 def group(idata: Any, name: str) -> dict[str, Any]:
     """Return the variables of one of a result's groups, or none if it is absent."""
     try:
@@ -208,7 +191,8 @@ def from_bambi(spec: Any, posterior: Any) -> tuple[Any, Any]:
     if spec.backend is None:
         spec = copy(spec)
         spec.build()
-    if is_bambi_result(posterior):
+    # Draws that have lost their attrs are Bambi's too. Those straight from a sampler are not.
+    if is_bambi_result(posterior) or "inference_library" not in posterior.attrs:
         if not hasattr(spec, "_re_center_intercept"):
             raise ValueError("This Bambi cannot undo its changes to the draws. Use Bambi 0.21.")
         draws = posterior.to_dataset() if hasattr(posterior, "to_dataset") else posterior

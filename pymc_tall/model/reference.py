@@ -1,6 +1,7 @@
 """PyMC's own logp, as a PyTensor function that owes nothing to our reading of the graph."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -8,16 +9,24 @@ import pymc as pm
 import pytensor
 import pytensor.scalar as ps
 import pytensor.tensor as pt
+from pymc.logprob.utils import CheckParameterValue
 from pytensor.compile.builders import OpFromGraph
+from pytensor.compile.mode import FAST_COMPILE
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.traversal import ancestors, toposort
 from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.shape import SpecifyShape
 
-from pymc_tall._compat import inner_graph, logp_mode, without_named_dims
+from pymc_tall._compat import SOLVE, inner_graph, without_named_dims
 
 _LONG = 1000  # longer constants become arguments, since PyTensor hashes and copies constants
 _SINGLE = ("float16", "float32")
+# The first two run in Python, to spare a compilation. The second has the rewrites against overflow.
+_MODES = {
+    "plain": FAST_COMPILE.clone(optimizer="merge"),
+    "stable": FAST_COMPILE.including("canonicalize", "stabilize", "specialize"),
+    "compiled": None,
+}
 
 
 class Reference:
@@ -30,6 +39,9 @@ class Reference:
         self.variables = [
             var for var in ancestors(self.logps) if isinstance(var.type, pt.TensorType)
         ]
+        ops = (var.owner.op for var in self.variables if var.owner and var.ndim > 1)
+        # In Python, these loop over the rows, until a rewrite joins them into one call.
+        self.has_solves = any(isinstance(getattr(op, "core_op", None), SOLVE) for op in ops)
         self.is_single = any(
             var.dtype in _SINGLE and (var in self._inputs or not all(var.type.broadcastable))
             for var in self.variables
@@ -42,7 +54,7 @@ class Reference:
         statistics: Mapping[Variable, tuple],
         double: bool = False,
     ) -> Callable[[Mapping[str, np.ndarray]], list[np.ndarray]]:
-        """Return point → logps. See ``logp_mode`` for ``effort``.
+        """Return point → logps. ``effort`` is one of ``_MODES``.
 
         ``rows`` replace data. ``statistics`` gives the values of means and the like, on these rows
         and on all. The second is used only where PyTensor finds the first, so a wrong one shows.
@@ -64,7 +76,7 @@ class Reference:
         function = pytensor.function(
             [*self._inputs, *arguments.values()],
             copier.copy(self.logps, arguments | fixed),
-            mode=logp_mode(effort),
+            mode=_MODES[effort],
             on_unused_input="ignore",
         )
         return lambda point: function(*(point[var.name] for var in self._inputs), *values)
@@ -88,6 +100,8 @@ class _Copier:
         if isinstance(op, OpFromGraph):  # it would compile its own graph, for the old shapes
             inner_inputs, inner_outputs = inner_graph(op)
             return self.copy(inner_outputs, dict(zip(inner_inputs, inputs)))
+        if isinstance(op, CheckParameterValue):  # as when PyMC compiles
+            return [pt.switch(pt.all(inputs[1:]), inputs[0], -np.inf)]
         if self._resized and isinstance(op, SpecifyShape):
             ones = [axis for axis, n in enumerate(node.outputs[0].type.shape) if n == 1]
             return [pt.specify_broadcastable(inputs[0], *ones)]
@@ -100,6 +114,8 @@ class _Copier:
                 return [inputs[0].astype("float64")]
             if isinstance(getattr(op, "core_op", op), (Elemwise, pt.math.Dot)):
                 inputs = [var.astype("float64") for var in inputs]
+        if isinstance(getattr(op, "scalar_op", None), (ps.Add, ps.Mul)) and len(inputs) > 2:
+            return [reduce(op, inputs)]  # NumPy takes no more than 32 operands at once
         try:
             return op.make_node(*inputs).outputs
         except TypeError:  # some operations insist on their precision

@@ -52,8 +52,9 @@ class Verifier:
     def _ways(self, split: Split) -> Iterator[tuple[Graph, int, tuple[str, ...]]]:
         """Yield a graph on the first rows, their stride, and the efforts to try on them."""
         graph, lengths = self._graph, {term.rows.n for term in split.terms}
+        python = ("stable", "plain") if self._reference.has_solves else ("plain", "stable")
         if (head := graph.in_memory()) is not graph:
-            yield head, 1, ("plain", "stable", "compiled")
+            yield head, 1, (*python, "compiled")
             return
         if len(lengths) == 1 and (stride := max(lengths) // _ENOUGH_ROWS) > 1:
             # Thinning goes by length alone, which lags and stacks defeat. Then all rows decide.
@@ -65,8 +66,8 @@ class Verifier:
                 elif var in self._model.dim_lengths.values() and graph.value(var) == n:
                     rows[var] = np.asarray(len(range(0, n, stride)), var.dtype)
             if rows:
-                yield graph.with_rows(rows, ()), stride, ("plain", "stable")
-        yield graph, 1, ("plain", "compiled")
+                yield graph.with_rows(rows, ()), stride, python
+        yield graph, 1, (*python, "compiled")
 
     def _data(self) -> list[Variable]:
         return [v for v in self._reference.variables if not v.owner and v not in self._graph.point]
@@ -129,7 +130,8 @@ class Verifier:
             if any(parent in of_rows for parent in inputs_read(var)):
                 of_rows.add(var)
             # Other whole numbers are lengths, which must follow the rows.
-            wanted = var in of_rows or "float" in getattr(var, "dtype", "")
+            dtype = getattr(var, "dtype", "")
+            wanted = "float" in dtype or ("int" in dtype and var in of_rows)
             if not var.owner or not wanted or graph.by_parameter(var):
                 continue
             if graph.size(var) <= _LARGEST_STATISTIC and graph.shape(var) == few.shape(var):

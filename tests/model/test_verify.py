@@ -5,6 +5,7 @@ import pymc as pm
 import pytensor
 import pytensor.tensor as pt
 import pytest
+from scipy import stats
 
 import pymc_tall as tall
 from pymc_tall.model import reference
@@ -128,6 +129,7 @@ def test_saturated_probabilities_need_no_compilation(efforts):
     assert efforts == [("plain", True), ("stable", True)]
 
 
+@pytest.mark.slow
 def test_single_precision_allows_for_rounding_and_no_more(monkeypatch):
     rng = np.random.default_rng(0)
     trials = rng.integers(1, 2000, N)
@@ -143,3 +145,11 @@ def test_single_precision_allows_for_rounding_and_no_more(monkeypatch):
         monkeypatch.setattr(Term, "totals", lambda term, phis: 1.001 * totals(term, phis))
         with pytest.raises(tall.NotTallError, match="cannot be trusted"):
             reader.verify(split, thetas)
+
+
+def test_a_long_sum_of_columns_runs_in_python():
+    with pm.Model() as model:
+        b = pm.Normal("b")
+        pm.Normal("y", sum(b * X[:5, j % 9] for j in range(45)), observed=Y[:5])
+    logps = reference.Reference(model).function("plain", {}, {})({"b": np.array(1.0)})
+    np.testing.assert_allclose(logps[-1], stats.norm.logpdf(Y[:5], 5 * X[:5].sum(axis=1)))
