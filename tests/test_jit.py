@@ -12,7 +12,7 @@ import pymc_tall
 
 SCRIPT = """
 import numpy as np
-from pymc_tall.kernels.program import Op, Program, run
+from pymc_tall.formula.program import Op, Program, run
 code = np.array([[Op.ARGUMENT, 0, 0, 0, 0, 0], [Op.EXP, 1, 0, 0, 0, 0], [Op.OUTPUT, 0, 1, 1, 1, 1]])
 print(run(Program(code, np.zeros(3), 2, 1), np.empty((0, 1)), np.zeros((1, 1))).item())
 """

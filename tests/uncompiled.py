@@ -4,14 +4,14 @@ from unittest.mock import patch
 
 import numpy as np
 
-from pymc_tall.kernels.acceptance import Move
+from pymc_tall.fit.setup import Proxy
+from pymc_tall.kernels.accept.acceptance import Move
 from pymc_tall.kernels.density import proxy as polynomial_at
 from pymc_tall.kernels.recentring import UNCHANGED
 from pymc_tall.model.reader import ModelReader
 from pymc_tall.proxy.likelihood import Likelihood
 from pymc_tall.proxy.region import Region
 from pymc_tall.proxy.residuals import Point, Residuals
-from pymc_tall.proxy.setup import Proxy
 from pymc_tall.proxy.survey import survey
 
 

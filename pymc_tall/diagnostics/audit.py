@@ -19,8 +19,8 @@ from scipy import stats
 from pymc_tall._errors import NotTallError
 from pymc_tall.diagnostics import belonging
 from pymc_tall.diagnostics.fit import Fit
-from pymc_tall.kernels.metric import Metric, fit_metric
-from pymc_tall.model.probes import logps
+from pymc_tall.kernels.propose.metric import Metric, fit_metric
+from pymc_tall.model.checks.probes import logps
 from pymc_tall.steps import arguments
 
 _FALSE_ALARMS = 0.005

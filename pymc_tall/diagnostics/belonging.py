@@ -9,7 +9,7 @@ import numpy as np
 from pymc_tall._compat import group, recorded_logp
 from pymc_tall._errors import warn
 from pymc_tall.diagnostics.fit import Fit
-from pymc_tall.model import inputs
+from pymc_tall.model.graph import inputs
 from pymc_tall.model.split import Split
 
 REMEDY = (

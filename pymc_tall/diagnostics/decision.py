@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pymc_tall.kernels.acceptance import Bound, Move
-from pymc_tall.kernels.sequential import SequentialTest
+from pymc_tall.kernels.accept.acceptance import Bound, Move
+from pymc_tall.kernels.accept.sequential import SequentialTest
 from pymc_tall.steps.metropolis import MetropolisChain
 
 _MOST_MOVES, _ENOUGH_LOOKS = 100, 10

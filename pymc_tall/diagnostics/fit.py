@@ -8,11 +8,11 @@ import numpy as np
 import pymc as pm
 
 from pymc_tall._compat import from_bambi, is_bambi_model, is_bambi_result
-from pymc_tall.model.inputs import has_centred_design
+from pymc_tall.model.checks.refusals import check_variables
+from pymc_tall.model.graph.inputs import has_centred_design
+from pymc_tall.model.graph.transforms import unconstrain
 from pymc_tall.model.reader import ModelReader
-from pymc_tall.model.refusals import check_variables
 from pymc_tall.model.split import Split
-from pymc_tall.model.transforms import unconstrain
 
 
 @dataclass

@@ -14,12 +14,12 @@ import numpy as np
 from pymc_tall._compat import psis_loo, subsampled_loo
 from pymc_tall.diagnostics import belonging
 from pymc_tall.diagnostics.fit import Fit
+from pymc_tall.formula.program import run
 from pymc_tall.kernels.predictors import along, predictors
-from pymc_tall.kernels.program import run
-from pymc_tall.model.inputs import row_weight
-from pymc_tall.model.probes import logps
+from pymc_tall.model.checks.probes import logps
+from pymc_tall.model.graph.inputs import row_weight
 from pymc_tall.model.split import Split
-from pymc_tall.model.term import Term
+from pymc_tall.model.terms.term import Term
 from pymc_tall.rows.source import Chunk
 from pymc_tall.steps import arguments
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from pymc_tall.diagnostics.decision import record
-from pymc_tall.kernels.sequential import SequentialTest
+from pymc_tall.kernels.accept.sequential import SequentialTest
 from pymc_tall.steps.metropolis import MetropolisChain
 
 _BLUE, _VERMILION = "#0072B2", "#D55E00"

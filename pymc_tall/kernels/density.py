@@ -14,8 +14,8 @@ from numba.experimental import structref
 from numba.typed import List
 
 from pymc_tall._jit import add_scaled, assign, dot, inline_jit, inner_jit, jit
+from pymc_tall.formula.program import Program, run
 from pymc_tall.kernels.predictors import Batch, Design, add_gradient, predictors
-from pymc_tall.kernels.program import Program, run
 from pymc_tall.kernels.recentring import Recentring, pull_back, rescaled
 
 _IN, _OUT = types.float64[::1], types.float64[:]

@@ -13,13 +13,13 @@ from pytensor.graph.basic import Variable
 from pytensor.tensor.type import TensorType
 
 from pymc_tall._compat import FunctionPointer
+from pymc_tall.formula.assemble import assemble
 from pymc_tall.kernels import density as kernel
 from pymc_tall.kernels.density import Density, ExactRows, Polynomial
 from pymc_tall.kernels.predictors import Batch, Design
 from pymc_tall.kernels.recentring import UNCHANGED, Recentring
-from pymc_tall.model.assemble import assemble
-from pymc_tall.model.graph import Graph, ancestors, inputs_read
-from pymc_tall.model.varying import VaryingShape
+from pymc_tall.model.graph.facts import Graph, ancestors, inputs_read
+from pymc_tall.model.graph.varying import VaryingShape
 
 _LARGEST_CONSTANT = 1  # larger arrays are arguments, so that other data reuses the compiled code
 

@@ -14,22 +14,25 @@ from pytensor.graph.basic import Variable
 
 from pymc_tall._compat import without_named_dims
 from pymc_tall._errors import BadDataError, NotTallError
-from pymc_tall.kernels.program import Op, Program
-from pymc_tall.model import checks, indexing, refusals, rules  # noqa: F401 (they register their rules)
-from pymc_tall.model import expressions as ex
+from pymc_tall.formula import expressions as ex
+from pymc_tall.formula.program import Op, Program
 from pymc_tall.model.base import Base, Parameters
-from pymc_tall.model.causes import Causes
-from pymc_tall.model.graph import Graph, ancestors
-from pymc_tall.model.layout import Coefficients, cut_term, lay_out
-from pymc_tall.model.rearranging import flattened
-from pymc_tall.model.scalarize import Scalarizer, check_fixed_shape
+from pymc_tall.model.checks import refusals  # noqa: F401 (they register their rules)
+from pymc_tall.model.checks import slips as checks  # noqa: F401 (they register their rules)
+from pymc_tall.model.checks.causes import Causes
+from pymc_tall.model.checks.verify import Verifier
+from pymc_tall.model.graph.facts import Graph, ancestors
+from pymc_tall.model.graph.stand_ins import StandIns
+from pymc_tall.model.rules import arrays as rules  # noqa: F401 (they register their rules)
+from pymc_tall.model.rules import indexing  # noqa: F401 (they register their rules)
+from pymc_tall.model.rules.rearranging import flattened
+from pymc_tall.model.rules.scalarize import Scalarizer, check_fixed_shape
+from pymc_tall.model.rules.sources import Pick
+from pymc_tall.model.rules.summands import longest_axis, summands
 from pymc_tall.model.slopes import slopes_program
-from pymc_tall.model.sources import Pick
 from pymc_tall.model.split import Split
-from pymc_tall.model.stand_ins import StandIns
-from pymc_tall.model.summands import longest_axis, summands
-from pymc_tall.model.term import Term
-from pymc_tall.model.verify import Verifier
+from pymc_tall.model.terms.layout import Coefficients, cut_term, lay_out
+from pymc_tall.model.terms.term import Term
 
 FEWEST_ROWS = 50  # a shorter term is part of the base
 _FEW_ROWS = 200  # so is one of fewer rows than this that does not split

@@ -22,16 +22,16 @@ from pytensor.tensor.special import LogSoftmax, Softmax
 
 from pymc_tall import _compat
 from pymc_tall._errors import NotTallError
-from pymc_tall.kernels.program import Op, Program
-from pymc_tall.model import expressions as ex
-from pymc_tall.model.assemble import assemble
+from pymc_tall.formula import expressions as ex
+from pymc_tall.formula.assemble import assemble
+from pymc_tall.formula.derivatives import Derivative
+from pymc_tall.formula.program import Op, Program
+from pymc_tall.formula.taylor import argument
 from pymc_tall.model.base import Parameters
-from pymc_tall.model.derivatives import Derivative
-from pymc_tall.model.elementwise import native_rule
-from pymc_tall.model.formula import argument
-from pymc_tall.model.graph import Graph, is_elementwise
-from pymc_tall.model.rules import axes_of, log_sum_exp
-from pymc_tall.model.scalarize import elementwise, reduce_axes, shuffle
+from pymc_tall.model.graph.facts import Graph, is_elementwise
+from pymc_tall.model.rules.arrays import axes_of, log_sum_exp
+from pymc_tall.model.rules.elementwise import native_rule
+from pymc_tall.model.rules.scalarize import elementwise, reduce_axes, shuffle
 
 _LINEAR = (
     *_compat.GET_ITEM, *_compat.SET_ITEM, pt.basic.Join, pt.basic.MakeVector, pt.basic.Alloc,

@@ -6,7 +6,7 @@ import numpy as np
 
 from pymc_tall.kernels.density import add_base, coefficients_at
 from pymc_tall.model.base import Base, Parameters
-from pymc_tall.model.term import Term
+from pymc_tall.model.terms.term import Term
 from pymc_tall.rows.memory import MemoryRows
 
 

@@ -1,1 +1,1 @@
-"""Set-up and what it leaves behind: anchor, expansion, exact rows, bounds, residuals."""
+"""What a proxy is: expansion, region, bounds, exact rows and residuals."""

@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 from scipy import sparse
 
-from pymc_tall.kernels.program import Program
-from pymc_tall.kernels.rate_bounds import Envelope
+from pymc_tall.fit.setup import Proxy
+from pymc_tall.formula.program import Program
+from pymc_tall.kernels.dynamics.rate_bounds import Envelope
 from pymc_tall.proxy.likelihood import Likelihood
-from pymc_tall.proxy.setup import Proxy
 from pymc_tall.proxy.survey import survey
 
 _GROWTH = 1.4

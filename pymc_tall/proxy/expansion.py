@@ -8,7 +8,7 @@ from scipy import sparse
 
 from pymc_tall.kernels.density import Polynomial
 from pymc_tall.kernels.predictors import Batch, Design, add_gradient, add_squares, dense_part
-from pymc_tall.model.term import Term
+from pymc_tall.model.terms.term import Term
 from pymc_tall.proxy.region import Region
 
 _LARGEST_DENSE = 200

@@ -2,9 +2,14 @@
 
 import numpy as np
 
-from pymc_tall.kernels.stochastic_gradient import Minibatches, add_to_buffer, estimate, new_buffer
+from pymc_tall.fit.setup import Proxy
+from pymc_tall.kernels.dynamics.stochastic_gradient import (
+    Minibatches,
+    add_to_buffer,
+    estimate,
+    new_buffer,
+)
 from pymc_tall.model.base import NO_ROWS
-from pymc_tall.proxy.setup import Proxy
 from pymc_tall.rows.source import Chunk
 
 _BUFFER_ROWS = 16_384  # enough to spread Python's cost, and few enough to stay in the cache

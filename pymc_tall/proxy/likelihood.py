@@ -5,11 +5,11 @@ from functools import cached_property, partial
 
 import numpy as np
 
+from pymc_tall.formula.program import run
 from pymc_tall.kernels.density import ExactRows
 from pymc_tall.kernels.predictors import Batch, predictors
-from pymc_tall.kernels.program import run
 from pymc_tall.model.split import Split
-from pymc_tall.model.term import Term
+from pymc_tall.model.terms.term import Term
 from pymc_tall.proxy.expansion import Expansion, expand
 from pymc_tall.rows.memory import MemoryRows
 from pymc_tall.rows.source import Chunk

@@ -6,15 +6,15 @@ from typing import Any
 import numpy as np
 
 from pymc_tall._jit import dot
-from pymc_tall.kernels.acceptance import Bound, Move
+from pymc_tall.fit.setup import Proxy
+from pymc_tall.formula.program import run
+from pymc_tall.kernels.accept.acceptance import Bound, Move
 from pymc_tall.kernels.density import locate
 from pymc_tall.kernels.predictors import cubes
-from pymc_tall.kernels.program import run
-from pymc_tall.kernels.proposal import State
-from pymc_tall.model.term import Term
+from pymc_tall.kernels.propose.proposal import State
+from pymc_tall.model.terms.term import Term
 from pymc_tall.proxy.bounds import pair_factor, path_factors, point_factors
 from pymc_tall.proxy.region import Position
-from pymc_tall.proxy.setup import Proxy
 from pymc_tall.rows.source import Chunk
 
 _ROUNDING = 1e-6  # by this much, times 1 + |ℓ_i|, a residual may pass its bound

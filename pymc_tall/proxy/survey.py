@@ -5,10 +5,10 @@ from functools import partial
 
 import numpy as np
 
+from pymc_tall.formula.program import run
 from pymc_tall.kernels.density import ExactRows
 from pymc_tall.kernels.predictors import Batch, predictors
-from pymc_tall.kernels.program import run
-from pymc_tall.model.term import Term
+from pymc_tall.model.terms.term import Term
 from pymc_tall.proxy.bounds import Boxes, point_factors
 from pymc_tall.proxy.expansion import Expansion, expand, expand_cubic
 from pymc_tall.proxy.likelihood import Likelihood, within

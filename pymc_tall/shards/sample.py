@@ -9,11 +9,11 @@ import numpy as np
 import pymc as pm
 
 from pymc_tall._errors import NotTallError, import_dask, warn
-from pymc_tall.kernels.adaptation import blas_threads
+from pymc_tall.fit.mode import ModeSearch
+from pymc_tall.kernels.propose.adaptation import blas_threads
 from pymc_tall.model.reader import ModelReader
 from pymc_tall.model.split import Split
 from pymc_tall.proxy.likelihood import Likelihood
-from pymc_tall.proxy.mode import ModeSearch
 from pymc_tall.shards import centres, doubts, gaussian, kernel_products
 from pymc_tall.shards.propagation import propagate
 from pymc_tall.shards.result import as_result

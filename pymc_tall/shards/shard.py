@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pymc_tall.kernels.poisson import PoissonTest
-from pymc_tall.kernels.proposal import Hamiltonian
+from pymc_tall.fit.first_stage import choose_effort, choose_power
+from pymc_tall.fit.setup import Needs, set_up
+from pymc_tall.kernels.accept.poisson import PoissonTest
+from pymc_tall.kernels.propose.proposal import Hamiltonian
 from pymc_tall.model.split import Split
-from pymc_tall.proxy.first_stage import choose_effort, choose_power
 from pymc_tall.proxy.residuals import Residuals
-from pymc_tall.proxy.setup import Needs, set_up
 from pymc_tall.steps.metropolis import MetropolisChain
 
 _BURN_IN = 50  # set-up has tuned the proposal, and chains start at its draws

@@ -1,1 +1,1 @@
-"""The public step classes, thin layers over a base class that owns the life of a chain."""
+"""The public step classes: a thin layer that speaks PyMC."""

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from pymc_tall.kernels.acceptance import AcceptanceTest
-from pymc_tall.kernels.austerity import AusterityTest
-from pymc_tall.kernels.barker import BarkerTest
-from pymc_tall.kernels.naive import NaiveTest
+from pymc_tall.kernels.accept.acceptance import AcceptanceTest
+from pymc_tall.kernels.accept.austerity import AusterityTest
+from pymc_tall.kernels.accept.barker import BarkerTest
+from pymc_tall.kernels.accept.naive import NaiveTest
 from pymc_tall.proxy.residuals import Residuals
 from pymc_tall.steps import arguments
 from pymc_tall.steps.docstrings import with_shared_docs

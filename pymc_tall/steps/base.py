@@ -15,17 +15,17 @@ from pymc_tall._compat import Step, sample_arguments
 from pymc_tall._errors import warn
 from pymc_tall._interrupts import interruptible
 from pymc_tall._progress import spinner
-from pymc_tall.kernels.adaptation import blas_threads, steps_needed
+from pymc_tall.chains.watch import Watch
+from pymc_tall.fit.setup import Needs, Proxy, set_up
+from pymc_tall.kernels.propose.adaptation import blas_threads, steps_needed
+from pymc_tall.model.graph.snapshot import Snapshot
 from pymc_tall.model.reader import ModelReader
-from pymc_tall.model.snapshot import Snapshot
 from pymc_tall.model.split import Split
-from pymc_tall.proxy.setup import Needs, Proxy, set_up
 from pymc_tall.steps import arguments
 from pymc_tall.steps.forecast import SEVERAL_MODES, Trial, describe, doubts, trial_run
 from pymc_tall.steps.handover import Handover
 from pymc_tall.steps.plan import Plan
 from pymc_tall.steps.request import review
-from pymc_tall.steps.watch import Watch
 
 STATS: dict[str, tuple[Any, Any]] = {
     "rows_read": (np.int64, []),

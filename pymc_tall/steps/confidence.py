@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from pymc_tall.kernels.confidence import ConfidenceTest
-from pymc_tall.kernels.poisson import PoissonTest
+from pymc_tall.kernels.accept.confidence import ConfidenceTest
+from pymc_tall.kernels.accept.poisson import PoissonTest
 from pymc_tall.proxy.residuals import Residuals
 from pymc_tall.steps import arguments
 from pymc_tall.steps.docstrings import with_shared_docs

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from pymc.exceptions import SamplingError
 
-from pymc_tall.kernels.metric import Metric, colour, whiten_gradient
-from pymc_tall.kernels.proposal import State
+from pymc_tall.chains.diffusion import DiffusionChain, Dynamics, Schedule
+from pymc_tall.kernels.propose.metric import Metric, colour, whiten_gradient
+from pymc_tall.kernels.propose.proposal import State
 from pymc_tall.proxy.gradient import StochasticGradient
 from pymc_tall.steps import arguments
 from pymc_tall.steps.base import STATS
-from pymc_tall.steps.diffusion_chain import DiffusionChain, Dynamics, Schedule
 from pymc_tall.steps.forecast import Trial
 from pymc_tall.steps.gradient_step import GradientStep
 

@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from pymc_tall.kernels.acceptance import AcceptanceTest
-from pymc_tall.kernels.delayed import DelayedTest, FullDataTest
-from pymc_tall.kernels.firefly import FireflyTest
-from pymc_tall.kernels.poisson import PoissonTest
-from pymc_tall.kernels.pseudo_marginal import PseudoMarginalTest
+from pymc_tall.kernels.accept.acceptance import AcceptanceTest
+from pymc_tall.kernels.accept.delayed import DelayedTest, FullDataTest
+from pymc_tall.kernels.accept.firefly import FireflyTest
+from pymc_tall.kernels.accept.poisson import PoissonTest
+from pymc_tall.kernels.accept.pseudo_marginal import PseudoMarginalTest
 from pymc_tall.proxy.residuals import Residuals
 from pymc_tall.steps.docstrings import with_shared_docs
 from pymc_tall.steps.forecast import Trial

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pymc_tall.proxy.setup import Proxy
+from pymc_tall.fit.setup import Proxy
 
 _TRIAL_STEPS = 100
 _TRIAL_PASSES = 4  # or fewer steps, if they cost this much

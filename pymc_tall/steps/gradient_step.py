@@ -6,7 +6,7 @@ import numpy as np
 from scipy import stats
 
 from pymc_tall._errors import NotTallError
-from pymc_tall.proxy.pilot import has_jump
+from pymc_tall.fit.pilot import has_jump
 from pymc_tall.steps import arguments
 from pymc_tall.steps.base import TallStep
 

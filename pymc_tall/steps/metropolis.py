@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from pymc_tall.kernels.acceptance import AcceptanceTest, Move
-from pymc_tall.kernels.langevin import Langevin
-from pymc_tall.kernels.metric import Metric
-from pymc_tall.kernels.proposal import Effort, Hamiltonian, Proposal, State
-from pymc_tall.kernels.random_walk import RandomWalk
-from pymc_tall.proxy.first_stage import choose_effort, choose_power
+from pymc_tall.fit.first_stage import choose_effort, choose_power
+from pymc_tall.kernels.accept.acceptance import AcceptanceTest, Move
+from pymc_tall.kernels.propose.langevin import Langevin
+from pymc_tall.kernels.propose.metric import Metric
+from pymc_tall.kernels.propose.proposal import Effort, Hamiltonian, Proposal, State
+from pymc_tall.kernels.propose.random_walk import RandomWalk
 from pymc_tall.proxy.gradient import StochasticGradient
 from pymc_tall.proxy.residuals import Residuals
 from pymc_tall.steps import arguments

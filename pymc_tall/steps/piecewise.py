@@ -8,18 +8,18 @@ import numpy as np
 from pymc.exceptions import SamplingError
 
 from pymc_tall._errors import NotTallError
-from pymc_tall.kernels import thinning
-from pymc_tall.kernels.bouncy import bouncy
-from pymc_tall.kernels.metric import colour
-from pymc_tall.kernels.program import Program
-from pymc_tall.kernels.proposal import State
-from pymc_tall.kernels.thinning import BATCH, EVENTS, LAST_BATCH, STRETCHES, Path, Stop
-from pymc_tall.kernels.zigzag import zigzag
+from pymc_tall.fit.setup import Proxy
+from pymc_tall.formula.program import Program
+from pymc_tall.kernels.dynamics import thinning
+from pymc_tall.kernels.dynamics.bouncy import bouncy
+from pymc_tall.kernels.dynamics.thinning import BATCH, EVENTS, LAST_BATCH, STRETCHES, Path, Stop
+from pymc_tall.kernels.dynamics.zigzag import zigzag
+from pymc_tall.kernels.propose.metric import colour
+from pymc_tall.kernels.propose.proposal import State
 from pymc_tall.model.reader import ModelReader
 from pymc_tall.model.split import Split
 from pymc_tall.proxy.envelope import enlarged, envelope
 from pymc_tall.proxy.gradient import StochasticGradient
-from pymc_tall.proxy.setup import Proxy
 from pymc_tall.steps import arguments
 from pymc_tall.steps.docstrings import with_shared_docs
 from pymc_tall.steps.gradient_step import GradientStep

@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from pymc_tall.kernels import sghmc, sgld
-from pymc_tall.kernels.metric import Metric
+from pymc_tall.chains.diffusion import Dynamics
+from pymc_tall.kernels.dynamics import sghmc, sgld
+from pymc_tall.kernels.propose.metric import Metric
 from pymc_tall.proxy.gradient import StochasticGradient
 from pymc_tall.steps import arguments
 from pymc_tall.steps.diffusion import DiffusionStep
-from pymc_tall.steps.diffusion_chain import Dynamics
 from pymc_tall.steps.docstrings import with_shared_docs
 
 _BIASED = "none: biased by the step size; see the variance_inflation stat"

@@ -10,7 +10,7 @@ import xarray as xr
 from scipy import stats
 
 import pymc_tall as tall
-from pymc_tall.model.term import Term
+from pymc_tall.model.terms.term import Term
 from tests import helpers
 from tests.diagnostics.test_loo import field
 

@@ -1,7 +1,7 @@
 import numpy as np
 from scipy.special import expit, ndtr
 
-from pymc_tall.kernels.barker import correction
+from pymc_tall.kernels.accept.barker import correction
 
 
 def test_a_normal_plus_the_correction_is_logistic():

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from pymc_tall.kernels.stopping import Bernstein, Betting, Serfling
+from pymc_tall.kernels.accept.stopping import Bernstein, Betting, Serfling
 
 N, DELTA, RUNS = 4000, 0.1, 400
 RULES = {

@@ -3,9 +3,9 @@ import pytest
 from scipy.optimize import rosen, rosen_der
 from scipy.signal import lfilter
 
-from pymc_tall.kernels.adaptation import steps_needed
-from pymc_tall.kernels.metric import Metric, colour, fit_metric, whiten_gradient
 from pymc_tall.kernels.optimise import maximise
+from pymc_tall.kernels.propose.adaptation import steps_needed
+from pymc_tall.kernels.propose.metric import Metric, colour, fit_metric, whiten_gradient
 
 
 def test_the_metric_of_a_gaussian_is_exact_from_any_draws():

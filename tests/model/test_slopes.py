@@ -5,7 +5,7 @@ import pymc as pm
 import pytensor.tensor as pt
 import pytest
 
-from pymc_tall.kernels.program import run
+from pymc_tall.formula.program import run
 from pymc_tall.model.reader import ModelReader
 
 PRIORS = {

@@ -9,8 +9,8 @@ import pytensor.tensor as pt
 import pytest
 from scipy import stats
 
-from pymc_tall.kernels.program import run
-from pymc_tall.model.formula import Formula, argument
+from pymc_tall.formula.program import run
+from pymc_tall.formula.taylor import Formula, argument
 from tests import uncompiled
 from tests.model import ways
 

@@ -7,7 +7,7 @@ import pytest
 from pytensor.compile.builders import OpFromGraph
 
 import pymc_tall as tall
-from pymc_tall.kernels.proposal import State
+from pymc_tall.kernels.propose.proposal import State
 from pymc_tall.model.reader import ModelReader
 from tests import uncompiled
 from tests.model.ways import X, g, x, y

@@ -8,10 +8,10 @@ import pytest
 from scipy import stats
 
 import pymc_tall as tall
-from pymc_tall.model import reference
-from pymc_tall.model.graph import Graph
+from pymc_tall.model.checks import reference
+from pymc_tall.model.graph.facts import Graph
 from pymc_tall.model.reader import ModelReader
-from pymc_tall.model.term import Term
+from pymc_tall.model.terms.term import Term
 
 N = 200_000
 _rng = np.random.default_rng(0)

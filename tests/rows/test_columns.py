@@ -13,7 +13,7 @@ from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 import pymc_tall as tall
-from pymc_tall.model.graph import HEAD
+from pymc_tall.model.graph.facts import HEAD
 from pymc_tall.model.reader import ModelReader
 from tests import uncompiled
 

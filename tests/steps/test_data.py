@@ -76,7 +76,7 @@ WAYS = {
 
 @pytest.mark.parametrize("way", WAYS)
 def test_the_split_is_that_of_the_real_rows(way, monkeypatch):
-    monkeypatch.setattr("pymc_tall.model.lazy._LONG", 10_000)
+    monkeypatch.setattr("pymc_tall.model.graph.lazy._LONG", 10_000)
     parts = uncompiled.split(build(WAYS[way]), lazy())
     assert parts.n_rows >= N - 1
     uncompiled.assert_equals_logp(build(WAYS[way], N), parts)

@@ -11,9 +11,9 @@ from pymc.exceptions import SamplingError
 from scipy import special, stats
 
 import pymc_tall as tall
-from pymc_tall.kernels.confidence import ConfidenceTest
+from pymc_tall.fit import scales
+from pymc_tall.kernels.accept.confidence import ConfidenceTest
 from pymc_tall.model.reader import ModelReader
-from pymc_tall.proxy import scales
 from tests import helpers
 from tests.helpers import Z_LIMIT, mcse, quietly, sample, worst_z
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import pymc_tall as tall
-from pymc_tall.kernels.langevin import Langevin
+from pymc_tall.kernels.propose.langevin import Langevin
 from pymc_tall.proxy.residuals import Residuals
 from tests import helpers
 
@@ -14,7 +14,7 @@ SUBSAMPLING = [tall.ConfidenceMH, tall.ExactMH, tall.FireflyMC, tall.PseudoMargi
 
 @pytest.fixture(autouse=True)
 def _keep_the_poor_proxy(monkeypatch):
-    monkeypatch.setattr("pymc_tall.proxy.misfits._HEAVIER_TAIL", np.inf)
+    monkeypatch.setattr("pymc_tall.fit.misfits._HEAVIER_TAIL", np.inf)
 
 
 def drift(method, starts=STARTS, **options):

@@ -6,7 +6,7 @@ import pytest
 from scipy import special, stats
 
 import pymc_tall as tall
-from pymc_tall.kernels.confidence import ConfidenceTest
+from pymc_tall.kernels.accept.confidence import ConfidenceTest
 from pymc_tall.proxy import survey
 from tests import helpers
 from tests.helpers import Z_LIMIT, moments, quietly, sample, worst_z

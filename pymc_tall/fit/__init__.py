@@ -1,0 +1,1 @@
+"""Set-up, as named stages."""

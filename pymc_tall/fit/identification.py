@@ -1,0 +1,70 @@
+"""Refuse a posterior that is improper, or too thin for floating point, before chains crawl in it."""
+
+import numpy as np
+from scipy import sparse
+
+from pymc_tall.fit.mode import Mode
+from pymc_tall.kernels.density import Density, add_base, coefficients_at
+from pymc_tall.kernels.propose.proposal import State
+from pymc_tall.model.split import Split
+from pymc_tall.proxy.likelihood import Likelihood
+
+_FAR = 1e30  # no proper density is as high this far away
+_MOST_SUSPECTS = 200  # each costs a part of a pass
+# A Hessian with a unit diagonal is known to about 1e-15. This far along an eigenvector, that error
+# reaches 0.1 in the log-density; so something must stop the posterior before.
+_REACH = 1e7
+
+
+def check_proper(split: Split, likelihood: Likelihood, theta: np.ndarray, few: Density) -> None:
+    """Raise for a parameter along which the density never falls. ``few`` has some of the rows."""
+    prior = split.base.prior
+    suspects: list[tuple[str, np.ndarray]] = []
+
+    def keeps_up(density: Density, where: slice | int, far: float) -> bool:
+        moved = theta.copy()
+        moved[where] = far
+        return State.at(density, moved).logp > State.at(density, theta).logp - 1
+
+    for name, (block, shape, _) in split.parameters.blocks.items():
+        for far in filter(lambda far: keeps_up(prior, block, far), (_FAR, -_FAR)):  # noqa: B023
+            for k, index in enumerate(np.ndindex(shape), block.start):
+                if len(suspects) < _MOST_SUSPECTS and keeps_up(few, k, far):
+                    point = np.where(np.arange(len(theta)) == k, far, theta)
+                    suspects.append((f"{name}{list(index) or ''}", point))
+    if suspects:
+        names, points = zip(*suspects)
+        here, *there = likelihood.totals(*(coefficients_at(prior, x) for x in (theta, *points)))
+        if loose := sorted({name for name, total in zip(names, there) if total > here - 1}):
+            raise ValueError(
+                f"The posterior is improper: neither the priors nor the data bound {loose[:5]}. "
+                "Give each a proper prior, or take it out of the model."
+            )
+
+
+def check_conditioning(split: Split, mode: Mode, is_dense: np.ndarray) -> None:
+    """Raise if rounding hides how the rows curve along a direction that the priors leave open."""
+    hessian, prior = sparse.csr_array(mode.expansion.hessian), split.base.prior
+    places = np.flatnonzero(is_dense & (hessian.diagonal() < 0))
+    scale = (-hessian.diagonal()[places]) ** -0.5
+    values, vectors = np.linalg.eigh(-hessian[places][:, places].toarray() * scale * scale[:, None])
+    for vector in vectors.T[np.abs(values) < _REACH**-2]:
+        h, (with_pull, without) = np.zeros(len(is_dense)), np.zeros((2, len(mode.theta)))
+        h[places] = _REACH * scale * vector
+        add_base(prior, mode.theta, 1e9 * h / np.abs(h).max(), with_pull)
+        add_base(prior, mode.theta, 0 * h, without)
+        pull = (with_pull - without) * np.abs(h).max() / 1e9
+        step = pull * (h @ h) / (pull @ pull)  # in θ; it moves φ by h where φ is linear
+        ends = [State.at(prior, mode.theta + sign * step).logp for sign in (1, -1, 0)]
+        if ends[0] + ends[1] - 2 * ends[2] > -1:
+            moves = np.abs(step)
+            blocks = split.parameters.blocks.items()
+            names = [
+                name for name, (where, _, _) in blocks if moves[where].max() > 1e-3 * moves.max()
+            ]
+            raise ValueError(
+                f"The design is too ill-conditioned for floating point: the columns that {names} "
+                "multiply are collinear, or all but, and the priors leave that open. Centre and "
+                "scale a predictor before you take its powers or products, as in (t - t.mean()) / "
+                "t.std(); drop a redundant column; or narrow the priors."
+            )

@@ -1,0 +1,112 @@
+"""A short run of NUTS on the proxy posterior. It finds the anchor, the region and the metric."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from pymc_tall.fit.mode import objective
+from pymc_tall.kernels.density import Density, coefficients_at, exact_row_count
+from pymc_tall.kernels.optimise import guess_scale
+from pymc_tall.kernels.propose.metric import LARGEST_BLOCK, Metric
+from pymc_tall.kernels.propose.proposal import ACROSS_JUMPS, Effort, Hamiltonian, Proposed, State
+
+# A pilot only has to be roughly right, so its leapfrog steps are rationed. A draw may read this many
+# rows on average, which takes milliseconds, within these limits on its steps.
+_ROWS_A_DRAW, _FEWEST_STEPS, _MOST_STEPS = 300_000, 15, 127
+_ADVANCE = 30  # draws whose steps may be spent early, while the metric is still poor
+
+
+class Pilot(NamedTuple):
+    """Draws from a proxy posterior, and the settings that gave them."""
+
+    thetas: np.ndarray
+    phis: np.ndarray
+    metric: Metric
+    step_size: float
+    diverged: bool = False
+    n_steps: float = 0.0  # leapfrog steps a draw
+    effort: Effort = Effort()
+
+
+def begin(density: Density, theta: np.ndarray, rng: np.random.Generator) -> Pilot:
+    """Return rough settings at ``theta``, as a pilot of one draw."""
+    metric = Metric.diagonal(guess_scale(objective(density), theta, rng))
+    return Pilot(theta[None], coefficients_at(density, theta)[None], metric, 0.5)
+
+
+class _Rationed:
+    """Cuts NUTS's trajectories short whenever they have overspent."""
+
+    def __init__(self, proposal: Hamiltonian) -> None:
+        self._proposal, self._depth = proposal, proposal.effort.max_depth
+        rows = exact_row_count(proposal.density) + 1
+        self._ration = int(np.clip(_ROWS_A_DRAW / rows, _FEWEST_STEPS, _MOST_STEPS))
+        self._saved = _ADVANCE * self._ration
+
+    def propose(self, state: State, rng: np.random.Generator) -> Proposed:
+        self._saved += self._ration
+        depth = min(self._depth, (self._saved + 1).bit_length() - 1)
+        self._proposal.effort = self._proposal.effort._replace(max_depth=depth)
+        proposed = self._proposal.propose(state, rng)
+        self._proposal.effort = self._proposal.effort._replace(max_depth=self._depth)
+        self._saved -= proposed.evaluations
+        return proposed
+
+
+def run_pilot(density: Density, last: Pilot, draws: int, rng: np.random.Generator) -> Pilot:
+    """Go on from ``last``: tune, then draw."""
+    d = last.thetas.shape[1]
+    longest = 80  # the last window; a dense metric needs more draws than there are parameters
+    while longest < 2 * d <= 2 * LARGEST_BLOCK:
+        longest *= 2
+    first_window = 10 if len(last.thetas) == 1 else longest
+    tune = 2 * longest - first_window + 40  # the last few draws are for the step size alone
+    proposal = Hamiltonian(density, last.metric, last.step_size, first_window, last.effort)
+    state, rationed = State.at(density, last.thetas[-1]), _Rationed(proposal)
+    for _ in range(tune):
+        state = rationed.propose(state, rng).state
+        proposal.tune(state, True)
+    proposal.stop_tuning()
+    pilot = draw(proposal, state, draws, rng)
+    suspect = pilot.n_steps >= _FEWEST_STEPS and exact_row_count(density) and not last.effort.jumps
+    if suspect and has_jump(density, pilot.thetas[:: draws // 4]):
+        restart = pilot._replace(thetas=pilot.thetas[-1:], effort=ACROSS_JUMPS)
+        return run_pilot(density, restart, draws, rng)
+    return pilot
+
+
+def draw(proposal: Hamiltonian, state: State, draws: int, rng: np.random.Generator) -> Pilot:
+    """Draw with fixed settings."""
+    thetas, diverged, n_steps = np.empty((draws, len(state.theta))), False, 0
+    rationed = _Rationed(proposal)
+    for k in range(draws):
+        state, _, steps, stats = rationed.propose(state, rng)
+        thetas[k], diverged = state.theta, diverged or stats["diverging"]
+        n_steps += steps
+    phis = np.array([coefficients_at(proposal.density, theta) for theta in thetas])
+    return Pilot(
+        thetas,
+        phis,
+        proposal.windows.metric,
+        proposal.step_size,
+        diverged,
+        n_steps / draws,
+        proposal.effort,
+    )
+
+
+def has_jump(density: Density, thetas: np.ndarray) -> bool:
+    """Say whether the density jumps between any two consecutive ``thetas``. Gradients miss that."""
+
+    def unexplained(ends: tuple[State, State]) -> float:
+        a, b = ends
+        return abs(b.logp - a.logp - (a.gradient + b.gradient) @ (b.theta - a.theta) / 2)
+
+    for start, end in zip(thetas, thetas[1:]):
+        for _ in range(8):  # close in on the piece that the gradient explains least
+            states = [State.at(density, theta) for theta in np.linspace(start, end, 9)]
+            worst = max(zip(states, states[1:]), key=unexplained)
+            start, end = worst[0].theta, worst[1].theta
+        if unexplained(worst) > 1e-2:
+            return True
+    return False

@@ -1,0 +1,84 @@
+"""Find a hierarchy's group scales, by how φ and the base respond to each variable."""
+
+import numpy as np
+
+from pymc_tall.kernels.density import Density, add_base, coefficients_at
+from pymc_tall.kernels.propose.proposal import State
+from pymc_tall.kernels.recentring import Recentring
+
+_MOST_SCALES = 50
+
+
+def find_scales(
+    prior: Density, blocks: list[slice], initial: np.ndarray, rng: np.random.Generator
+) -> np.ndarray:
+    """Mark the entries of each variable that acts as a scale.
+
+    Such a variable enters non-linearly, and larger variables could have the same effect on φ, if it
+    has any. Maximising sends a scale to 0 in a centred model, and far too high in a non-centred one.
+    """
+    theta = initial + rng.normal(0, 0.1, len(initial))
+    phi, gradient = coefficients_at(prior, theta), State.at(prior, theta).gradient
+
+    def response(part: slice) -> tuple[np.ndarray, bool]:
+        """Return the coefficients that some entries of θ move, and whether they enter curved."""
+        step = np.zeros(len(theta))
+        step[part] = rng.uniform(0.05, 0.1, len(step[part]))
+        phis = [coefficients_at(prior, x) for x in (theta + step, theta - step)]
+        slopes = [State.at(prior, x).gradient[part] for x in (theta + step, theta - step)]
+        return phis[0] != phi, _bends(phis, phi) or _bends(slopes, gradient[part])
+
+    is_scale = np.zeros(len(theta), bool)
+    reaches = [(block.stop - block.start, response(block)[0]) for block in blocks]
+    for block, (size, _) in zip(blocks, reaches):
+        larger = [(s, moved) for s, moved in reaches if s > size]
+        # One variable may hold the scales of several others, and one scale may serve several.
+        entries = [slice(k, k + 1) for k in range(block.start, block.stop)[: _MOST_SCALES + 1]]
+        for part in (entries if size <= _MOST_SCALES else [block]) if larger else []:
+            moved, curved = response(part)
+            mimics = [m for s, m in larger if s + 1 >= (m & moved).sum()]
+            is_scale[part] = curved and bool(mimics) and np.any(mimics, axis=0)[moved].all()
+    return is_scale
+
+
+def _bends(ends: list[np.ndarray], middle: np.ndarray) -> bool:
+    return bool(np.any(np.abs(ends[0] + ends[1] - 2 * middle) > 1e-3 * np.abs(ends[0] - ends[1])))
+
+
+def fit_recentring(
+    prior: Density, posterior: Density, blocks: list[slice], is_scale: np.ndarray, draws: np.ndarray
+) -> Recentring:
+    """Pair each log-scale with the parameters that it multiplies, and choose their exponents."""
+    theta, parents = draws[-1], np.full(len(is_scale), -1)
+    for parent in np.flatnonzero(is_scale)[:_MOST_SCALES]:
+        parents[_multiplied_by(prior, blocks, theta, parent) & ~is_scale] = parent
+    children = np.flatnonzero(parents >= 0)
+    if not len(children):
+        return Recentring(children, children, np.empty(0))
+    # The exponent is the rows' share of a parameter's precision; that is its gradient's variance.
+    total = np.var([State.at(posterior, x).gradient[children] for x in draws[::2]], axis=0)
+    shifted = State.at(prior, theta + 0.01 * (parents >= 0)).gradient
+    own = (State.at(prior, theta).gradient - shifted)[children] / 0.01
+    exponents = np.round(16 * np.nan_to_num(1 - own / total).clip(0, 1)) / 16
+    order = np.lexsort([exponents, parents[children]])
+    order = order[exponents[order] > 0]
+    return Recentring(children[order], parents[children][order], exponents[order])
+
+
+def _multiplied_by(prior: Density, blocks: list[slice], theta: np.ndarray, t: int) -> np.ndarray:
+    """Mark the parameters z for which φ depends on θ[t] only through exp(θ[t]) z."""
+    phi, raised = coefficients_at(prior, theta), theta.copy()
+    raised[t] += 0.5
+    change = coefficients_at(prior, raised) - phi
+    with_pull, without = np.zeros((2, len(theta)))
+    add_base(prior, theta, 1e3 * change, with_pull)
+    add_base(prior, theta, 0 * change, without)
+    marked, left = np.zeros(len(theta), bool), change
+    for block in blocks:  # a scale may serve several variables, each undoing a part of the change
+        trial = marked.copy()
+        trial[block] = (with_pull != without)[block]
+        if trial[block].sum() > 1 and not trial[t]:
+            rest = coefficients_at(prior, np.where(trial, raised * np.exp(-0.5), raised)) - phi
+            if np.abs(rest[rest != left]).max(initial=0) < 1e-4 * np.abs(change).max():
+                marked, left = trial, rest
+    return marked & (np.abs(left).max() < 1e-4 * np.abs(change).max())

@@ -1,0 +1,1 @@
+"""Scalar expressions: their operations, derivatives and intervals, and the programs that run them."""

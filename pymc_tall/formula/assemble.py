@@ -1,0 +1,37 @@
+"""Turn scalar expressions into a program for the kernels."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from pymc_tall.formula.expressions import Expr, walk
+from pymc_tall.formula.program import Op, Program
+
+
+def assemble(outputs: Sequence[Expr]) -> Program:
+    """Order the operations, and give each a register that is used again once it is free."""
+    steps: list[tuple[Op | str, tuple[Expr, ...], float, Expr | None]] = []
+    positions: dict[Expr, list[int]] = {}
+    for position, output in enumerate(outputs):
+        positions.setdefault(output, []).append(position)
+    for expr in walk(outputs):
+        steps.append((expr.op, expr.args, float(expr.payload or 0), expr))
+        steps += [(Op.OUTPUT, (expr,), position, None) for position in positions.get(expr, [])]
+
+    last_use = {arg: k for k, (_, args, _, _) in enumerate(steps) for arg in args}
+    code = np.zeros((len(steps), 6), np.int64)
+    registers: dict[Expr, int] = {}
+    free: list[int] = []
+    n_registers = 0
+    for k, (op, args, _, result) in enumerate(steps):
+        code[k, 0] = op
+        sources = [registers[arg] for arg in args]
+        code[k, 2:] = sources + (sources[-1:] or [0]) * (4 - len(sources))
+        if result is not None:  # before freeing: a loop whose arrays overlap is not vectorised
+            if not free:
+                free.append(n_registers)
+                n_registers += 1
+            code[k, 1] = registers[result] = free.pop()
+        free += [registers[arg] for arg in dict.fromkeys(args) if last_use[arg] == k]
+    numbers = np.array([number for _, _, number, _ in steps], float)
+    return Program(code, numbers, n_registers, len(outputs))

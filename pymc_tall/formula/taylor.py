@@ -1,0 +1,181 @@
+"""A row formula, and the programs that expand it and bound it.
+
+Programs take their arguments in groups of one number for each predictor.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import wraps
+from itertools import combinations_with_replacement
+from threading import RLock
+from typing import Any
+
+from pymc_tall.formula import expressions as ex
+from pymc_tall.formula.assemble import assemble
+from pymc_tall.formula.derivatives import Derivative
+from pymc_tall.formula.expressions import Expr, chain
+from pymc_tall.formula.program import Op, Program
+from pymc_tall.model.rules.elementwise import FOREIGN_OPS, register_foreign
+
+_MOST_PARTIALS = 170  # beyond this, bounds use directional derivatives: cheaper, but looser
+_BUILDING = RLock()  # the threads of a pass share a formula, and all expressions
+
+
+def argument(position: int) -> Expr:
+    """Return a program's argument. The first ones are the predictors."""
+    return ex.make(Op.ARGUMENT, payload=position)
+
+
+def _built_once(build: Callable[..., Sequence[Expr]]) -> Callable[..., Program]:
+    """Turn a method that returns expressions into one that returns their program."""
+
+    @wraps(build)
+    def program(self: "Formula", *settings: Any) -> Program:
+        key = (build.__name__, *settings)
+        if key not in self._programs:
+            with _BUILDING:
+                if key not in self._programs:
+                    self._programs[key] = assemble(build(self, *settings))
+        return self._programs[key]
+
+    return program
+
+
+class Formula:
+    """A row's log-likelihood f, as a function of its predictors and its columns."""
+
+    def __init__(self, f: Expr, n_predictors: int) -> None:
+        self._f = f
+        self.n_predictors = n_predictors
+        self.pairs = list(combinations_with_replacement(range(n_predictors), 2))
+        self._eta = self._group(0)
+        self._along = [Derivative({eta: ex.ONE}) for eta in self._eta]
+        self._programs: dict[tuple, Program] = {}
+        varying = [e for e in ex.walk([f]) if e.by_parameter]
+        self._steps = [e for e in varying if e.op in ex.STEPS]
+        self._foreign = [FOREIGN_OPS[e.payload] for e in varying if e.op == Op.FOREIGN]
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Derivatives are many, and quickly taken again. Pickle recurses, unless it has met the
+        # arguments of each expression before it.
+        along = [Derivative({eta: ex.ONE}) for eta in self._eta]
+        return {"_parts": list(ex.walk([self._f]))} | self.__dict__ | {"_along": along}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        for scalar_op, n_inputs in self._foreign:
+            register_foreign(scalar_op, n_inputs)
+
+    @property
+    def unbounded_ops(self) -> list[str]:
+        """The operations that have no interval rule."""
+        return sorted({str(scalar_op) for scalar_op, _ in self._foreign})
+
+    def _group(self, number: int) -> list[Expr]:
+        return [argument(number * self.n_predictors + j) for j in range(self.n_predictors)]
+
+    def _partial(self, *predictors: int) -> Expr:
+        result = self._f
+        for j in sorted(predictors):
+            result = self._along[j](result)
+        return result
+
+    def _moved(self, outputs: Sequence[Expr]) -> list[Expr]:
+        """Return ``outputs`` at the sum of the first two groups of arguments."""
+        return ex.substitute(outputs, {a: a + h for a, h in zip(self._eta, self._group(1))})
+
+    @_built_once
+    def value(self) -> list[Expr]:
+        """η → f."""
+        return [self._f]
+
+    @_built_once
+    def gradient(self) -> list[Expr]:
+        """η → f, then its derivative in each predictor."""
+        return [self._f, *map(self._partial, range(self.n_predictors))]
+
+    @_built_once
+    def comparisons(self) -> list[Expr]:
+        """η → each comparison that depends on the parameters. Where one flips, f may have a kink."""
+        return self._steps
+
+    @_built_once
+    def expansion(self, degree: int) -> list[Expr]:
+        """η → f, its gradient, its Hessian in the order of ``pairs``; at degree 3, each f_jjj."""
+        each = range(self.n_predictors)
+        partials = [(), *zip(each), *self.pairs, *(zip(each, each, each) if degree == 3 else ())]
+        return [self._partial(*p) for p in partials]
+
+    @_built_once
+    def residual(self, degree: int) -> list[Expr]:
+        """η̂, η − η̂, cubes → f(η) less its Taylor polynomial at η̂, and f(η).
+
+        Degree 3 is the quadratic plus Σ_j f_jjj cubes_j / 6. Degree 0 is for methods with no proxy.
+        """
+        h, (moved,), parts = self._group(1), self._moved([self._f]), []
+        if degree >= 2:
+            parts += [self._partial(j) * h_j for j, h_j in enumerate(h)]
+            parts += [self._partial(j, k) * h[j] * h[k] / (1 + (j == k)) for j, k in self.pairs]
+        if degree == 3:
+            parts += [self._partial(j, j, j) * cube / 6 for j, cube in enumerate(self._group(2))]
+        return [moved - self._f - ex.total(parts), moved]
+
+    @_built_once
+    def residual_gradient(self, degree: int) -> list[Expr]:
+        """η̂, η − η̂ → the gradient in η of the residual, for a degree of 0 or 2."""
+        h, each = self._group(1), range(self.n_predictors)
+        slopes = self._moved([self._partial(j) for j in each])
+        if degree == 0:
+            return slopes
+        return [
+            slopes[j] - self._partial(j) - ex.total([self._partial(j, k) * h[k] for k in each])
+            for j in each
+        ]
+
+    @_built_once
+    def remainder(self, order: int) -> list[Expr]:
+        """η, s → f, then a share W_j of Taylor's remainder for each predictor.
+
+        If each |η_j − η̂_j| ≤ s_j, the remainder is at most P(s) = Σ_α |∂^α f| s^α / α!, summed over
+        the partial derivatives of the given order. With W_j = (∂P/∂s_j) / order, P = Σ_j W_j s_j.
+        """
+        s, each = self._group(1), range(self.n_predictors)
+        if not self.bounds_by_direction(order):
+            return [self._f, *(self._share(j, order, s) for j in each)]
+        # The caller passes the interval [−s, s], which stands for every direction at once.
+        along_s, higher = Derivative(dict(zip(self._eta, s))), self._f
+        for _ in range(order - 1):
+            higher = along_s(higher)
+        return [self._f, *(_size(self._along[j](higher)) / math.factorial(order) for j in each)]
+
+    def bounds_by_direction(self, order: int) -> bool:
+        """Say whether there are too many partial derivatives of this order to take one by one."""
+        return math.comb(self.n_predictors + order - 1, order) > _MOST_PARTIALS
+
+    def _share(self, j: int, order: int, s: Sequence[Expr]) -> Expr:
+        parts = []
+        for others in combinations_with_replacement(range(self.n_predictors), order - 1):
+            repeats = math.prod(map(math.factorial, Counter(others).values()))
+            part = _size(self._partial(j, *others)) / (order * repeats)
+            for k in others:
+                part = chain(part, _size(s[k]))
+            parts.append(part)
+        return ex.total(parts)
+
+    @_built_once
+    def branches(self, order: int) -> list[Expr]:
+        """Box, η̂, v → f and its derivatives below ``order`` along v, at η̂.
+
+        Comparisons are made on the box, so each output takes in every branch that the box reaches.
+        If the outputs are points, the branches join smoothly. Otherwise there is a kink or a jump.
+        """
+        along_v, outputs = Derivative(dict(zip(self._eta, self._group(2)))), [self._f]
+        for _ in range(order - 1):
+            outputs.append(along_v(outputs[-1]))
+        at_anchor = dict(zip(self._eta, self._group(1))) | {e: e for e in self._steps}
+        return ex.substitute(outputs, at_anchor)
+
+
+def _size(expr: Expr) -> Expr:
+    return ex.make(Op.ABS, expr)

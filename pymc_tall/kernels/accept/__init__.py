@@ -1,0 +1,1 @@
+"""Acceptance tests and their stopping rules."""

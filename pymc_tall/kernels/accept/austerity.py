@@ -1,0 +1,69 @@
+"""The sequential t-test (Korattikara, Chen & Welling 2014)."""
+
+import math
+
+import numpy as np
+from scipy.special import stdtr
+
+from pymc_tall.kernels.accept.acceptance import Bound, Move, Residuals, Shuffle, next_look
+from pymc_tall.kernels.accept.sequential import SequentialTest
+
+
+class TTest:
+    """Stop when a t-test at level ε tells the mean of draws from n values from the threshold."""
+
+    def __init__(self, threshold: float, epsilon: float, batch_size: int, n: int) -> None:
+        self._threshold, self._epsilon, self._batch_size, self._n = (
+            threshold,
+            epsilon,
+            batch_size,
+            n,
+        )
+        self._seen, self._total, self._squares = 0, 0.0, 0.0
+
+    def next_size(self) -> int:
+        """Add a batch."""
+        return min(next_look(self._seen, self._batch_size), self._n)
+
+    def look(self, values: np.ndarray) -> bool | None:
+        """Take in more values. Say whether the mean is above the threshold, or None if unsure."""
+        t = self._seen = self._seen + len(values)
+        self._total += values.sum()
+        self._squares += np.square(values).sum()
+        if not math.isfinite(self._squares):  # a row is impossible at the proposed point
+            return False
+        mean = self._total / t
+        variance = max(self._squares - t * mean**2, 0) / (t - 1)
+        error = math.sqrt(variance / t * (1 - (t - 1) / (self._n - 1)))
+        if error == 0 or stdtr(t - 1, -abs(mean - self._threshold) / error) < self._epsilon:
+            return bool(mean > self._threshold)
+        return None
+
+
+class AusterityTest(SequentialTest):
+    """Add rows, without replacement, until a t-test is significant.
+
+    Nothing bounds its error: the looks are not corrected for, and their mean may be far from normal.
+    """
+
+    def __init__(
+        self, residuals: Residuals, rng: np.random.Generator, epsilon: float, batch_size: int
+    ) -> None:
+        super().__init__(residuals, rng)
+        self._epsilon, self._batch_size = epsilon, batch_size
+        self._shuffle = Shuffle(residuals.n)
+        if epsilon == 0 or residuals.n <= batch_size:
+            self.most_rows = -1
+
+    def accepts(self, move: Move) -> bool:
+        """Decide."""
+        return self.decide(move, None, self.log_uniform() - move.known)
+
+    def rule(self, bound: Bound | None, threshold: float) -> TTest:
+        """Return the rule for one decision."""
+        return TTest(threshold, self._epsilon, self._batch_size, self.residuals.n)
+
+    def values(self, move: Move, bound: Bound | None, start: int, stop: int) -> np.ndarray:
+        """Read more rows, and return Z = n r_i."""
+        sample = self.residuals.take(self._shuffle.rows(start, stop, self.rng))
+        return self.residuals.n * self.residuals.change(sample, move)

@@ -1,0 +1,65 @@
+"""Pseudo-marginal Metropolis–Hastings with the block-Poisson estimator (Quiroz et al. 2021)."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from pymc_tall.kernels.accept.acceptance import AcceptanceTest, Move, Point, Residuals
+
+_BLOCKS = 10  # one is drawn again with each move, so successive estimates correlate at 0.9
+_LOWEST_RATE = 10.0
+
+
+class _Rows(NamedTuple):
+    """The estimator's random numbers."""
+
+    positions: np.ndarray
+    blocks: np.ndarray
+
+
+class PseudoMarginalTest(AcceptanceTest):
+    """Replace exp(Σ R_i) by an unbiased estimate, which is kept until a move is accepted.
+
+    Z = S R_i / B_i, for a row drawn in proportion to its bound, has mean Σ R_i and |Z| ≤ S. The
+    product of Poisson(λ) factors 1 + Z/λ has mean exp(Σ R_i), and is positive if λ > S. Outside the
+    trust region the estimate is the exact value, whatever the rows.
+    """
+
+    def __init__(self, residuals: Residuals, rng: np.random.Generator) -> None:
+        super().__init__(residuals, rng)
+        self._bound = residuals.region_bound()
+        self._rate = max(1.1 * self._bound.total, _LOWEST_RATE) if self._bound else np.inf
+        if self._rate >= residuals.pass_cost:
+            self._bound = None
+        self._rows = _Rows(np.empty(0, int), np.empty(0, int))
+        for block in range(_BLOCKS):
+            self._rows = self._redrawn(block)
+        self._log_estimate: float | None = None
+
+    def accepts(self, move: Move) -> bool:
+        """Decide on the new θ and one new block of rows together."""
+        if self._log_estimate is None:
+            self._log_estimate = self._estimate(move.current, self._rows)
+        rows = self._redrawn(int(self.rng.integers(_BLOCKS)))
+        log_estimate = self._estimate(move.proposed, rows)
+        accepted = self.log_uniform() < move.known + log_estimate - self._log_estimate
+        if accepted:
+            self._rows, self._log_estimate = rows, log_estimate
+        return accepted
+
+    def _redrawn(self, block: int) -> _Rows:
+        if self._bound is None or self._bound.total == 0:
+            return self._rows
+        count, kept = self.rng.poisson(self._rate / _BLOCKS), self._rows.blocks != block
+        new = self.residuals.draw(self._bound, count, self.rng).positions
+        return _Rows(
+            np.append(self._rows.positions[kept], new),
+            np.append(self._rows.blocks[kept], np.full(count, block)),
+        )
+
+    def _estimate(self, point: Point, rows: _Rows) -> float:
+        if self._bound is None or not point.inside:
+            return self.residuals.totals(point)[0]
+        sample = self.residuals.take(rows.positions, self._bound)
+        z = self._bound.total * self.residuals.at(sample, point)[0] / sample.bounds
+        return float(np.log1p(z / self._rate).sum())

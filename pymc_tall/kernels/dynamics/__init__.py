@@ -1,0 +1,1 @@
+"""Methods that follow a stochastic gradient, with no acceptance test."""

@@ -1,0 +1,1 @@
+"""Proposals, their metrics and their tuning."""

@@ -1,0 +1,83 @@
+"""Tuning a proposal, without knowing how long tuning will last."""
+
+import math
+from functools import cache
+
+import numpy as np
+from threadpoolctl import ThreadpoolController
+
+from pymc_tall.kernels.propose.metric import Metric, fit_metric
+
+# Among more parameters than this, the worst R-hat passes 1.01 unless their spreads mix well too.
+MANY_PARAMETERS = 30
+_LONGEST_WINDOW = 1600
+
+
+@cache
+def blas_threads() -> ThreadpoolController:
+    """Return the control of BLAS's threads. One thread gives the same sums in every process."""
+    return ThreadpoolController()
+
+
+class DualAveraging:
+    """Move a step size towards a target acceptance rate (Hoffman & Gelman 2014, §3.2)."""
+
+    def __init__(self, step_size: float, target: float, stiffness: float = 0.05) -> None:
+        self.current = self.averaged = step_size
+        self._centre = math.log(step_size)
+        self._target, self._stiffness = target, stiffness
+        self._count, self._shortfall = 0, 0.0
+
+    def update(self, acceptance: float) -> None:
+        """Take in one step's acceptance probability."""
+        self._count += 1
+        self._shortfall += (self._target - acceptance - self._shortfall) / (self._count + 10)
+        log_size = self._centre - math.sqrt(self._count) / self._stiffness * self._shortfall
+        self.current = math.exp(min(max(log_size, -200), 200))
+        share = (self._count + 5) ** -0.75  # the first updates are wild, and tuning may end there
+        self.averaged = self.averaged ** (1 - share) * self.current**share
+
+
+class MetricWindows:
+    """Fit the metric again after each of a series of windows that double in length."""
+
+    def __init__(self, metric: Metric, first: int, draws_only: bool = False) -> None:
+        self.metric, self._draws_only = metric, draws_only
+        self._length = first
+        self._draws: list[np.ndarray] = []
+        self._gradients: list[np.ndarray] = []
+
+    def update(self, theta: np.ndarray, gradient: np.ndarray) -> bool:
+        """Take in one draw, and say whether the metric changed."""
+        self._draws.append(theta)
+        self._gradients.append(gradient)
+        if len(self._draws) < self._length:
+            return False
+        draws, gradients = np.array(self._draws), np.array(self._gradients)
+        if self._draws_only:  # the gradients of a Gaussian with their variances
+            gradients = (draws.mean(axis=0) - draws) / draws.var(axis=0)
+        with blas_threads().limit(limits=1):
+            self.metric = fit_metric(draws, gradients, self.metric)
+        self._draws, self._gradients = [], []
+        self._length = min(2 * self._length, _LONGEST_WINDOW)
+        return True
+
+
+def steps_needed(draws: np.ndarray, steps: int, correlation: float) -> int:
+    """Return the steps a draw that bring every parameter's autocorrelation down to ``correlation``.
+
+    ``draws`` were ``steps`` apart. Each parameter is treated as AR(1).
+    """
+    n, d = draws.shape
+    x = draws - draws.mean(axis=0)
+    if not x.any():
+        return steps
+    worst = _autocorrelations(x).max()
+    worst -= math.sqrt(2 * math.log(d) * (1 - worst**2) / n)  # the largest of d estimates is high
+    if d > MANY_PARAMETERS:
+        worst = max(worst, _autocorrelations(x**2 - (x**2).mean(axis=0)).mean())
+    return math.ceil(steps * math.log(correlation) / math.log(min(max(worst, 0.05), 0.95)))
+
+
+def _autocorrelations(centred: np.ndarray) -> np.ndarray:
+    return (centred[1:] * centred[:-1]).sum(axis=0) / (centred**2).sum(axis=0).clip(1e-300)

@@ -1,0 +1,100 @@
+"""Reasons to refuse a model, or to warn about it, that need no arithmetic on its rows."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pymc as pm
+from pytensor.graph.basic import Variable
+
+from pymc_tall._compat import without_named_dims
+from pymc_tall._errors import BadDataError, NotTallError, warn
+from pymc_tall.model.graph.facts import Graph, ancestors, inputs_read
+from pymc_tall.model.rules.summands import longest_axis
+
+MOST_PARAMETERS = 100_000
+MANY_ROWS = 1000  # below this, reading all rows for each gradient is no great loss
+_TYPICAL_DRAWS = 4000
+
+
+class PastLimit(NotTallError):
+    """A term is past a size limit. Its rows may well be independent."""
+
+
+def check_variables(model: pm.Model) -> None:
+    """Refuse imputed observations, discrete parameters and a model with nothing to sample."""
+    free = {rv.name for rv in model.free_RVs}
+    for rv in model.observed_RVs:
+        name = rv.name.removesuffix("_observed")
+        if f"{name}_unobserved" in free:
+            graph, imputed = Graph({}), model[f"{name}_unobserved"]
+            marks = {rv: np.zeros(graph.shape(rv)), imputed: np.ones(graph.shape(imputed))}
+            joined = Graph(marks).value(model[name])
+            rows = joined.reshape(len(joined), -1).any(axis=1)
+            raise BadDataError(
+                f"{name!r} is missing (NaN) in {rows.sum():,} rows, first in row {rows.argmax()}, so "
+                "PyMC has imputed a parameter for each. Drop those rows (DataFrame.dropna) and "
+                "build the model again, or use NUTS to impute them."
+            )
+    if not model.free_RVs:
+        raise ValueError("The model has no free variables to sample.")
+    if discrete := [var.name for var in model.discrete_value_vars]:
+        raise NotTallError(
+            f"The free variables {discrete} are discrete, and the proxy needs derivatives. Sum them "
+            "out (pm.Mixture, or pymc_extras.marginalize), or use PyMC's own step methods."
+        )
+
+
+def check_not_random(graph: Graph, name: str, logp: Variable) -> None:
+    """Refuse a log-density that is a random estimate."""
+    if graph.is_random(logp):
+        raise NotTallError(
+            f"The log-likelihood of {name!r} is random, as with pm.Minibatch or pm.Simulator. Give "
+            "the model the whole data, without Minibatch and total_size: the step picks the rows."
+        )
+
+
+def check_parameter_count(graph: Graph, n_rows: int) -> None:
+    """Refuse a model whose parameters are too many, outright or for its rows."""
+    largest = max(graph.point, key=graph.size)
+    has = f"The model has {graph.n_parameters:,} parameters ({graph.size(largest):,} in {largest})"
+    if n_rows >= MANY_ROWS and graph.size(largest) >= n_rows:
+        raise NotTallError(
+            f"{has} for {n_rows:,} rows. With a latent variable for each row, every draw must visit "
+            "every row. Integrate it out (a negative binomial in place of a Poisson with noise, "
+            "say), or use NUTS."
+        )
+    if graph.n_parameters > MOST_PARAMETERS:
+        raise NotTallError(f"{has}, and the limit is {MOST_PARAMETERS:,}. Use NUTS.")
+
+
+def check_reads_no_rows(graph: Graph, roots: Sequence[Variable], n_rows: int, what: str) -> None:
+    """Refuse a row-free quantity that is computed from the parameters and many rows."""
+    limit = max(MANY_ROWS, n_rows // 20, 2 * graph.n_parameters)
+
+    def is_long(var: Variable) -> bool:
+        return max(graph.shape(var), default=0) >= limit
+
+    for var in reversed([v for v in ancestors(roots) if graph.by_parameter(v)]):
+        if var.owner and any(is_long(i) and graph.by_parameter(i) for i in inputs_read(var)):
+            raise NotTallError(
+                f"In {what}, the operation {var.owner.op} ties the rows together: it combines "
+                "values from many rows that depend on the parameters, so no row can be read alone. "
+                "If it centres or scales, apply it to the data instead; otherwise use NUTS."
+            )
+
+
+def warn_of_row_deterministics(model: pm.Model, graph: Graph, n_rows: int) -> None:
+    """Warn of Deterministics that would read all rows for every draw that PyMC stores."""
+    if n_rows < 10 * MANY_ROWS or not model.deterministics:
+        return
+    graphs = without_named_dims(model.replace_rvs_by_values(model.deterministics))
+    pairs = zip(model.deterministics, graphs)
+    tall = {d.name: v for d, v in pairs if longest_axis(graph, v) >= n_rows // 2}
+    if tall:
+        gigabytes = sum(map(graph.size, tall.values())) * 8 * _TYPICAL_DRAWS / 1e9
+        keep = [v.name for v in model.free_RVs + model.deterministics if v.name not in tall]
+        warn(
+            f"The Deterministics {list(tall)} read all rows for every draw, and take {gigabytes:.1f} "
+            f"GB for 4 x 1,000 draws. Pass var_names={keep} to pm.sample, and use "
+            "pm.compute_deterministics on a few draws afterwards."
+        )

@@ -1,0 +1,138 @@
+"""Slips in a model's data that show in its graph, found before anything large is computed."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.compile.builders import OpFromGraph
+from pytensor.graph.basic import Variable
+from pytensor.tensor.elemwise import Elemwise
+from pytensor.tensor.shape import Reshape
+from pytensor.tensor.type import TensorType
+
+from pymc_tall import _compat
+from pymc_tall._errors import BadDataError, NotTallError, warn
+from pymc_tall.model.checks.refusals import MANY_ROWS
+from pymc_tall.model.graph.facts import Graph, ancestors, inputs_read
+from pymc_tall.model.graph.lazy import first_true, is_lazy
+
+_HUGE = 2**28  # entries, or 2 GB: data alone may make a smaller square, as a kernel does
+_FEW_ENTRIES = 50  # a shorter index is written by hand, where −1 means the last entry
+
+
+def steps(graph: Graph, root: Variable) -> Iterator[Variable]:
+    """Yield the computed variables that ``root`` reads, inputs first, within wrapped graphs too."""
+
+    def inputs(var: Variable) -> Sequence[Variable]:
+        is_wrapped = var.owner and isinstance(var.owner.op, OpFromGraph)
+        return [graph.inlined(var)] if is_wrapped else inputs_read(var)
+
+    return (var for var in ancestors([root], inputs=inputs) if var.owner)
+
+
+def data_behind(graph: Graph, *roots: Variable) -> list[Variable]:
+    """Return the arrays of data from which ``roots`` are computed."""
+    leaves = (v for v in ancestors(roots) if not v.owner and isinstance(v.type, TensorType))
+    return [v for v in leaves if not graph.by_parameter(v) and graph.size(v) > 1]
+
+
+def _listed(graph: Graph, *roots: Variable) -> str:
+    shown = (
+        f"{repr(v.name) if v.name else 'an unnamed array'} has the shape {graph.shape(v)}"
+        for v in data_behind(graph, *roots)
+    )
+    return ", ".join(dict.fromkeys(shown)) or "it reads no data"
+
+
+def misfit(graph: Graph, where: str, var: Variable) -> BadDataError:
+    """Return the error for an operation whose inputs have shapes that do not go together."""
+    shapes = ", ".join(dict.fromkeys(str(graph.shape(i)) for i in var.owner.inputs))
+    return BadDataError(
+        f"In {where}, {var.owner.op} is given the shapes {shapes}, whose lengths do not fit: "
+        f"{_listed(graph, var)}. Give every column the same rows, and every coefficient the "
+        "length of its data. With pm.set_data, replace all the columns."
+    )
+
+
+def check_shapes(graph: Graph, name: str, logp: Variable) -> None:
+    """Refuse arrays that do not fit together, or that pair each row with every other."""
+    order = list(steps(graph, logp))
+    for var in order:
+        if not _fits(graph, var):
+            raise misfit(graph, repr(name), var)
+    data = data_behind(graph, logp)
+    n = max((length for v in data for length in graph.shape(v)), default=0)
+    cores = (getattr(var.owner.op, "core_op", None) for var in order)
+    if n < MANY_ROWS or any(core and not isinstance(core, pt.math.Dot) for core in cores):
+        return  # a square that is factorised is no slip, and has a message of its own
+    squares = [v for v in order if sum(2 * length > n for length in graph.shape(v)) > 1]
+    is_table = any(4 * graph.size(v) > n * n for v in data)
+    if not is_table and any(graph.by_parameter(v) or graph.size(v) > _HUGE for v in squares):
+        shape = " × ".join(f"{length:,}" for length in graph.shape(squares[0]))
+        raise NotTallError(
+            f"In {name!r}, {squares[0].owner.op} pairs each row with every other, in an array of "
+            f"the shape {shape}: {_listed(graph, squares[0])}. If an (n, 1) column has met an (n,) "
+            "vector by mistake, flatten it with .ravel(). Otherwise use NUTS."
+        )
+
+
+def _fits(graph: Graph, var: Variable) -> bool:
+    op, inputs = var.owner.op, var.owner.inputs
+    if isinstance(getattr(op, "core_op", op), pt.math.Dot):
+        return graph.shape(inputs[0])[-1] == graph.shape(inputs[1])[-2]
+    if isinstance(op, Reshape):
+        return graph.size(var) == graph.size(inputs[0])
+    if isinstance(op, _compat.GET_ITEM):
+        inputs = [i for i in inputs[1:] if isinstance(i.type, TensorType) and i.dtype != "bool"]
+    elif not isinstance(op, Elemwise):
+        return True
+    shapes = [graph.shape(i)[::-1] for i in inputs]
+    axes = range(max(map(len, shapes), default=0))
+    return all(len({s[k] for s in shapes if len(s) > k} - {1}) < 2 for k in axes)
+
+
+def check_indices(graph: Graph, name: str, logp: Variable, seen: set) -> None:
+    """Refuse an index that is out of range in any row, and warn of −1. It skips those ``seen``."""
+    for var in steps(graph, logp):
+        if not isinstance(var.owner.op, _compat.GET_ITEM + _compat.SET_ITEM):
+            continue
+        lengths = list(graph.shape(var.owner.inputs[0]))
+        for item in _compat.index_of(var.owner):
+            is_array = isinstance(getattr(item, "type", None), TensorType)
+            if is_array and item.dtype == "bool":
+                if graph.shape(item) != tuple(lengths[: item.ndim]):
+                    raise misfit(graph, repr(name), var)
+                del lengths[: item.ndim]
+            elif not _compat.is_new_axis(item):
+                length = lengths.pop(0)
+                is_data = is_array and item.ndim and not graph.by_parameter(item)
+                if is_data and graph.size(item) and (key := (graph.twin(item), length)) not in seen:
+                    seen.add(key)
+                    with suppress(NotTallError):  # Dask cannot compute it; the rules will say so
+                        _check_index(graph, name, item, length)
+
+
+def _check_index(graph: Graph, name: str, var: Variable, length: int) -> None:
+    index = graph.value(var, lazy=True)
+    ends: Any = np.stack([index.min(), index.max()])  # in Dask, one read serves both
+    low, high = map(int, np.asarray(ends))
+
+    def shown(where: Any) -> tuple[str, str]:
+        place, names = first_true(where), [v.name for v in data_behind(graph, var) if v.name]
+        row = place[int(np.argmax(index.shape))]
+        return f"Row {row} of {name!r}", f"{names[-1] if names else 'index'} = {int(index[place])}"
+
+    if low < -length or high >= length:
+        row, value = shown(index >= length if high >= length else index < -length)
+        raise BadDataError(
+            f"{row} has a group index beyond the model's groups ({value}), which are {length:,}. "
+            "Correct the index, or give the variable that it indexes more entries."
+        )
+    if low == -1 and (is_lazy(index) or index.size >= _FEW_ENTRIES):
+        row, value = shown(index == -1)
+        warn(
+            f"{row} has the index -1 ({value}), which reads the last group. If it is pandas' code "
+            "for a missing category, drop such rows or give them a group of their own."
+        )

@@ -1,0 +1,177 @@
+"""Check a split against PyMC's own logp, by the cheapest way that shows them to agree."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import pymc as pm
+from pytensor.graph.basic import Variable
+
+from pymc_tall._errors import BadDataError, NotTallError
+from pymc_tall.model.checks.probes import logps, probes
+from pymc_tall.model.checks.reference import Reference
+from pymc_tall.model.graph.facts import Graph, ancestors, inputs_read
+from pymc_tall.model.split import Split
+
+_ENOUGH_ROWS = 50_000
+_LARGEST_STATISTIC = 4096  # entries; the graph remembers values up to this size
+_NEGLIGIBLE = 0.01  # in a difference of logp: it changes a ratio of densities by 1%
+
+
+class _Values(NamedTuple):
+    """PyMC's logp at each point."""
+
+    total: np.ndarray
+    size: np.ndarray  # the sum of the absolute values
+    lost: np.ndarray  # the most that log(1 − p) can have lost, where p is nearly 1
+    overflow: np.ndarray  # whether the terms alone are not finite
+
+
+class Verifier:
+    """``arrays`` are those from which the terms were made."""
+
+    def __init__(self, model: pm.Model, graph: Graph, arrays: Sequence[Variable]) -> None:
+        self._model, self._graph, self._arrays = model, graph, arrays
+        self._reference = Reference(model)
+
+    def verify(self, split: Split, thetas: np.ndarray) -> float:
+        """Raise unless base + rows is PyMC's logp at and around each θ. Return the passes taken."""
+        self._draws, self._passes = np.unique(thetas, axis=0), 0.0
+        self._complaint = "PyMC's logp is unknown"
+        with np.errstate(all="ignore"):
+            for few, stride, efforts in self._ways(split):
+                if self._agree(split, few, stride, efforts):
+                    return self._passes
+        raise NotTallError(
+            f"{self._complaint}, so the split cannot be trusted. Use NUTS, and please report this "
+            "model as a bug."
+        )
+
+    def _ways(self, split: Split) -> Iterator[tuple[Graph, int, tuple[str, ...]]]:
+        """Yield a graph on the first rows, their stride, and the efforts to try on them."""
+        graph, lengths = self._graph, {term.rows.n for term in split.terms}
+        python = ("stable", "plain") if self._reference.has_solves else ("plain", "stable")
+        if (head := graph.in_memory()) is not graph:
+            yield head, 1, (*python, "compiled")
+            return
+        if len(lengths) == 1 and (stride := max(lengths) // _ENOUGH_ROWS) > 1:
+            # Thinning goes by length alone, which lags and stacks defeat. Then all rows decide.
+            (n,), rows = lengths, {}
+            for var in self._data():
+                if n in (shape := graph.shape(var)):
+                    index = tuple(slice(None, None, stride if m == n else 1) for m in shape)
+                    rows[var] = graph.value(var)[index].copy()
+                elif var in self._model.dim_lengths.values() and graph.value(var) == n:
+                    rows[var] = np.asarray(len(range(0, n, stride)), var.dtype)
+            if rows:
+                yield graph.with_rows(rows, ()), stride, python
+        yield graph, 1, (*python, "compiled")
+
+    def _data(self) -> list[Variable]:
+        return [v for v in self._reference.variables if not v.owner and v not in self._graph.point]
+
+    def _agree(self, split: Split, few: Graph, stride: int, efforts: Sequence[str]) -> bool:
+        graph, rows, statistics, terms = self._graph, {}, {}, list(split.terms)
+        try:
+            if few is not graph:
+                for var in self._data():
+                    resized = few.shape(var) != Graph({}).shape(var) or graph.is_remote(var)
+                    if resized or var in self._model.dim_lengths.values():
+                        rows[var] = few.value(var)
+                statistics = self._statistics(few, rows)
+                for k, (term, array) in enumerate(zip(terms, self._arrays)):
+                    if (n := term.rows.n * few.size(array) // graph.size(array)) != term.rows.n:
+                        terms[k] = term.on(np.arange(n) * stride)
+        except (NotTallError, ValueError, IndexError, AssertionError) as error:
+            if stride == 1 and isinstance(error, BadDataError):
+                raise
+            self._complaint = f"PyMC's logp cannot be computed on a part of the rows ({error})"
+            return False
+        part = replace(split, terms=terms)
+        points = np.vstack([self._draws, probes(part, self._draws)])
+        ours, share = logps(part, points), part.n_rows / max(split.n_rows, 1)
+        self._passes += share
+
+        def evaluate(effort: str, double: bool = False) -> _Values:
+            self._passes += share * len(points)
+            return _values(
+                self._reference, self._function(effort, rows, statistics, double), split, points
+            )
+
+        for effort in efforts:
+            try:
+                theirs = evaluate(effort)
+                if self._close(ours, theirs):
+                    return True
+                if self._reference.is_single:  # PyMC's own rounding says how much to allow
+                    exact = evaluate(effort, double=True)
+                    rounding = np.nan_to_num(abs(exact.total - theirs.total), posinf=0)
+                    # The base rounds as PyMC does, but not always to the same side.
+                    slack = 4 * (rounding + np.median(rounding)) + 1e-6 * exact.size
+                    if self._close(ours, exact, slack):
+                        return True
+            except Exception as error:  # operations refuse other shapes, or Python, in many ways
+                self._complaint = f"PyMC's logp raises {error!r:.200}"
+        return False
+
+    def _function(self, effort: str, rows: dict, statistics: dict, double: bool) -> Callable:
+        if effort == "compiled" and not rows and not double:  # the last word is PyMC's alone
+            return self._model.compile_logp(
+                self._model.basic_RVs + self._model.potentials, sum=False
+            )
+        return self._reference.function(effort, rows, statistics, double)
+
+    def _statistics(self, few: Graph, rows: dict) -> dict[Variable, tuple[Any, Any]]:
+        """Return the means, counts and the like that fewer rows change: on those, and on all."""
+        graph, found, of_rows = self._graph, {}, {var for var in rows if var.ndim}
+        for var in ancestors(self._reference.logps):
+            if any(parent in of_rows for parent in inputs_read(var)):
+                of_rows.add(var)
+            # Other whole numbers are lengths, which must follow the rows.
+            dtype = getattr(var, "dtype", "")
+            wanted = "float" in dtype or ("int" in dtype and var in of_rows)
+            if not var.owner or not wanted or graph.by_parameter(var):
+                continue
+            if graph.size(var) <= _LARGEST_STATISTIC and graph.shape(var) == few.shape(var):
+                with suppress(NotTallError):  # a short column of data=
+                    values = few.value(var), graph.value(graph.twin(var))
+                    if not np.array_equal(*values):
+                        found[var] = values
+        return found
+
+    def _close(self, ours: np.ndarray, theirs: _Values, slack: Any = 0.0) -> bool:
+        """Say whether the values agree, and more closely their differences, which are what counts."""
+        is_probe = np.arange(len(ours)) >= len(self._draws)
+        error, slack = ours - theirs.total, slack + is_probe * theirs.lost
+        # PyTensor keeps some constants in single precision, which is good to 1e-7.
+        fits = abs(error) <= 1e-6 * (theirs.size + 1) + slack
+        first = np.isfinite(error).argmax()
+        rounding = 1e-9 * theirs.size + 1e-6 * abs(theirs.total - theirs.total[first]) + slack
+        fits &= abs(error - error[first]) <= _NEGLIGIBLE + rounding + rounding[first]
+        fits &= np.isfinite(error)
+        fits |= ~np.isfinite(ours) & ~np.isfinite(theirs.total)
+        # Far from the draws, one way to write a formula may overflow before another.
+        fits |= is_probe & (theirs.overflow | ~np.isfinite(ours))
+        k = fits.argmin()
+        self._complaint = (
+            f"Base plus rows is {ours[k]}, but the model's own logp is {theirs.total[k]}"
+        )
+        return bool(fits.all())
+
+
+def _values(reference: Reference, function: Callable, split: Split, points: np.ndarray) -> _Values:
+    terms, found = {term.name for term in split.terms}, []
+    for theta in points:
+        parts = function(split.parameters.unravel(theta))
+        sums = np.array([np.sum(part, dtype=float) for part in parts])
+        size = sum(np.abs(part).sum(dtype=float) for part in parts)
+        # Doubles near 1 are e^-36 apart, so below e^-38 a probability is no such difference.
+        small = np.concatenate(
+            [part[(part < -20) & (part > -38)] for part in map(np.asarray, parts)]
+        )
+        lost = np.exp(-35.0 - small).clip(max=1).sum()
+        broken = {name for name, x in zip(reference.names, sums) if not np.isfinite(x)}
+        found.append((sums.sum(), size, lost, bool(broken) and broken <= terms))
+    return _Values(*map(np.array, zip(*found)))

@@ -1,0 +1,230 @@
+"""Facts about the variables of a PyTensor graph, found without compiling or changing it."""
+
+from collections import ChainMap, Counter
+from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import pytensor.scalar as ps
+import pytensor.tensor as pt
+from pymc.logprob.utils import CheckParameterValue
+from pytensor.compile.builders import OpFromGraph
+from pytensor.compile.sharedvalue import SharedVariable
+from pytensor.graph.basic import Apply, Constant, Variable
+from pytensor.graph.replace import graph_replace
+from pytensor.tensor.elemwise import DimShuffle, Elemwise
+from pytensor.tensor.random.type import RandomType
+from pytensor.tensor.shape import Shape, Shape_i, SpecifyShape
+
+from pymc_tall import _compat
+from pymc_tall._errors import NotTallError
+from pymc_tall.model.graph.lazy import drops_rows, is_lazy, lazily, needs_all_rows
+from pymc_tall.model.graph.traversal import all_inputs, ancestors, inputs_read, is_elementwise
+from pymc_tall.model.graph.varying import Varying
+from pymc_tall.model.rules.elementwise import as_function
+
+_SMALL = 4096  # values up to this many entries are remembered
+HEAD = 5000  # the first remote rows, which stand for all in checks that need them in memory
+
+
+def _inherits(var: Variable, known: dict[Variable, bool]) -> bool:
+    for v in ancestors([var], known):
+        known[v] = any(known[parent] for parent in inputs_read(v))
+    return known[var]
+
+
+class Graph:
+    """Shapes, values and dependence, for graphs of the parameters in ``point``.
+
+    The ``remote`` values replace the model's own data, with other shapes. They may be Dask arrays.
+    """
+
+    def __init__(
+        self, point: Mapping[Variable, np.ndarray], remote: Mapping[Variable, Any] | None = None
+    ) -> None:
+        self.point, self._remote = dict(point), dict(remote or {})
+        self._values = dict(self._remote)
+        self.n_parameters = sum(value.size for value in point.values())
+        self._by_parameter: dict[Variable, bool] = dict.fromkeys(point, True)
+        self._is_remote = {var: np.ndim(value) > 0 for var, value in self._values.items()}
+        self._has_lazy = any(map(is_lazy, self._values.values()))
+        self._shapes = {var: value.shape for var, value in (self.point | self._values).items()}
+        self._inlined: dict[Apply, list[Variable]] = {}
+        self._twins: dict[Variable, Variable] = {}
+        self._by_structure: dict[Hashable, Variable] = {}
+        self.varies = Varying(self)  # says whether a shape depends on the parameters
+
+    def by_parameter(self, var: Variable) -> bool:
+        """Say whether the value of ``var`` depends on the parameters."""
+        return _inherits(var, self._by_parameter)
+
+    def is_remote(self, var: Variable) -> bool:
+        """Say whether the value of ``var`` depends on the rows of ``data=``."""
+        return bool(self._remote) and _inherits(var, self._is_remote)
+
+    def in_memory(self, roots: Sequence[Variable] = ()) -> "Graph":
+        """Return the graph on the first remote rows; see ``with_rows``."""
+        if not self._has_lazy:
+            return self
+        lengths = {len(value) for value in self._remote.values() if np.ndim(value)}
+        n = min((length for length in lengths if length > HEAD), default=HEAD)
+
+        def head(
+            length: int,
+        ) -> int:  # a long table, with several entries for a row, keeps them all
+            return min(length, HEAD) if length % n else length // n * HEAD
+
+        heads = {
+            var: np.asarray(
+                value[: head(len(value))] if value.ndim else head(int(value)), var.dtype
+            )
+            for var, value in self._remote.items()
+        }
+        return self.with_rows(heads, roots)
+
+    def with_rows(self, rows: Mapping[Variable, Any], roots: Sequence[Variable]) -> "Graph":
+        """Return the graph on fewer rows. In ``roots``, means remain those of all rows."""
+        head = Graph(self.point, rows)
+        for var in ancestors(roots):
+            is_real = "float" in getattr(var, "dtype", "") and not self.by_parameter(var)
+            if is_real and self.size(var) <= _SMALL and self.shape(var) == head.shape(var):
+                with suppress(NotTallError):  # a short column
+                    head._values[var] = self.value(self.twin(var))
+        return head
+
+    def is_random(self, var: Variable) -> bool:
+        """Say whether ``var`` changes from one evaluation to the next."""
+        return any(isinstance(v.type, RandomType) for v in ancestors([var]))
+
+    def twin(self, var: Variable) -> Variable:
+        """Return one representative for all variables that are computed in the same way."""
+        for v in ancestors([var], self._twins):
+            key: Hashable = v
+            if isinstance(v, Constant) and isinstance(v.data, (np.ndarray, np.generic)):
+                content = v.data.tobytes() if v.data.size <= _SMALL else id(v.data)
+                key = (v.type, v.data.shape, content)
+            elif v.owner and len(inputs_read(v)) == len(v.owner.inputs):
+                key = (v.owner.op, v.index, *(self._twins[i] for i in v.owner.inputs))
+            self._twins[v] = self._by_structure.setdefault(key, v)
+        return self._twins[var]
+
+    def inlined(self, var: Variable) -> Variable:
+        """Return the output of a wrapped graph in terms of plain operations."""
+        node = var.owner
+        if node not in self._inlined:
+            inputs, outputs = _compat.inner_graph(node.op)
+            plain = graph_replace(outputs, dict(zip(inputs, node.inputs)), strict=False)
+            self._inlined[node] = self.varies.exposed(plain)
+        return self._inlined[node][var.index]
+
+    def shape(self, var: Variable) -> tuple[int, ...]:
+        """Return the shape of ``var``, if at all possible without computing it."""
+        if var not in self._shapes:
+            self._shapes[var] = tuple(int(length) for length in self._infer_shape(var))
+        return self._shapes[var]
+
+    def _infer_shape(self, var: Variable) -> Sequence:
+        static, node = getattr(var.type, "shape", ()), var.owner
+        if self._remote and node and any(n != 1 for n in static):  # they may be the stand-ins'
+            if isinstance(node.op, SpecifyShape):
+                return self.shape(node.inputs[0])
+            if isinstance(node.op, pt.basic.Alloc):  # from ``shape=`` or ``dims=``; real rows win
+                asked, own = self.values(node.inputs[1:]), self.shape(node.inputs[0])
+                own = (1,) * (len(asked) - len(own)) + own
+                return [a if n == 1 else n for a, n in zip(asked, own)]
+        elif None not in static:
+            return static
+        if node is None:
+            return self.value(var).shape
+        if isinstance(node.op, Elemwise):
+            return np.broadcast_shapes(*set(map(self.shape, node.inputs)))
+        if isinstance(node.op, DimShuffle):
+            lengths = self.shape(node.inputs[0])
+            return [1 if axis == "x" else lengths[axis] for axis in node.op.new_order]
+        if isinstance(node.op, OpFromGraph):
+            return self.shape(self.inlined(var))
+        shapes = [
+            tuple(pt.constant(np.int64(length)) for length in self.shape(i))
+            if hasattr(i.type, "shape")
+            else None
+            for i in node.inputs
+        ]
+        told = None
+        with suppress(Exception):  # ops may lack the method, and refuse in several ways
+            told = [pt.as_tensor(n) for n in _compat.infer_shape(node, shapes)[var.index]]
+        if told is None or var in ancestors(told, node.inputs, all_inputs):  # as for unique
+            return self.value(var, lazy=True).shape
+        return self.values(told)
+
+    def size(self, var: Variable) -> int:
+        """Return the number of entries of ``var``."""
+        return int(np.prod(self.shape(var), dtype=object))
+
+    def value(
+        self, var: Variable, point: Mapping[Variable, np.ndarray] | None = None, lazy: bool = False
+    ) -> Any:
+        """Compute one variable; see ``values``. With ``lazy``, it may come back as a Dask array."""
+        value = self.values([var], point)[0]
+        if is_lazy(value) and not lazy:
+            raise needs_all_rows(var)
+        return value
+
+    def values(
+        self, roots: Sequence[Variable], point: Mapping[Variable, np.ndarray] | None = None
+    ) -> list:
+        """Compute variables with each op's own Python code. Data comes back as a view."""
+        live = dict(self.point if point is None else point)
+        order = list(ancestors(roots, ChainMap(live, self._values)))
+        uses = Counter([*roots, *(parent for v in order for parent in inputs_read(v))])
+
+        def read(var: Variable) -> Any:
+            return live[var] if var in live else self._values[var]
+
+        for var in order:
+            with np.errstate(all="ignore"):
+                result = self._compute(var, [read(parent) for parent in inputs_read(var)])
+            keep = getattr(result, "size", 1) <= _SMALL and not self.by_parameter(var)
+            if keep and is_lazy(result) and drops_rows(var):
+                result = np.asarray(result.compute(), var.dtype)
+            (self._values if keep else live)[var] = result
+            for parent in inputs_read(var):  # let go of whole columns as soon as possible
+                uses[parent] -= 1
+                if not uses[parent]:
+                    live.pop(parent, None)
+        return [read(root) for root in roots]
+
+    def _compute(self, var: Variable, inputs: list) -> Any:
+        node = var.owner
+        if isinstance(var, SharedVariable):
+            return var.get_value(borrow=True)
+        if node is None:
+            return var.data
+        op = node.op
+        if isinstance(op, (Shape, Shape_i)):
+            shape = np.array(self.shape(node.inputs[0]), np.int64)
+            return shape if isinstance(op, Shape) else np.asarray(shape[op.i])
+        if self._remote and isinstance(op, SpecifyShape):
+            return inputs[0]
+        if self._remote and isinstance(op, pt.basic.Alloc) and not self.varies(var):
+            return np.broadcast_to(inputs[0], self.shape(var))
+        if self._has_lazy and (result := lazily(var, inputs)) is not None:
+            return result
+        if isinstance(op, CheckParameterValue):
+            return inputs[0] if all(inputs[1:]) else np.full(np.shape(inputs[0]), -np.inf)
+        if isinstance(op, OpFromGraph):
+            return self.value(self.inlined(var), self.point | dict(zip(node.inputs, inputs)))
+        # PyTensor's Python code for the next three loops over the entries.
+        if is_elementwise(node, ps.Second):
+            return np.broadcast_to(inputs[0], self.shape(var))
+        if is_elementwise(node, (ps.Cast, ps.Identity)):
+            return np.asarray(inputs[0], var.dtype)
+        if is_elementwise(node, ps.Softplus):
+            return np.logaddexp(0, inputs[0], dtype=var.dtype)
+        if is_elementwise(node, (ps.Add, ps.Mul)) and len(inputs) > 2:  # it fails beyond 32 inputs
+            first = np.asarray(inputs[0], var.dtype)
+            return np.asarray(as_function(op.scalar_op)(first, *inputs[1:]), var.dtype)
+        node = node.clone()  # a thunk leaves notes on its node, and the graph is the user's
+        storage = {v: [x] for v, x in zip(node.inputs, inputs)} | {v: [None] for v in node.outputs}
+        op.make_thunk(node, storage, {v: [True] for v in storage}, [], impl="py")()
+        return storage[node.outputs[var.index]][0]

@@ -1,0 +1,54 @@
+"""Find the arrays whose entries a log-density adds up, however the user wrote the sum."""
+
+import numpy as np
+import pytensor.scalar as ps
+import pytensor.tensor as pt
+from pytensor.compile.ops import ViewOp
+from pytensor.graph.basic import Variable
+from pytensor.tensor.blockwise import Blockwise
+from pytensor.tensor.elemwise import DimShuffle
+from pytensor.tensor.shape import SpecifyShape
+
+from pymc_tall.model.graph.facts import Graph, ancestors, is_elementwise
+
+
+def longest_axis(graph: Graph, var: Variable) -> int:
+    """Return the greatest length among the variables of which ``var`` is made."""
+    varying = (v for v in ancestors([var]) if graph.by_parameter(v))
+    return max((length for v in varying for length in graph.shape(v)), default=0)
+
+
+def summands(graph: Graph, var: Variable) -> list[Variable]:
+    """Return arrays whose entries add up to the sum of ``var``.
+
+    An observed variable is such an array already. A Potential may be ``-0.5 * (r @ r) / s**2 - c``.
+    """
+    node = var.owner
+    if node is None or not graph.by_parameter(var) or graph.varies(var):
+        return [var]
+    op, inputs = node.op, node.inputs
+    if graph.size(var) != 1:
+        return summands(graph, inputs[0]) if isinstance(op, pt.math.Sum) else [var]
+
+    def scaled(part: Variable, factor: Variable | float) -> list[Variable]:
+        factor = factor.sum() if isinstance(factor, Variable) else factor
+        return [array * factor for array in summands(graph, part)]
+
+    if isinstance(op, (pt.math.Sum, DimShuffle, SpecifyShape, ViewOp, pt.basic.Alloc)):
+        return summands(graph, inputs[0])
+    if isinstance(op.core_op if isinstance(op, Blockwise) else op, pt.math.Dot):
+        return [inputs[0] * inputs[1].mT]
+    if is_elementwise(node, ps.Add):
+        return [array for part in inputs for array in summands(graph, part)]
+    if is_elementwise(node, (ps.Identity, ps.Cast)) and "float" in var.dtype:
+        return summands(graph, inputs[0])
+    if is_elementwise(node, ps.Sub):
+        return summands(graph, inputs[0]) + scaled(inputs[1], -1)
+    if is_elementwise(node, ps.Neg):
+        return scaled(inputs[0], -1)
+    if is_elementwise(node, ps.TrueDiv):
+        return scaled(inputs[0], np.float64(1) / inputs[1])
+    if is_elementwise(node, ps.Mul):
+        *others, longest = sorted(inputs, key=lambda part: longest_axis(graph, part))
+        return scaled(longest, pt.mul(np.float64(1), *others))
+    return [var]

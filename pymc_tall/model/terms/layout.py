@@ -1,0 +1,178 @@
+"""Lay out the cut expressions: coefficients in the vector φ, and data in columns."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import groupby
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.graph.basic import Variable
+
+from pymc_tall.formula import expressions as ex
+from pymc_tall.formula.assemble import assemble
+from pymc_tall.formula.expressions import Expr
+from pymc_tall.formula.program import Op
+from pymc_tall.formula.taylor import Formula, argument
+from pymc_tall.kernels.predictors import Design
+from pymc_tall.model.checks.refusals import PastLimit
+from pymc_tall.model.graph.facts import Graph
+from pymc_tall.model.graph.lazy import is_lazy
+from pymc_tall.model.rules.sources import Source
+from pymc_tall.model.terms.cut import OFFSET, Slot, fewest_predictors, linear_form
+from pymc_tall.model.terms.matrix import Matrix
+from pymc_tall.model.terms.term import Term
+from pymc_tall.rows.memory import MemoryRows
+from pymc_tall.rows.source import Rows
+
+MOST_PREDICTORS = 32
+MOST_DENSE_COEFFICIENTS = 1000
+_CHUNK_ENTRIES = 2**18  # a chunk's columns should stay in the cache
+
+_TO_PYTENSOR: dict[Op | str, Callable] = {
+    Op.ADD: pt.add, Op.SUB: pt.sub, Op.MUL: pt.mul, Op.DIV: pt.true_div, Op.NEG: pt.neg,
+    Op.SQUARE: pt.sqr, Op.SWITCH: pt.switch, Op.LESS: pt.lt, Op.LESS_EQUAL: pt.le, Op.EQUAL: pt.eq,
+    Op.POW: pt.pow, Op.LOGADDEXP: pt.logaddexp, Op.EXP: pt.exp, Op.EXPM1: pt.expm1, Op.LOG: pt.log,
+    Op.LOG1P: pt.log1p, Op.LOG1MEXP: pt.log1mexp, Op.SQRT: pt.sqrt, Op.SIGMOID: pt.sigmoid,
+    Op.SOFTPLUS: pt.softplus, Op.ERFC: pt.erfc, Op.ERFCX: pt.erfcx, Op.LGAMMA: pt.gammaln,
+    Op.SIN: pt.sin, Op.ARCTAN: pt.arctan, Op.FLOOR: pt.floor, Op.IS_NAN: pt.isnan,
+    Op.IS_INF: pt.isinf,
+}  # fmt: skip
+
+
+class Coefficients:
+    """The vector φ, which grows as the terms ask for coefficients."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self.origins: dict[Expr, tuple[Variable, int]] = {}
+        self._entries: dict[tuple[Variable, int], int] = {}  # (variable, flat position) → place
+        self._scalars: dict[Expr, Variable] = {}
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def place(self, slot: Slot) -> int:
+        """Return where in φ the slot's coefficient is, or where its table starts."""
+        if slot.table is None:
+            entry = self._folded(slot.factor)
+            return self._entries.setdefault(entry, len(self._entries))
+        table = slot.table
+        if slot.factor is not ex.ONE:
+            table = self._graph.twin(table * self._scalar(slot.factor))
+        key = pt.as_tensor(table), -1  # a table's entries must be together, so it has its own keys
+        if key not in self._entries:
+            for k in range(self._graph.size(table)):
+                self._entries[table, -1 - k] = len(self._entries)
+        return self._entries[key]
+
+    def _folded(self, expr: Expr) -> tuple[Variable, int]:
+        """Find an expression as an entry of a variable. Entries of β × τ share one product."""
+        if expr.op == ex.COEFFICIENT:
+            return expr.payload
+        if expr in self.origins:
+            return self.origins[expr]
+        if expr.op in (Op.MUL, Op.DIV) and expr.args[0].by_parameter:
+            var, position = self._folded(expr.args[0])
+            product = _TO_PYTENSOR[expr.op](var, self._scalar(expr.args[1]))
+            return self._graph.twin(product), position
+        return self._scalar(expr), 0
+
+    def _scalar(self, expr: Expr) -> Variable:
+        if expr not in self._scalars:
+            if expr.op == Op.CONSTANT:
+                scalar = pt.constant(np.float64(expr.payload))
+            elif expr.op == ex.COEFFICIENT or expr in self.origins:
+                var, position = self._folded(expr)
+                scalar = var[tuple(map(int, np.unravel_index(position, self._graph.shape(var))))]
+            else:
+                function = _TO_PYTENSOR.get(expr.op) or partial(pt.polygamma, expr.payload)
+                scalar = function(*map(self._scalar, expr.args))
+            self._scalars[expr] = scalar.astype("float64")
+        return self._scalars[expr]
+
+    def pieces(self) -> list[Variable]:
+        """Return the vectors that make up φ."""
+        pieces = []
+        for var, entries in groupby(self._entries, key=lambda entry: entry[0]):
+            positions = [max(k, -1 - k) for _, k in entries]
+            whole = positions == list(range(self._graph.size(var)))
+            flat = var.astype("float64").ravel()
+            pieces.append(flat if whole else flat[np.array(positions)])
+        return pieces
+
+
+def cut_term(root: Expr) -> list[Expr]:
+    """Return the predictors of a row's expression, or refuse if they are too many."""
+    found = fewest_predictors(root)
+    if len(found) > MOST_PREDICTORS:
+        raise PastLimit(
+            f"a row has {len(found)} predictors (numbers that enter its log-likelihood "
+            f"non-linearly), and the limit is {MOST_PREDICTORS}"
+        )
+    return found
+
+
+def _rows(sources: Sequence[Source], n: int, chunk_size: int) -> Rows:
+    arrays = [source.array for source in sources]
+    if not any(map(is_lazy, arrays)):
+        return MemoryRows(arrays, n, chunk_size)
+    from pymc_tall.rows.remote import DaskRows  # Dask is optional
+
+    return DaskRows(arrays, n, chunk_size, [source.name for source in sources])
+
+
+def lay_out(name: str, n: int, root: Expr, cut: Sequence[Expr], phi: Coefficients) -> Term:
+    """Build the term whose rows each compute ``root`` from the predictors ``cut``."""
+    forms = [linear_form(predictor) for predictor in cut]
+    offsets = [form.pop(OFFSET, ex.ZERO) for form in forms]
+    f = ex.substitute([root], {p: argument(j) + offsets[j] for j, p in enumerate(cut)})[0]
+    slots = [(j, slot, weight) for j, form in enumerate(forms) for slot, weight in form.items()]
+    dense = [(j, weight, phi.place(slot)) for j, slot, weight in slots if slot.position is None]
+    indexed = [(j, w, s.position + phi.place(s)) for j, s, w in slots if s.position is not None]
+    if (n_dense := len({place for _, _, place in dense})) > MOST_DENSE_COEFFICIENTS:
+        raise PastLimit(
+            f"it has {n_dense:,} coefficients that every row reads, and the limit is "
+            f"{MOST_DENSE_COEFFICIENTS:,} (dummy columns can be written as an index, a[group])"
+        )
+
+    # All that depends on the data alone is a column: the first ones are read, the rest derived.
+    in_formula = [
+        e
+        for e in ex.walk([f], stop=lambda e: not e.by_parameter)
+        if e.by_row and not e.by_parameter
+    ]
+    wanted = list(dict.fromkeys(in_formula + [weight for _, weight, _ in dense + indexed]))
+    indices = [index for _, _, index in indexed]
+    read: dict[Source, list[int]] = {}
+    for leaf in ex.walk(wanted + indices):
+        if leaf.op == ex.DATA:
+            read.setdefault(leaf.payload[0], []).append(leaf.payload[1])
+    leaves = [ex.make(ex.DATA, payload=(s, k)) for s, ks in read.items() for k in sorted(ks)]
+    derived = [e for e in wanted if e.op != ex.DATA]
+    column = {e: k for k, e in enumerate(leaves + derived)}
+
+    def reading(expressions: list[Expr]) -> dict[Expr, Expr]:
+        return {e: ex.make(Op.COLUMN, payload=column[e]) for e in expressions}
+
+    def table(rows: list[tuple], width: int) -> np.ndarray:
+        return np.array(rows, np.int64).reshape(-1, width)
+
+    chunk_size = int(np.clip(_CHUNK_ENTRIES // (len(column) + len(cut) ** 2), 2048, 32768))
+    design = Design(
+        len(cut),
+        table([(j, column[weight], place) for j, weight, place in dense], 3),
+        table([(j, column[weight]) for j, weight, _ in indexed], 2),
+    )
+    whole = [len(ks) == source.array.shape[1] for source, ks in read.items()]
+    needed = [column[e] for e in ex.walk(in_formula + derived + indices) if e.op == ex.DATA]
+    return Term(
+        name=name,
+        rows=_rows(list(read), n, chunk_size),
+        source_names=[source.name for source in read],
+        source_columns=[slice(None) if w else sorted(ks) for w, ks in zip(whole, read.values())],
+        n_read=len(leaves),
+        derive=assemble(ex.substitute(derived + indices, reading(leaves))),
+        design=design,
+        matrix=Matrix.find(design, [len(ks) for ks in read.values()], whole, needed),
+        formula=Formula(ex.substitute([f], reading(in_formula))[0], len(cut)),
+    )

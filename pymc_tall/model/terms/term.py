@@ -1,0 +1,145 @@
+"""A term: an observed variable or Potential that is a sum over rows."""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from pymc_tall._errors import BadDataError
+from pymc_tall.formula.program import Program, run
+from pymc_tall.formula.taylor import Formula
+from pymc_tall.kernels.density import ExactRows, add_rows
+from pymc_tall.kernels.predictors import Batch, Design, predictors
+from pymc_tall.model.checks.causes import Causes
+from pymc_tall.model.terms.matrix import Matrix
+from pymc_tall.rows.memory import MemoryRows
+from pymc_tall.rows.source import Chunk, Rows
+
+_NO_ARGUMENTS = np.empty((0, 0))
+
+
+@dataclass
+class Term:
+    """The rows of a term, and how to get each row's log-likelihood from the coefficients."""
+
+    name: str
+    rows: Rows
+    source_names: list[str]  # of the arrays in ``rows``; empty where the model gave none
+    source_columns: list[slice | list[int]]  # the columns of each array that are read
+    n_read: int  # their number
+    derive: Program  # the columns that are read → further columns, then indices
+    design: Design
+    formula: Formula
+    matrix: Matrix | None
+    row_numbers: np.ndarray | None = None  # for messages, if these are some of the rows
+    causes: Causes = field(default_factory=Causes)
+
+    def batch(self, chunk: Chunk, skip: int | None = None) -> Batch:
+        """Widen some rows to float64, and compute all that depends on their data alone.
+
+        The columns of array number ``skip`` are left unset.
+        """
+        n_derived = self.derive.n_outputs - len(self.design.indexed)
+        columns = np.empty((self.n_read + n_derived, len(chunk.positions)))
+        start = 0
+        for number, (array, wanted) in enumerate(zip(chunk.arrays, self.source_columns)):
+            part = array[:, wanted].T
+            if number != skip:
+                columns[start : start + len(part)] = part
+            start += len(part)
+        derived = run(self.derive, columns, _NO_ARGUMENTS)
+        columns[start:] = derived[:n_derived]
+        indices = derived[n_derived:]
+        if len(indices) and np.isnan(indices).any():
+            k = int(np.isnan(indices).any(axis=0).argmax())
+            raise BadDataError(
+                f"{self._where(chunk, k)} has a group index beyond the model's "
+                f"groups{self._shown(chunk, k)}. Correct the index, or give the variable that it "
+                "indexes more entries."
+            )
+        return Batch(columns, indices.astype(np.int64))
+
+    def predict(self, chunk: Chunk, phis: np.ndarray) -> tuple[Batch, np.ndarray]:
+        """Return a batch for the formula alone, and η at each φ as (φ, predictors, rows)."""
+        matrix, design = self.matrix, self.design
+        if matrix and not (matrix.is_packed(rows := chunk.arrays[matrix.source])):
+            matrix = None
+        batch = self.batch(chunk, matrix.source if matrix else None)
+        etas = np.array([predictors(matrix.rest if matrix else design, batch, phi) for phi in phis])
+        if matrix:
+            matrix.add(rows, phis, etas)
+        return batch, etas
+
+    def on(self, positions: np.ndarray) -> "Term":
+        """Return a term of only some rows, copied into memory."""
+        arrays = self.rows.take(positions).arrays
+        rows = MemoryRows(arrays, len(positions), self.rows.chunk_size)
+        return replace(self, rows=rows, row_numbers=positions)
+
+    def log_likelihood(self, batch: Batch, phi: np.ndarray) -> np.ndarray:
+        """Return each row's log-likelihood."""
+        return run(self.formula.value(), batch.columns, predictors(self.design, batch, phi))[0]
+
+    def totals(self, phis: list[np.ndarray]) -> np.ndarray:
+        """Make one pass, and return the log-likelihood of all rows at each φ."""
+
+        def add_up(chunk: Chunk) -> np.ndarray:
+            batch, etas = self.predict(chunk, np.array(phis))
+            return np.array([run(self.formula.value(), batch.columns, eta).sum() for eta in etas])
+
+        return self.rows.sum(add_up)
+
+    def gradients(self, phis: np.ndarray) -> np.ndarray:
+        """Make one pass, and return the gradient of all rows at each φ."""
+
+        def add_up(chunk: Chunk) -> np.ndarray:
+            batch, sums = self.batch(chunk), np.zeros(phis.shape)
+            rows = self.as_exact(batch, np.ones(len(chunk.positions)))
+            for phi, gradient in zip(phis, sums):
+                add_rows(rows, phi, gradient)
+            return sums
+
+        return self.rows.sum(add_up)
+
+    def as_exact(self, batch: Batch, weights: np.ndarray) -> ExactRows:
+        """Return rows in the form in which a density reads them."""
+        return ExactRows(self.formula.gradient(), self.design, batch, weights)
+
+    def _number(self, chunk: Chunk, k: int) -> int:
+        row = chunk.positions[k]
+        return int(row if self.row_numbers is None else self.row_numbers[row])
+
+    def _where(self, chunk: Chunk, k: int) -> str:
+        return f"Row {self._number(chunk, k)} of {self.name!r}"
+
+    def _shown(self, chunk: Chunk, k: int) -> str:
+        named = zip(chunk.arrays, self.source_names)
+        shown = ", ".join(f"{name} = {a[k, 0]}" for a, name in named if name and a.shape[1] == 1)
+        return f" ({shown})" if shown else ""
+
+    def bad_row(self, chunk: Chunk, k: int) -> BadDataError:
+        """Return the error for row k of ``chunk``, whose log-likelihood is not finite."""
+        if cause := self.causes.spread():
+            return BadDataError(cause)
+        where = self._where(chunk, k)
+        for array, wanted, name in zip(chunk.arrays, self.source_columns, self.source_names):
+            values = array[k, wanted].astype(float)
+            if not np.isfinite(values).all():
+                column = np.arange(array.shape[1])[wanted][~np.isfinite(values)][0]
+                place = f"column {column} of " if array.shape[1] > 1 else ""
+                found = "NaN" if np.isnan(array[k, column]) else array[k, column]
+                everywhere = len(array) > 1 and np.isnan(array[:, column]).all()
+                hint = "So do its neighbours: was it scaled by a mean over a NaN? " * int(
+                    everywhere
+                )
+                return BadDataError(
+                    f"{where} reads {found} from {place}{repr(name) if name else 'a predictor'}. "
+                    f"{hint}"
+                    "Drop such rows (DataFrame.dropna) or fill them in, then build the model again."
+                )
+        if cause := self.causes.invalid(self._number(chunk, k)):
+            return BadDataError(cause)
+        return BadDataError(
+            f"{where} has no finite log-likelihood{self._shown(chunk, k)}: it lies outside "
+            "the support of the likelihood. Correct or drop such rows, or choose a likelihood that "
+            "allows them. If the support depends on a parameter, give that an initval that fits."
+        )
