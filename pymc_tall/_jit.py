@@ -43,6 +43,9 @@ def compiler(**options: Any) -> Callable:
 jit = compiler(nogil=True)
 # For kernels that only other kernels call. Leaving out the wrappers shortens the first compilation.
 inner_jit = compiler(no_cpython_wrapper=True, no_cfunc_wrapper=True)
+# For functions of numbers. A loop runs in SIMD lanes only if all that it calls is inside it.
+SCALAR = {"forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+scalar_jit = compiler(**SCALAR)
 # For short links in a chain of calls. LLVM would optimise all that they call once more for each.
 inline_jit = compiler(nogil=True, inline="always")
 

@@ -12,7 +12,8 @@ import pymc_tall
 
 SCRIPT = """
 import numpy as np
-from pymc_tall.formula.program import Op, Program, run
+from pymc_tall.formula.operations import Op
+from pymc_tall.formula.program import Program, run
 code = np.array([[Op.ARGUMENT, 0, 0, 0, 0, 0], [Op.EXP, 1, 0, 0, 0, 0], [Op.OUTPUT, 0, 1, 1, 1, 1]])
 print(run(Program(code, np.zeros(3), 2, 1), np.empty((0, 1)), np.zeros((1, 1))).item())
 """
@@ -29,7 +30,7 @@ def test_an_edit_to_a_callee_reaches_its_cached_caller(tmp_path):
     assert exp_of_zero() == 1
     (vector,) = copy.rglob("vector.py")
     vector.write_text(
-        vector.read_text("utf-8").replace("= series * _", "= 2 * series * _"), "utf-8"
+        vector.read_text("utf-8").replace("return series *", "return 2 * series *"), "utf-8"
     )
     assert exp_of_zero() == 2
 

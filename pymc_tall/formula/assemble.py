@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from pymc_tall.formula.expressions import Expr, walk
-from pymc_tall.formula.program import Op, Program
+from pymc_tall.formula.operations import Op
+from pymc_tall.formula.program import Program
 
 
 def assemble(outputs: Sequence[Expr]) -> Program:

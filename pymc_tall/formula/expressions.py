@@ -13,26 +13,14 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from pymc_tall.formula.program import Op
+from pymc_tall.formula.operations import TINY, Op
 
 # Leaves that exist only until the cut has turned them into columns and predictors.
 DATA = "data"  # payload: (source, column)
 COEFFICIENT = "coefficient"  # payload: (variable, flat position)
 LOOKUP = "lookup"  # payload: variable; its argument is the flat position, which is data
 
-COMPARISONS = (Op.LESS, Op.LESS_EQUAL, Op.EQUAL, Op.IS_NAN, Op.IS_INF)
-STEPS = (*COMPARISONS, Op.FLOOR)  # constant but for jumps
-
-_TINY = 5e-324
-_RANGES: dict[Any, tuple[float, float]] = {
-    Op.EXP: (_TINY, math.inf),
-    Op.SOFTPLUS: (_TINY, math.inf),
-    Op.ERFCX: (_TINY, math.inf),
-    Op.SIGMOID: (_TINY, 1.0),
-    Op.ERFC: (_TINY, 2.0),
-    Op.SQUARE: (0.0, math.inf),
-    **dict.fromkeys(COMPARISONS, (0.0, 1.0)),
-}
+# Constants are combined at once where that lets other simplifications see them.
 _FOLDS: dict[Any, Callable] = {
     Op.ADD: np.add, Op.SUB: np.subtract, Op.MUL: np.multiply, Op.DIV: np.divide,
     Op.NEG: np.negative, Op.SQUARE: np.square, Op.ABS: np.abs, Op.EXP: np.exp, Op.LOG: np.log,
@@ -78,7 +66,30 @@ class Expr:
     def __neg__(self) -> "Expr":
         return self.args[0] if self.op == Op.NEG else make(Op.NEG, self)
 
+    def __matmul__(self, other: "Expr") -> "Expr":
+        return chain(self, other)
+
+    def __pow__(self, other: "Expr | float") -> "Expr":
+        return power(self, _wrap(other))
+
     __radd__, __rmul__ = __add__, __mul__
+
+    # The table of operations builds derivatives through these, as it cannot import this file.
+    def apply(self, op: Op, *rest: "Expr") -> "Expr":
+        return make(op, self, *rest)
+
+    def constant(self, value: float) -> "Expr":
+        return constant(value)
+
+    def pick(self, a: "Expr", b: "Expr") -> "Expr":
+        return switch(self, a, b)
+
+    def log(self) -> "Expr":
+        return log(self)
+
+    def complement(self) -> "Expr":
+        """Return 1 − x as written. Simplified, that of a sigmoid would cost another exp."""
+        return make(Op.SUB, ONE, self)
 
 
 def _range(op: Op | str, args: tuple[Expr, ...], payload: Any) -> tuple[float, float]:
@@ -90,8 +101,8 @@ def _range(op: Op | str, args: tuple[Expr, ...], payload: Any) -> tuple[float, f
     if op == Op.ADD and args[0].low >= 0 and args[1].low >= 0:
         return args[0].low + args[1].low, args[0].high + args[1].high
     if op in (Op.MUL, Op.DIV, Op.SQRT, Op.SQUARE) and all(a.low > 0 for a in args):
-        return _TINY, args[0].high * args[1].high if op == Op.MUL else math.inf
-    return _RANGES.get(op, (-math.inf, math.inf))
+        return TINY, args[0].high * args[1].high if op == Op.MUL else math.inf
+    return op.rules.limits if isinstance(op, Op) else (-math.inf, math.inf)
 
 
 _KNOWN: WeakValueDictionary[Hashable, Expr] = WeakValueDictionary()

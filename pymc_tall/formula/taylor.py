@@ -15,8 +15,8 @@ from pymc_tall.formula import expressions as ex
 from pymc_tall.formula.assemble import assemble
 from pymc_tall.formula.derivatives import Derivative
 from pymc_tall.formula.expressions import Expr, chain
-from pymc_tall.formula.program import Op, Program
-from pymc_tall.model.rules.elementwise import FOREIGN_OPS, register_foreign
+from pymc_tall.formula.operations import STEPS, Op
+from pymc_tall.formula.program import FOREIGN_FUNCTIONS, Program
 
 _MOST_PARTIALS = 170  # beyond this, bounds use directional derivatives: cheaper, but looser
 _BUILDING = RLock()  # the threads of a pass share a formula, and all expressions
@@ -53,8 +53,10 @@ class Formula:
         self._along = [Derivative({eta: ex.ONE}) for eta in self._eta]
         self._programs: dict[tuple, Program] = {}
         varying = [e for e in ex.walk([f]) if e.by_parameter]
-        self._steps = [e for e in varying if e.op in ex.STEPS]
-        self._foreign = [FOREIGN_OPS[e.payload] for e in varying if e.op == Op.FOREIGN]
+        self._steps = [e for e in varying if e.op in STEPS]
+        self._foreign = {
+            e.payload: FOREIGN_FUNCTIONS[e.payload] for e in varying if e.op == Op.FOREIGN
+        }
 
     def __getstate__(self) -> dict[str, Any]:
         # Derivatives are many, and quickly taken again. Pickle recurses, unless it has met the
@@ -64,13 +66,12 @@ class Formula:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
-        for scalar_op, n_inputs in self._foreign:
-            register_foreign(scalar_op, n_inputs)
+        FOREIGN_FUNCTIONS.update(self._foreign)
 
     @property
     def unbounded_ops(self) -> list[str]:
         """The operations that have no interval rule."""
-        return sorted({str(scalar_op) for scalar_op, _ in self._foreign})
+        return sorted({name for _, _, name in self._foreign.values()})
 
     def _group(self, number: int) -> list[Expr]:
         return [argument(number * self.n_predictors + j) for j in range(self.n_predictors)]
@@ -135,14 +136,14 @@ class Formula:
 
     @_built_once
     def remainder(self, order: int) -> list[Expr]:
-        """η, s → f, then a share W_j of Taylor's remainder for each predictor.
+        """η, s → f, then the part W_j of Taylor's remainder for each predictor.
 
         If each |η_j − η̂_j| ≤ s_j, the remainder is at most P(s) = Σ_α |∂^α f| s^α / α!, summed over
         the partial derivatives of the given order. With W_j = (∂P/∂s_j) / order, P = Σ_j W_j s_j.
         """
         s, each = self._group(1), range(self.n_predictors)
         if not self.bounds_by_direction(order):
-            return [self._f, *(self._share(j, order, s) for j in each)]
+            return [self._f, *(self._part(j, order, s) for j in each)]
         # The caller passes the interval [−s, s], which stands for every direction at once.
         along_s, higher = Derivative(dict(zip(self._eta, s))), self._f
         for _ in range(order - 1):
@@ -153,7 +154,7 @@ class Formula:
         """Say whether there are too many partial derivatives of this order to take one by one."""
         return math.comb(self.n_predictors + order - 1, order) > _MOST_PARTIALS
 
-    def _share(self, j: int, order: int, s: Sequence[Expr]) -> Expr:
+    def _part(self, j: int, order: int, s: Sequence[Expr]) -> Expr:
         parts = []
         for others in combinations_with_replacement(range(self.n_predictors), order - 1):
             repeats = math.prod(map(math.factorial, Counter(others).values()))

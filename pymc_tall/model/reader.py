@@ -15,7 +15,8 @@ from pytensor.graph.basic import Variable
 from pymc_tall._compat import without_named_dims
 from pymc_tall._errors import BadDataError, NotTallError
 from pymc_tall.formula import expressions as ex
-from pymc_tall.formula.program import Op, Program
+from pymc_tall.formula.operations import Op
+from pymc_tall.formula.program import Program
 from pymc_tall.model.base import Base, Parameters
 from pymc_tall.model.checks import refusals  # noqa: F401 (they register their rules)
 from pymc_tall.model.checks import slips as checks  # noqa: F401 (they register their rules)

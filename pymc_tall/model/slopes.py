@@ -25,7 +25,8 @@ from pymc_tall._errors import NotTallError
 from pymc_tall.formula import expressions as ex
 from pymc_tall.formula.assemble import assemble
 from pymc_tall.formula.derivatives import Derivative
-from pymc_tall.formula.program import Op, Program
+from pymc_tall.formula.operations import Op
+from pymc_tall.formula.program import Program
 from pymc_tall.formula.taylor import argument
 from pymc_tall.model.base import Parameters
 from pymc_tall.model.graph.facts import Graph, is_elementwise

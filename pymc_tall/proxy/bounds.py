@@ -15,8 +15,7 @@ from itertools import product
 import numpy as np
 
 from pymc_tall._jit import dot
-from pymc_tall.formula.intervals import run_intervals
-from pymc_tall.formula.program import run
+from pymc_tall.formula.program import run, run_intervals
 from pymc_tall.kernels.predictors import Batch, along
 from pymc_tall.model.terms.term import Term
 from pymc_tall.proxy.region import Region

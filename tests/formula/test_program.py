@@ -9,8 +9,8 @@ from scipy import special
 from pymc_tall.formula import expressions as ex
 from pymc_tall.formula.assemble import assemble
 from pymc_tall.formula.derivatives import Derivative
-from pymc_tall.formula.intervals import run_intervals
-from pymc_tall.formula.program import Op, run
+from pymc_tall.formula.operations import Op
+from pymc_tall.formula.program import run, run_intervals
 from pymc_tall.formula.taylor import argument
 
 X, Y = argument(0), argument(1)
@@ -30,10 +30,15 @@ CASES = {
     **{op.name: (ex.make(op, X, Y), f) for op, f in BINARY.items()},
     **{
         f"POLYGAMMA{k}": (
-            ex.make(Op.POLYGAMMA, X, payload=k),
+            ex.make(Op.POLYGAMMA, ex.constant(k), X),
             lambda x, y, k=k: special.polygamma(k, x),
         )
         for k in range(5)
+    },
+    **{
+        f"{op.name}{a}": (op(ex.constant(a), X), lambda x, y, f=f, a=a: f(a, x))
+        for op, f in {Op.GAMMAINC: special.gammainc, Op.GAMMAINCC: special.gammaincc}.items()
+        for a in (0.3, 1, 4.5, 30)
     },
     "LOG1MEXP": (ex.make(Op.LOG1MEXP, -X), lambda x, y: np.log(-np.expm1(-x))),
     "SWITCH": (ex.switch(ex.make(Op.LESS, X, Y), X * X, Y), lambda x, y: np.where(x < y, x * x, y)),

@@ -6,7 +6,8 @@ from scipy import special
 
 from pymc_tall.formula import expressions as ex
 from pymc_tall.formula.assemble import assemble
-from pymc_tall.formula.program import Op, run
+from pymc_tall.formula.operations import Op
+from pymc_tall.formula.program import run
 from pymc_tall.formula.taylor import argument
 
 TRUTH = {

@@ -15,8 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pymc_tall._jit import add_scaled, assign, inner_jit, jit
-from pymc_tall.formula.intervals import run_intervals
-from pymc_tall.formula.program import Program
+from pymc_tall.formula.program import Program, run_intervals
 from pymc_tall.kernels.density import Density, ExactRows, coefficients_at, proxy
 from pymc_tall.kernels.predictors import Batch, add_gradient, predictors
 

@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 from pymc_tall._jit import add_scaled, assign, dot, inner_jit, jit
-from pymc_tall.formula.program import logaddexp
+from pymc_tall.formula.vector import logaddexp
 from pymc_tall.kernels.density import Density, log_density
 from pymc_tall.kernels.propose.metric import Metric, colour, whiten_gradient
 

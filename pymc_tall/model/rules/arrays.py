@@ -22,7 +22,7 @@ from pytensor.tensor.special import LogSoftmax, Softmax
 from pymc_tall import _compat
 from pymc_tall._errors import NotTallError
 from pymc_tall.formula import expressions as ex
-from pymc_tall.formula.program import Op
+from pymc_tall.formula.operations import Op
 from pymc_tall.model.checks.refusals import PastLimit
 from pymc_tall.model.rules.elementwise import native_rule
 from pymc_tall.model.rules.rearranging import as_indexing

@@ -1,4 +1,4 @@
-"""PyTensor's scalar operations, written in those of ``kernels.program``."""
+"""PyTensor's scalar operations, written in those of ``formula.operations``."""
 
 import math
 import zlib
@@ -9,10 +9,12 @@ from typing import Any
 
 import numpy as np
 import pytensor.scalar as ps
+import pytensor.tensor as pt
 
 from pymc_tall.formula import expressions as ex
 from pymc_tall.formula.expressions import ONE, ZERO, Expr, make
-from pymc_tall.formula.program import FOREIGN_FUNCTIONS, Op
+from pymc_tall.formula.operations import Op
+from pymc_tall.formula.program import FOREIGN_FUNCTIONS
 
 Rule = Callable[..., Expr]
 
@@ -40,12 +42,19 @@ def _truncate(a: Expr) -> Expr:
     return ex.switch(_less(a, ZERO), -_floor(-a), _floor(a))
 
 
-def _polygamma(order: float, a: Expr) -> Expr:
-    return make(Op.POLYGAMMA, a, payload=int(order))
+def _from_table(op: Op, scalar_op: Any, *args: Expr) -> Expr:
+    if any(arg.by_parameter for arg in args[: op.rules.fixed]):
+        return _foreign(scalar_op, *args)
+    return make(op, *args)
 
 
+_IN_TABLE = (op for op in Op if hasattr(getattr(pt, op.rules.tensor, None), "scalar_op"))
+_SCALAR_OPS = {op: getattr(pt, op.rules.tensor).scalar_op for op in _IN_TABLE}
+
+# What the table lacks is written in its operations, and some that it has are simplified on the way.
 # Every kink and jump is written as a comparison or a floor, which is how the bounds find them.
 _RULES: dict[type, Rule] = {
+    **{type(scalar): partial(_from_table, op, scalar) for op, scalar in _SCALAR_OPS.items()},
     ps.Add: lambda *args: ex.total(args),
     ps.Mul: _product,
     ps.Sub: ex.subtract,
@@ -53,50 +62,35 @@ _RULES: dict[type, Rule] = {
     ps.Neg: lambda a: -a,
     ps.Reciprocal: lambda a: 1 / a,
     ps.Pow: ex.power,
-    ps.Sqr: partial(make, Op.SQUARE),
-    ps.Sqrt: partial(make, Op.SQRT),
     ps.Identity: lambda a: a,
     ps.Real: lambda a: a,
     ps.Conj: lambda a: a,
-    ps.Exp: _exp,
     ps.Exp2: lambda a: _exp(a * math.log(2)),
-    ps.Expm1: partial(make, Op.EXPM1),
     ps.Log: ex.log,
     ps.Log2: lambda a: ex.log(a) / math.log(2),
     ps.Log10: lambda a: ex.log(a) / math.log(10),
     ps.Log1p: ex.log1p,
-    ps.Log1mexp: partial(make, Op.LOG1MEXP),
-    ps.Sigmoid: partial(make, Op.SIGMOID),
-    ps.Softplus: partial(make, Op.SOFTPLUS),
     ps.Tanh: lambda a: 2 * make(Op.SIGMOID, 2 * a) - 1,
     ps.Sinh: lambda a: (_exp(a) - _exp(-a)) / 2,
     ps.Cosh: lambda a: (_exp(a) + _exp(-a)) / 2,
     ps.ArcTanh: lambda a: (ex.log1p(a) - ex.log1p(-a)) / 2,
-    ps.Sin: _sin,
     ps.Cos: lambda a: _sin(a + math.pi / 2),
     ps.Tan: lambda a: _sin(a) / _sin(a + math.pi / 2),
-    ps.ArcTan: partial(make, Op.ARCTAN),
     ps.Erf: lambda a: make(Op.ERFC, -a) - 1,
-    ps.Erfc: partial(make, Op.ERFC),
-    ps.Erfcx: partial(make, Op.ERFCX),
-    ps.GammaLn: partial(make, Op.LGAMMA),
-    ps.Psi: partial(_polygamma, 0),
-    ps.TriGamma: partial(_polygamma, 1),
+    ps.Psi: partial(make, Op.POLYGAMMA, ZERO),
+    ps.TriGamma: partial(make, Op.POLYGAMMA, ONE),
     ps.LT: _less,
     ps.LE: _less_equal,
     ps.GT: lambda a, b: _less(b, a),
     ps.GE: lambda a, b: _less_equal(b, a),
     ps.EQ: _equal,
     ps.NEQ: lambda a, b: 1 - _equal(a, b),
-    ps.IsNan: partial(make, Op.IS_NAN),
-    ps.IsInf: partial(make, Op.IS_INF),
     ps.Switch: ex.choose,
     ps.Maximum: _maximum,
     ps.Minimum: _minimum,
     ps.Clip: lambda a, low, high: ex.switch(_less(a, low), low, _minimum(a, high)),
     ps.Abs: lambda a: ex.switch(_less(a, ZERO), -a, a),
     ps.Sign: lambda a: _less(ZERO, a) - _less(a, ZERO),
-    ps.Floor: _floor,
     ps.Ceil: lambda a: -_floor(-a),
     ps.Trunc: _truncate,
 }
@@ -126,25 +120,14 @@ def native_rule(scalar_op: Any, input_dtype: str, output_dtype: str) -> Rule | N
 
 def foreign_rule(scalar_op: Any, n_inputs: int) -> Rule | None:
     """Return a rule that leaves an operation to NumPy or SciPy. It gets no bound."""
-    if n_inputs > 4 or scalar_op.nout != 1:
-        return None
-    key = register_foreign(scalar_op, n_inputs)
+    fits = n_inputs <= 4 and scalar_op.nout == 1  # an instruction names four sources
+    return partial(_foreign, scalar_op) if fits else None
 
-    def apply(*args: Expr) -> Expr:
-        is_gamma = isinstance(scalar_op, (ps.GammaInc, ps.GammaIncC))
-        if is_gamma and args[0].op == Op.CONSTANT and args[0].payload in range(1, 30):
-            # With a whole first argument these are elementary, as in a Poisson truncated at 0.
-            x, count = args[1], int(args[0].payload)
-            series = ex.total(
-                [ex.power(x, ex.constant(k)) / math.factorial(k) for k in range(count)]
-            )
-            if isinstance(scalar_op, ps.GammaIncC):
-                return _exp(-x) * series
-            if count == 1:
-                return -make(Op.EXPM1, -x)
-        return make(Op.FOREIGN, *args, payload=key)
 
-    return apply
+def _foreign(scalar_op: Any, *args: Expr) -> Expr:
+    key = zlib.crc32(f"{type(scalar_op).__module__}.{type(scalar_op)}.{scalar_op}".encode())
+    FOREIGN_FUNCTIONS[key] = as_function(scalar_op), len(args), str(scalar_op)
+    return make(Op.FOREIGN, *args, payload=key)
 
 
 def as_function(scalar_op: Any) -> Callable[..., np.ndarray]:
@@ -155,14 +138,3 @@ def as_function(scalar_op: Any) -> Callable[..., np.ndarray]:
         module, _, name = spec[0].rpartition(".")
         return getattr(import_module(module or "numpy"), name)
     return np.vectorize(scalar_op.impl, otypes=[float])
-
-
-FOREIGN_OPS: dict[int, tuple[Any, int]] = {}
-
-
-def register_foreign(scalar_op: Any, n_inputs: int) -> int:
-    """Make an operation known to this process's kernels, and return its key."""
-    key = zlib.crc32(f"{type(scalar_op).__module__}.{type(scalar_op)}.{scalar_op}".encode())
-    FOREIGN_OPS[key] = scalar_op, n_inputs
-    FOREIGN_FUNCTIONS[key] = as_function(scalar_op), n_inputs
-    return key

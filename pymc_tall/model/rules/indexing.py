@@ -17,7 +17,7 @@ from pymc_tall import _compat
 from pymc_tall._errors import NotTallError
 from pymc_tall.formula import expressions as ex
 from pymc_tall.formula.expressions import Expr
-from pymc_tall.formula.program import Op
+from pymc_tall.formula.operations import Op
 from pymc_tall.model.graph.lazy import is_lazy, needs_all_rows
 from pymc_tall.model.rules.scalarize import (
     Scalarizer,

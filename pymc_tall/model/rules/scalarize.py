@@ -23,7 +23,7 @@ from pymc_tall import _compat
 from pymc_tall._errors import NotTallError
 from pymc_tall.formula import expressions as ex
 from pymc_tall.formula.expressions import Expr
-from pymc_tall.formula.program import Op
+from pymc_tall.formula.operations import Op
 from pymc_tall.model.checks.refusals import PastLimit
 from pymc_tall.model.graph.facts import Graph, ancestors, inputs_read, is_elementwise
 from pymc_tall.model.graph.lazy import is_lazy

@@ -10,7 +10,7 @@ from scipy.sparse.csgraph import breadth_first_order, maximum_flow
 
 from pymc_tall.formula import expressions as ex
 from pymc_tall.formula.expressions import ONE, ZERO, Expr
-from pymc_tall.formula.program import Op
+from pymc_tall.formula.operations import Op
 
 
 class Slot(NamedTuple):

@@ -1,7 +1,6 @@
 """Lay out the cut expressions: coefficients in the vector φ, and data in columns."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from itertools import groupby
 
 import numpy as np
@@ -11,7 +10,7 @@ from pytensor.graph.basic import Variable
 from pymc_tall.formula import expressions as ex
 from pymc_tall.formula.assemble import assemble
 from pymc_tall.formula.expressions import Expr
-from pymc_tall.formula.program import Op
+from pymc_tall.formula.operations import Op
 from pymc_tall.formula.taylor import Formula, argument
 from pymc_tall.kernels.predictors import Design
 from pymc_tall.model.checks.refusals import PastLimit
@@ -28,15 +27,9 @@ MOST_PREDICTORS = 32
 MOST_DENSE_COEFFICIENTS = 1000
 _CHUNK_ENTRIES = 2**18  # a chunk's columns should stay in the cache
 
-_TO_PYTENSOR: dict[Op | str, Callable] = {
-    Op.ADD: pt.add, Op.SUB: pt.sub, Op.MUL: pt.mul, Op.DIV: pt.true_div, Op.NEG: pt.neg,
-    Op.SQUARE: pt.sqr, Op.SWITCH: pt.switch, Op.LESS: pt.lt, Op.LESS_EQUAL: pt.le, Op.EQUAL: pt.eq,
-    Op.POW: pt.pow, Op.LOGADDEXP: pt.logaddexp, Op.EXP: pt.exp, Op.EXPM1: pt.expm1, Op.LOG: pt.log,
-    Op.LOG1P: pt.log1p, Op.LOG1MEXP: pt.log1mexp, Op.SQRT: pt.sqrt, Op.SIGMOID: pt.sigmoid,
-    Op.SOFTPLUS: pt.softplus, Op.ERFC: pt.erfc, Op.ERFCX: pt.erfcx, Op.LGAMMA: pt.gammaln,
-    Op.SIN: pt.sin, Op.ARCTAN: pt.arctan, Op.FLOOR: pt.floor, Op.IS_NAN: pt.isnan,
-    Op.IS_INF: pt.isinf,
-}  # fmt: skip
+
+def _in_pytensor(op: Op | str) -> Callable:
+    return getattr(pt, Op(op).rules.tensor)  # type: ignore[arg-type]
 
 
 class Coefficients:
@@ -73,7 +66,7 @@ class Coefficients:
             return self.origins[expr]
         if expr.op in (Op.MUL, Op.DIV) and expr.args[0].by_parameter:
             var, position = self._folded(expr.args[0])
-            product = _TO_PYTENSOR[expr.op](var, self._scalar(expr.args[1]))
+            product = _in_pytensor(expr.op)(var, self._scalar(expr.args[1]))
             return self._graph.twin(product), position
         return self._scalar(expr), 0
 
@@ -85,8 +78,10 @@ class Coefficients:
                 var, position = self._folded(expr)
                 scalar = var[tuple(map(int, np.unravel_index(position, self._graph.shape(var))))]
             else:
-                function = _TO_PYTENSOR.get(expr.op) or partial(pt.polygamma, expr.payload)
-                scalar = function(*map(self._scalar, expr.args))
+                args = list(map(self._scalar, expr.args))
+                if expr.op == Op.POLYGAMMA:  # PyTensor wants its order as an integer
+                    args[0] = args[0].astype("int64")
+                scalar = _in_pytensor(expr.op)(*args)
             self._scalars[expr] = scalar.astype("float64")
         return self._scalars[expr]
 
