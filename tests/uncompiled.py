@@ -4,11 +4,10 @@ from unittest.mock import patch
 
 import numpy as np
 
-from pymc_tall.fit.setup import Proxy
 from pymc_tall.kernels.accept.acceptance import Move
 from pymc_tall.kernels.density import proxy as polynomial_at
-from pymc_tall.kernels.recentring import UNCHANGED
 from pymc_tall.model.reader import ModelReader
+from pymc_tall.proxy.kinds import NO_PROXY, QUADRATIC, WITH_CUBIC
 from pymc_tall.proxy.likelihood import Likelihood
 from pymc_tall.proxy.region import Region
 from pymc_tall.proxy.residuals import Point, Residuals
@@ -72,16 +71,15 @@ def bounded(parts, taylor=True, sd=0.01):
     is_dense = np.zeros(phis.shape[1], bool)
     for term in parts.terms:
         is_dense[term.design.dense[:, 2]] = True
-    degree = taylor * (2 if is_dense.all() else 3)
+    kind = (QUADRATIC if is_dense.all() else WITH_CUBIC) if taylor else NO_PROXY
     with np.errstate(all="ignore"):
-        found = survey(Likelihood(parts, 1.0), Region.around(phis, is_dense, 0.01, 1), degree, None)
-    region = found.region
-    polynomial = found.expansion.polynomial(region.anchor, 0, region)
-    proxy = Proxy(
-        parts, 1.0, degree, found.expansion.value, polynomial, found.exact, found.exact_positions,
-        region, found.weighted, UNCHANGED, None, 0.0, False,
-    )  # fmt: skip
-    return Residuals(proxy)
+        proxy = survey(Likelihood(parts, 1.0), Region.around(phis, is_dense, 0.01, 1), kind, None)
+    return Residuals(proxy, None)
+
+
+def residuals(step):
+    setup = step._recipe.setup
+    return Residuals(setup.proxy, setup.density())
 
 
 def point_at(proxy, phi):
@@ -107,7 +105,7 @@ def worst_ratio(residuals, tries=4):
     """
     proxy, rng, worst = residuals.proxy, np.random.default_rng(2), 0.0
     everything = np.arange(residuals.n)
-    starts = np.cumsum([0] + [term.rows.n for term in proxy.split.terms])
+    starts = np.cumsum([0] + [term.rows.n for term in proxy.terms])
     exact = np.concatenate([start + rows for start, rows in zip(starts, proxy.exact_positions)])
     rows = np.setdiff1d(everything, exact)
     unchecked = residuals.take(rows)

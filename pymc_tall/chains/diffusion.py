@@ -1,64 +1,23 @@
 """A chain of SGLD or SGHMC: it tunes its step size, and keeps watch on its bias."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from pymc.exceptions import SamplingError
 from pymc.stats.convergence import SamplerWarning, WarningType
-from scipy.optimize import brentq
 
-from pymc_tall.kernels.propose.metric import Metric
+from pymc_tall.chains.dynamics import Dynamics
+from pymc_tall.chains.gradient import StochasticGradient
 from pymc_tall.kernels.propose.proposal import State
-from pymc_tall.proxy.gradient import StochasticGradient
 
 Schedule = Callable[[int], float]
 
-_TARGET_INFLATION, _LARGE_INFLATION = 0.015, 0.1  # the first leaves room for error below 2%
 _BLOWN_UP = 1e20  # a mean squared gradient, in whitened coordinates
 _MEMORY = 200  # draws over which the gradient's moments are averaged
 _ASTRAY = 3.0  # a root mean square in sds; right draws give 1, and heavy tails may give 2
+_HEAD_START = 50  # draws that set-up's measurement of them is worth
 _ARRIVAL = 20  # draws that a chain may need to come from a far start
-
-
-class Dynamics:
-    """One chain of a method. ``moments`` are the means of ĝ² and of its noise, as two rows."""
-
-    def __init__(self, metric: Metric, rng: np.random.Generator) -> None:
-        self.metric, self.rng = metric, rng
-        # Effects that are each too wide by ι shift their common scale by about ι √d of its sds.
-        self.target = _TARGET_INFLATION * min(1.0, 10 / len(metric.scale) ** 0.5)
-
-    def run(
-        self, gradient: StochasticGradient, sizes: np.ndarray, first: int, theta: Any, sums: Any
-    ) -> bool:
-        """Take steps in place, and add to the ``sums`` of the moments. False: it blew up."""
-        raise NotImplementedError
-
-    def inflation(self, step_size: float, moments: np.ndarray) -> float:
-        """Return the share by which the worst variance is too large."""
-        raise NotImplementedError
-
-    def decay(self, step_size: float) -> float:
-        """Return the rate for each step at which a standard normal's autocorrelation falls."""
-        raise NotImplementedError
-
-    def tuned_size(self, moments: np.ndarray) -> float:
-        """Return the step size that meets the target for the inflation."""
-        return math.exp(
-            brentq(lambda x: self.inflation(math.exp(x), moments) - self.target, -200, 200)
-        )
-
-    def too_wide(self, inflation: float, step_size: float) -> str | None:
-        """Return the warning for a large inflation."""
-        if inflation <= _LARGE_INFLATION * self.target / _TARGET_INFLATION:
-            return None
-        return (
-            f"The variance inflation is about {inflation:.0%} at step_size={step_size:.3g}: the "
-            "draws are too spread out, and R-hat and ESS will not show it. Pass a smaller "
-            "step_size or a larger batch_size, or use ExactMH."
-        )
 
 
 class DiffusionChain:
@@ -91,13 +50,13 @@ class DiffusionChain:
             raise ValueError(f"The step_size schedule must stay above 0, but gave {sizes.min()}.")
         return sizes
 
-    def _remember(self, seen: np.ndarray) -> None:
+    def _remember(self, latest: np.ndarray) -> None:
         if self._tuning:
             if self._draws <= _ARRIVAL:
                 return
             # One far excursion must not halt tuning; a lasting one still tells within a few draws.
-            seen = np.minimum(seen, 100 * self._moments[0])
-        self._moments += (seen - self._moments) / min(self._draws + 50, _MEMORY)
+            latest = np.minimum(latest, 100 * self._moments[0])
+        self._moments += (latest - self._moments) / min(self._draws + _HEAD_START, _MEMORY)
 
     def advance(self, steps: int) -> dict[str, Any]:
         """Take some steps, and return the stats of the draw that they make."""

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pymc_tall.chains.metropolis import MetropolisChain
 from pymc_tall.kernels.accept.acceptance import Bound, Move
 from pymc_tall.kernels.accept.sequential import SequentialTest
-from pymc_tall.steps.metropolis import MetropolisChain
 
-_MOST_MOVES, _ENOUGH_LOOKS = 100, 10
+_MOST_MOVES, _ENOUGH_LOOKS = 100, 10  # a second's search, and enough looks for a picture
 
 
 class Decision(NamedTuple):

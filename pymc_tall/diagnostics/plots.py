@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from pymc_tall.chains.metropolis import MetropolisChain
 from pymc_tall.diagnostics.decision import record
 from pymc_tall.kernels.accept.sequential import SequentialTest
-from pymc_tall.steps.metropolis import MetropolisChain
 
 _BLUE, _VERMILION = "#0072B2", "#D55E00"
 
@@ -76,7 +76,7 @@ def plot_decision(step: Any, *, ax: Any = None, random_seed: int = 0) -> Any:
     matplotlib.axes.Axes
     """
     rng = np.random.default_rng(random_seed)
-    chain = step._new_chain(step._proxy.pilot.thetas[-1], rng) if hasattr(step, "_proxy") else None
+    chain = step._recipe.dispersed(rng) if hasattr(step, "_recipe") else None
     if not (isinstance(chain, MetropolisChain) and isinstance(chain.test, SequentialTest)):
         raise TypeError(f"plot_decision takes a ConfidenceMH or an AusterityMH, not {type(step)}.")
     chain.stop_tuning()

@@ -3,29 +3,34 @@
 import numpy as np
 
 from pymc_tall.fit.pilot import Pilot, draw
-from pymc_tall.fit.setup import Proxy
+from pymc_tall.fit.result import Setup
+from pymc_tall.fit.setup import MOST_WIDENING
 from pymc_tall.kernels.propose.adaptation import MANY_PARAMETERS, steps_needed
 from pymc_tall.kernels.propose.proposal import Effort, Hamiltonian, State
 from pymc_tall.proxy.residuals import Point, Residuals
 
-_MOST_SLACK = 0.5
-_MOST_REPEATS = 8
-_MOST_CAUTION = 1 / 8
+_MOST_REPEATS, _MOST_CAUTION = 8, 1 / 8  # beyond these, the first stage would be the dearer one
+_CORRELATION = 0.25  # between a proposal and its start; less would not show in the ESS
+_CHEAP = 0.01  # the share of exact rows up to which extra gradients are worth having
+_RERUN_DRAWS, _RESIDUAL_DRAWS = 400, 24  # enough for an autocorrelation, and for an sd
+_COVER = 3  # the widening, in sds of the residual sum
+_SLIGHT_WIDENING = 0.05  # too little to make a density improper
+_SINKING_DRAWS, _SUNK_SDS = 40, 5  # a chain that has fallen so far in so few draws is sinking
 
 
-def choose_effort(proxy: Proxy, rng: np.random.Generator) -> Effort:
+def choose_effort(setup: Setup, rng: np.random.Generator) -> Effort:
     """Spend gradients, which read hardly any rows, where NUTS diverges or mixes slowly."""
-    density, pilot, effort = proxy.density(), proxy.pilot, proxy.pilot.effort
+    density, first = setup.density(), setup.fit.pilot
+    pilot, effort = first, first.effort
 
     def rerun(effort: Effort) -> Pilot:
-        size = effort.caution * proxy.pilot.step_size
-        proposal = Hamiltonian(density, pilot.metric, size, 1, effort)
-        return draw(proposal, State.at(density, pilot.thetas[-1]), min(len(pilot.thetas), 400), rng)
+        proposal = Hamiltonian(density, first.metric, effort.caution * first.step_size, 1, effort)
+        return draw(proposal, State.at(density, pilot.thetas[-1]), _RERUN_DRAWS, rng)
 
     def repeats(run: Pilot) -> int:
-        return steps_needed(run.thetas, 1, 0.25)
+        return steps_needed(run.thetas, 1, _CORRELATION)
 
-    gradients_are_cheap = proxy.n_merged <= 0.01 * proxy.split.n_rows
+    gradients_are_cheap = setup.proxy.n_merged <= _CHEAP * setup.proxy.n_rows
     while pilot.diverged and effort.caution > _MOST_CAUTION and gradients_are_cheap:
         effort = effort._replace(caution=effort.caution / 2)
         pilot = rerun(effort)
@@ -39,38 +44,32 @@ def choose_effort(proxy: Proxy, rng: np.random.Generator) -> Effort:
     return effort._replace(repeats=min(repeats(pilot), _MOST_REPEATS))
 
 
-def choose_power(proxy: Proxy, rng: np.random.Generator) -> float:
-    """Return β = 1 − slack / √d: at that power, the tails of the proposals cover the true ones.
+def choose_power(setup: Setup, rng: np.random.Generator) -> float:
+    """Return β = 1 − widening / √d: at that power, the proposals' tails cover the true ones.
 
-    The slack is about the sd that it adds to the log Metropolis ratio. It follows the sd of the
+    The widening is about the sd that it adds to the log Metropolis ratio. It follows the sd of the
     residual sum, so a nearly perfect proxy keeps its acceptance rate of nearly 1.
     """
-    pilot, residuals = proxy.pilot, Residuals(proxy)
-    thetas = pilot.thetas[:: len(pilot.thetas) // 24]
+    pilot, residuals = setup.fit.pilot, Residuals(setup.proxy, setup.density())
+    thetas = pilot.thetas[:: len(pilot.thetas) // _RESIDUAL_DRAWS]
     points = [residuals.point(State.at(residuals.density, theta)) for theta in thetas]
     sums = [_estimate(residuals, point, rng) for point in points if point.inside]
-    slack = min(_MOST_SLACK, 3 * np.std(sums)) if len(sums) >= len(points) - 1 else _MOST_SLACK
-    d = thetas.shape[1]
-    slack = min(slack, 4 / np.sqrt(d))  # among many parameters, it hardly widens any one
-    logps = [point.state.logp for point in points]
-    while slack > 0.05:
+    widening = _COVER * np.std(sums) if len(sums) >= len(points) - 1 else np.inf
+    root_d, logps = np.sqrt(thetas.shape[1]), [point.state.logp for point in points]
+    widening = min(widening, MOST_WIDENING, 4 / root_d)  # among many, it hardly widens any one
+    while widening > _SLIGHT_WIDENING:
         # A heavy-tailed density can be improper at a power below 1: chains then sink without end.
-        power = 1 - slack / np.sqrt(d)
-        proposal = Hamiltonian(
-            proxy.density(power),
-            pilot.metric,
-            pilot.step_size,
-            1,
-            pilot.effort._replace(repeats=40),
-        )
+        power, effort = 1 - widening / root_d, pilot.effort._replace(repeats=_SINKING_DRAWS)
+        proposal = Hamiltonian(setup.density(power), pilot.metric, pilot.step_size, 1, effort)
         end = proposal.propose(State.at(proposal.density, thetas[0]), rng).state
-        if end.logp / power > np.mean(logps) - 5 * np.std(logps) / power - 3:
+        if end.logp / power > np.mean(logps) - _SUNK_SDS * np.std(logps) / power - 3:
             break
-        slack /= 2
-    return float(1 - slack / np.sqrt(d))
+        widening /= 2
+    return float(1 - widening / root_d)
 
 
 def _estimate(residuals: Residuals, point: Point, rng: np.random.Generator) -> float:
+    """Estimate the sum of the residuals, with a standard error that is small beside 1."""
     bound = residuals.point_bound(point)
     if bound.total < 1e-6:
         return 0.0

@@ -49,12 +49,12 @@ def check_conditioning(split: Split, mode: Mode, is_dense: np.ndarray) -> None:
     scale = (-hessian.diagonal()[places]) ** -0.5
     values, vectors = np.linalg.eigh(-hessian[places][:, places].toarray() * scale * scale[:, None])
     for vector in vectors.T[np.abs(values) < _REACH**-2]:
-        h, (with_pull, without) = np.zeros(len(is_dense)), np.zeros((2, len(mode.theta)))
+        h, (with_rows, without) = np.zeros(len(is_dense)), np.zeros((2, len(mode.theta)))
         h[places] = _REACH * scale * vector
-        add_base(prior, mode.theta, 1e9 * h / np.abs(h).max(), with_pull)
+        add_base(prior, mode.theta, 1e9 * h / np.abs(h).max(), with_rows)
         add_base(prior, mode.theta, 0 * h, without)
-        pull = (with_pull - without) * np.abs(h).max() / 1e9
-        step = pull * (h @ h) / (pull @ pull)  # in θ; it moves φ by h where φ is linear
+        in_theta = (with_rows - without) * np.abs(h).max() / 1e9
+        step = in_theta * (h @ h) / (in_theta @ in_theta)  # in θ; it moves φ by h where φ is linear
         ends = [State.at(prior, mode.theta + sign * step).logp for sign in (1, -1, 0)]
         if ends[0] + ends[1] - 2 * ends[2] > -1:
             moves = np.abs(step)

@@ -16,8 +16,12 @@ from pymc_tall.model.split import Split
 from pymc_tall.proxy.expansion import Expansion
 from pymc_tall.proxy.likelihood import Likelihood
 
-_DAMPINGS = (0, 1e-3, 1e-2, 0.1, 1, 10, 100, 1e4)
-_MOST_NEWTON_STEPS = 12
+_DAMPINGS = (0, 1e-3, 1e-2, 0.1, 1, 10, 100, 1e4)  # in units of the rows' curvature
+_MOST_NEWTON_STEPS = 12  # each costs two passes; the pilots finish the job
+# Climbs: several while they are cheap, and many more once they have ended in different modes.
+_STARTS, _DEAR_STARTS, _MORE_STARTS, _MOST_CHEAP_PARAMETERS = 8, 2, 16, 100
+_CLIMB_STEPS = 60  # between measurements of the scales
+_NO_GAIN = 0.1  # in the log-density: half an sd from the mode, which is near enough
 
 
 class Mode(NamedTuple):
@@ -44,23 +48,26 @@ class ModeSearch:
             Polynomial.zero(likelihood.size), likelihood.subsample()
         )
         # Group scales keep their initial values until the pilot run.
-        self.is_scale = find_scales(self.prior, split.parameters.slices, self._initial, rng)
-        self._free = ~self.is_scale
+        self._free = ~find_scales(split, rng)
 
     def _phi(self, theta: np.ndarray) -> np.ndarray:
         return coefficients_at(self.prior, theta)
 
-    def run(self) -> Mode:
+    def run(self, near: np.ndarray | None = None) -> Mode:
         """Return the best mode found, and note whether the starts found several."""
+        if near is not None:
+            return self._newton(self._likelihood, near)
         if State.at(self.prior, self._initial).logp == -np.inf:
             raise ValueError(
                 "The priors, or a term of few rows, have no finite log-density at the model's "
                 "initial point. Run model.debug() to see which, and give it a valid initval or data."
             )
-        starts = self._starts(8 if len(self._initial) <= 100 else 2)
+        starts = self._starts(
+            _STARTS if len(self._initial) <= _MOST_CHEAP_PARAMETERS else _DEAR_STARTS
+        )
         ends = [self._climb(self.subsample, start) for start in starts]
         if self._disagree(ends):
-            ends += [self._climb(self.subsample, start) for start in self._starts(16)]
+            ends += [self._climb(self.subsample, start) for start in self._starts(_MORE_STARTS)]
             self.several_modes = True
         theta, likelihood = max(ends, key=lambda end: end[1])[0], self._likelihood
         if likelihood.is_long:
@@ -85,7 +92,7 @@ class ModeSearch:
         jitters = self._rng.normal(size=(3, len(theta))) * np.array([[1e-3], [0.1], [1]])
         # Never the initial point itself: at its round numbers, as in 0 ** (a − 1), a row may be
         # possible that is impossible all around.
-        between = [self._initial + share * (theta - self._initial) for share in (0.9, 0.5)]
+        between = [self._initial + fraction * (theta - self._initial) for fraction in (0.9, 0.5)]
         points = [*(between + jitters[0]), self._initial - jitters[0], *(self._initial + jitters)]
         phis = [self._phi(point) for point in points]
         for point, total in zip(points, self._likelihood.totals(*phis)):
@@ -98,7 +105,7 @@ class ModeSearch:
     def _climb(self, density: Density, theta: np.ndarray) -> tuple[np.ndarray, float, bool]:
         for _ in range(3):  # scales change on the way up, so measure them again
             scale = guess_scale(objective(density), theta, self._rng) * self._free
-            theta, value, converged = maximise(objective(density), theta, scale, 60)
+            theta, value, converged = maximise(objective(density), theta, scale, _CLIMB_STEPS)
             if converged:
                 break
         return theta, value, converged
@@ -107,7 +114,7 @@ class ModeSearch:
         """Whether a valley lies between the best end and another."""
         best = max(ends, key=lambda end: end[1])[0]
         for theta, value, converged in ends:
-            line = (theta + share * (best - theta) for share in (0.03, 0.1, 0.3, 0.5, 0.7))
+            line = (theta + fraction * (best - theta) for fraction in (0.03, 0.1, 0.3, 0.5, 0.7))
             if converged and any(State.at(self.subsample, x).logp < value - 1 for x in line):
                 return True
         return False
@@ -126,7 +133,7 @@ class ModeSearch:
                 damping = _DAMPINGS[level]
                 density = self._base.density(expansion.polynomial(mode.anchor, damping))
                 theta, value, _ = self._climb(density, mode.theta)
-                if (promised := value - start) < (0.01 if damping else 0.1):
+                if (promised := value - start) < _NO_GAIN / (10 if damping else 1):
                     return mode
                 # An error of ε after a step of ρ sds leaves the mode about 3ε/ρ sds away.
                 phi, close = self._phi(theta), 0.0 if damping else 0.1 * np.sqrt(2 * promised)

@@ -5,18 +5,20 @@ import numpy as np
 from pymc_tall.kernels.density import Density, add_base, coefficients_at
 from pymc_tall.kernels.propose.proposal import State
 from pymc_tall.kernels.recentring import Recentring
+from pymc_tall.model.split import Split
 
-_MOST_SCALES = 50
+_MOST_SCALES = 50  # in one variable; each is probed by itself
+_EXPONENT_STEPS = 16  # children that have the same exponent need only one exponential
+_EXACT = 1e-4  # a change that is undone to this fraction is undone; models may be float32
 
 
-def find_scales(
-    prior: Density, blocks: list[slice], initial: np.ndarray, rng: np.random.Generator
-) -> np.ndarray:
+def find_scales(model: Split, rng: np.random.Generator) -> np.ndarray:
     """Mark the entries of each variable that acts as a scale.
 
     Such a variable enters non-linearly, and larger variables could have the same effect on φ, if it
     has any. Maximising sends a scale to 0 in a centred model, and far too high in a non-centred one.
     """
+    prior, blocks, initial = model.base.prior, model.parameters.slices, model.parameters.initial
     theta = initial + rng.normal(0, 0.1, len(initial))
     phi, gradient = coefficients_at(prior, theta), State.at(prior, theta).gradient
 
@@ -36,19 +38,21 @@ def find_scales(
         entries = [slice(k, k + 1) for k in range(block.start, block.stop)[: _MOST_SCALES + 1]]
         for part in (entries if size <= _MOST_SCALES else [block]) if larger else []:
             moved, curved = response(part)
+            # A variable can stand in for a scale only if it has an entry for each φ that both move.
             mimics = [m for s, m in larger if s + 1 >= (m & moved).sum()]
             is_scale[part] = curved and bool(mimics) and np.any(mimics, axis=0)[moved].all()
     return is_scale
 
 
 def _bends(ends: list[np.ndarray], middle: np.ndarray) -> bool:
+    """Say whether three evenly spaced values leave a straight line by more than rounding."""
     return bool(np.any(np.abs(ends[0] + ends[1] - 2 * middle) > 1e-3 * np.abs(ends[0] - ends[1])))
 
 
-def fit_recentring(
-    prior: Density, posterior: Density, blocks: list[slice], is_scale: np.ndarray, draws: np.ndarray
-) -> Recentring:
+def fit_recentring(model: Split, posterior: Density, draws: np.ndarray) -> Recentring:
     """Pair each log-scale with the parameters that it multiplies, and choose their exponents."""
+    prior, blocks = model.base.prior, model.parameters.slices
+    is_scale = find_scales(model, np.random.default_rng(0))
     theta, parents = draws[-1], np.full(len(is_scale), -1)
     for parent in np.flatnonzero(is_scale)[:_MOST_SCALES]:
         parents[_multiplied_by(prior, blocks, theta, parent) & ~is_scale] = parent
@@ -58,8 +62,10 @@ def fit_recentring(
     # The exponent is the rows' share of a parameter's precision; that is its gradient's variance.
     total = np.var([State.at(posterior, x).gradient[children] for x in draws[::2]], axis=0)
     shifted = State.at(prior, theta + 0.01 * (parents >= 0)).gradient
-    own = (State.at(prior, theta).gradient - shifted)[children] / 0.01
-    exponents = np.round(16 * np.nan_to_num(1 - own / total).clip(0, 1)) / 16
+    of_prior = (State.at(prior, theta).gradient - shifted)[children] / 0.01
+    exponents = (
+        np.round(_EXPONENT_STEPS * np.nan_to_num(1 - of_prior / total).clip(0, 1)) / _EXPONENT_STEPS
+    )
     order = np.lexsort([exponents, parents[children]])
     order = order[exponents[order] > 0]
     return Recentring(children[order], parents[children][order], exponents[order])
@@ -70,15 +76,15 @@ def _multiplied_by(prior: Density, blocks: list[slice], theta: np.ndarray, t: in
     phi, raised = coefficients_at(prior, theta), theta.copy()
     raised[t] += 0.5
     change = coefficients_at(prior, raised) - phi
-    with_pull, without = np.zeros((2, len(theta)))
-    add_base(prior, theta, 1e3 * change, with_pull)
+    with_rows, without = np.zeros((2, len(theta)))
+    add_base(prior, theta, 1e3 * change, with_rows)
     add_base(prior, theta, 0 * change, without)
     marked, left = np.zeros(len(theta), bool), change
     for block in blocks:  # a scale may serve several variables, each undoing a part of the change
         trial = marked.copy()
-        trial[block] = (with_pull != without)[block]
+        trial[block] = (with_rows != without)[block]
         if trial[block].sum() > 1 and not trial[t]:
             rest = coefficients_at(prior, np.where(trial, raised * np.exp(-0.5), raised)) - phi
-            if np.abs(rest[rest != left]).max(initial=0) < 1e-4 * np.abs(change).max():
+            if np.abs(rest[rest != left]).max(initial=0) < _EXACT * np.abs(change).max():
                 marked, left = trial, rest
-    return marked & (np.abs(left).max() < 1e-4 * np.abs(change).max())
+    return marked & (np.abs(left).max() < _EXACT * np.abs(change).max())

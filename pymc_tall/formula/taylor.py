@@ -102,32 +102,32 @@ class Formula:
         return self._steps
 
     @_built_once
-    def expansion(self, degree: int) -> list[Expr]:
-        """η → f, its gradient, its Hessian in the order of ``pairs``; at degree 3, each f_jjj."""
+    def expansion(self, thirds: bool = False) -> list[Expr]:
+        """η → f, its gradient, its Hessian in the order of ``pairs``; with ``thirds``, each f_jjj."""
         each = range(self.n_predictors)
-        partials = [(), *zip(each), *self.pairs, *(zip(each, each, each) if degree == 3 else ())]
+        partials = [(), *zip(each), *self.pairs, *(zip(each, each, each) if thirds else ())]
         return [self._partial(*p) for p in partials]
 
     @_built_once
-    def residual(self, degree: int) -> list[Expr]:
+    def residual(self, order: int) -> list[Expr]:
         """η̂, η − η̂, cubes → f(η) less its Taylor polynomial at η̂, and f(η).
 
-        Degree 3 is the quadratic plus Σ_j f_jjj cubes_j / 6. Degree 0 is for methods with no proxy.
+        The polynomial has the terms below ``order``; of the third, only Σ_j f_jjj cubes_j / 6.
         """
         h, (moved,), parts = self._group(1), self._moved([self._f]), []
-        if degree >= 2:
+        if order > 2:
             parts += [self._partial(j) * h_j for j, h_j in enumerate(h)]
             parts += [self._partial(j, k) * h[j] * h[k] / (1 + (j == k)) for j, k in self.pairs]
-        if degree == 3:
+        if order > 3:
             parts += [self._partial(j, j, j) * cube / 6 for j, cube in enumerate(self._group(2))]
         return [moved - self._f - ex.total(parts), moved]
 
     @_built_once
-    def residual_gradient(self, degree: int) -> list[Expr]:
-        """η̂, η − η̂ → the gradient in η of the residual, for a degree of 0 or 2."""
+    def residual_gradient(self, quadratic: bool) -> list[Expr]:
+        """η̂, η − η̂ → the gradient in η of f, less that of its ``quadratic``."""
         h, each = self._group(1), range(self.n_predictors)
         slopes = self._moved([self._partial(j) for j in each])
-        if degree == 0:
+        if not quadratic:
             return slopes
         return [
             slopes[j] - self._partial(j) - ex.total([self._partial(j, k) * h[k] for k in each])

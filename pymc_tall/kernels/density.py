@@ -28,8 +28,8 @@ BASE_SIGNATURE = types.UniTuple(_OUT, 2)(_IN, _IN, _IN)
 class Polynomial(NamedTuple):
     """The proxy, less its constant: g·h + ½ hᵀHh + Σ_k e_k² t_k, with h = φ − anchor.
 
-    The cubic part is for indexed coefficients. It splits h into factors u = whitening·h and each
-    group's own part e = h − loadings·u, and t_k = cubic_k e_k + coupling_k·u. Without indexed
+    The cubic part is for indexed coefficients. It splits h into factors u = whitening·h and what
+    is left of each group, e = h − loadings·u, and t_k = cubic_k e_k + coupling_k·u. Without indexed
     coefficients its arrays are empty.
     """
 
@@ -41,7 +41,7 @@ class Polynomial(NamedTuple):
     damping: np.ndarray  # proposals see H − diag(damping)
     cubic: np.ndarray
     coupling: np.ndarray  # (factors, coefficients)
-    flattening: np.ndarray  # proposals see t / √(1 + flattening t²), which has no false mode
+    taming: np.ndarray  # proposals see t / √(1 + taming t²), which has no false mode
     whitening: np.ndarray  # (factors, coefficients)
     loadings: np.ndarray  # (factors, coefficients)
 
@@ -54,12 +54,12 @@ class Polynomial(NamedTuple):
 
 
 class ExactRows(NamedTuple):
-    """Rows of one term that are read at every evaluation, each ``weights`` times over."""
+    """Rows of one term that are read at every evaluation, each ``counts`` times over."""
 
     gradient: Program  # outputs the log-likelihood, then its derivative in each predictor
     design: Design
     batch: Batch
-    weights: np.ndarray
+    counts: np.ndarray
 
 
 @structref.register
@@ -106,7 +106,7 @@ def exact_row_count(density: Density) -> int:
     """Return the rows that one evaluation reads."""
     count = 0
     for rows in density.exact:
-        count += len(rows.weights)
+        count += len(rows.counts)
     return count
 
 
@@ -124,25 +124,25 @@ def split_displacement(
 
 @inner_jit
 def _cubic(p: Polynomial, h: np.ndarray, gradient: np.ndarray) -> tuple[float, float]:
-    """Return the cubic part and its flattened version, whose gradient is added."""
+    """Return the cubic part and its tamed version, whose gradient is added."""
     u, e = split_displacement(p.whitening, p.loadings, h)
-    t, flat, squares = np.zeros(len(e)), np.empty(len(e)), np.empty(len(e))
+    t, tame, squares = np.zeros(len(e)), np.empty(len(e)), np.empty(len(e))
     by_t, by_e = np.empty(len(e)), np.empty(len(e))
     for f in range(len(u)):
         add_scaled(t, u[f], p.coupling[f])
-    cubic, flattening = p.cubic, p.flattening
+    cubic, taming = p.cubic, p.taming
     for k in range(len(e)):
         t[k] += cubic[k] * e[k]
         squares[k] = e[k] * e[k]
     for k in range(len(e)):
-        shrink = 1 / math.sqrt(1 + flattening[k] * t[k] * t[k])
-        flat[k], by_t[k] = t[k] * shrink, squares[k] * shrink * shrink * shrink
+        shrink = 1 / math.sqrt(1 + taming[k] * t[k] * t[k])
+        tame[k], by_t[k] = t[k] * shrink, squares[k] * shrink * shrink * shrink
     for k in range(len(e)):
-        by_e[k] = 2 * e[k] * flat[k] + cubic[k] * by_t[k]
+        by_e[k] = 2 * e[k] * tame[k] + cubic[k] * by_t[k]
     add_scaled(gradient, 1.0, by_e)
     for f in range(len(u)):
         add_scaled(gradient, dot(p.coupling[f], by_t) - dot(p.loadings[f], by_e), p.whitening[f])
-    return dot(squares, t), dot(squares, flat)
+    return dot(squares, t), dot(squares, tame)
 
 
 @jit
@@ -152,27 +152,27 @@ def proxy(p: Polynomial, phi: np.ndarray, gradient: np.ndarray) -> tuple[float, 
     add_scaled(h, -1.0, p.anchor)
     value = change = 0.0
     for k in range(len(h)):
-        pull = 0.0
+        slope = 0.0
         for entry in range(p.starts[k], p.starts[k + 1]):
-            pull += p.curvatures[entry] * h[p.neighbours[entry]]
-        value += h[k] * (p.gradient[k] + 0.5 * pull)
+            slope += p.curvatures[entry] * h[p.neighbours[entry]]
+        value += h[k] * (p.gradient[k] + 0.5 * slope)
         change -= 0.5 * p.damping[k] * h[k] * h[k]
-        gradient[k] = p.gradient[k] + pull - p.damping[k] * h[k]
+        gradient[k] = p.gradient[k] + slope - p.damping[k] * h[k]
     if len(p.cubic):
-        cubic, flattened = _cubic(p, h, gradient)
-        return value + cubic, value + change + flattened
+        cubic, tamed = _cubic(p, h, gradient)
+        return value + cubic, value + change + tamed
     return value, value + change
 
 
 @inline_jit
 def add_rows(rows: ExactRows, phi: np.ndarray, gradient: np.ndarray) -> float:
-    """Return the rows' weighted log-likelihood, and add its gradient in φ to ``gradient``."""
+    """Return the rows' log-likelihood, and add its gradient in φ to ``gradient``."""
     outputs = run(rows.gradient, rows.batch.columns, predictors(rows.design, rows.batch, phi))
     for j in range(1, len(outputs)):
         for i in range(outputs.shape[1]):
-            outputs[j, i] *= rows.weights[i]
+            outputs[j, i] *= rows.counts[i]
     add_gradient(rows.design, rows.batch, outputs[1:], gradient)
-    return dot(outputs[0], rows.weights)
+    return dot(outputs[0], rows.counts)
 
 
 @jit

@@ -113,7 +113,7 @@ class Base:
             *self._functions, self._constants, recentring, polynomial, NO_ROWS, power
         )
         for rows in exact:
-            if len(rows.weights):
+            if len(rows.counts):
                 kernel.add_exact_rows(density, rows)
         return density
 

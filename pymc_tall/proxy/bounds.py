@@ -5,7 +5,7 @@ Taylor's theorem the residual is at most a polynomial P(x) of degree p with posi
 the sizes of the p-th derivatives over the row's box. By the inequality of arithmetic and geometric
 means, P(x) ≤ Σ_b c_b ρ_b^p, with weights c_b = Σ_j W_j s_jb (see ``Formula.remainder``).
 
-With the cubic, the remainder has degree 4, and the third-order terms that the cubic leaves out are
+With the cubic, the remainder is quartic, and the third-order terms that the cubic leaves out are
 added. Both fit under c_b ρ_b³ max(1, ρ_b / 2).
 """
 
@@ -14,47 +14,15 @@ from itertools import product
 
 import numpy as np
 
-from pymc_tall._jit import dot
 from pymc_tall.formula.program import run, run_intervals
 from pymc_tall.kernels.predictors import Batch, along
 from pymc_tall.model.terms.term import Term
+from pymc_tall.proxy.kinds import QUARTIC_RADIUS, Kind
 from pymc_tall.proxy.region import Region
 
-_QUARTIC_RADIUS = 2.0
 _SMOOTH_JOIN = 1e-7  # branches this close meet smoothly; PyMC has float32 constants in some
-_PIECES = {1: 6, 2: 3, 3: 2, 4: 2}  # for each predictor, when a box of this many is split
-
-
-def point_factors(radii: np.ndarray, degree: int) -> np.ndarray:
-    """Return M such that a residual at these radii is at most Σ_b c_b M_b."""
-    if degree == 0:
-        return radii
-    cubes = radii * radii * radii
-    return cubes if degree == 2 else cubes * np.maximum(1, radii / _QUARTIC_RADIUS)
-
-
-def pair_factor(a: np.ndarray, b: np.ndarray, degree: int) -> float:
-    """Return M_0 for the two ends of a move together, given their factors u.
-
-    No row lines up with both ends, unless those line up with each other: for a unit vector x,
-    |x·a|³ + |x·b|³ is at most max(|a|, |b|) times the largest eigenvalue of a aᵀ + b bᵀ.
-    """
-    aa, bb = dot(a, a), dot(b, b)
-    radius, eigenvalue = max(aa, bb) ** 0.5, (aa + bb) / 2 + math.hypot((aa - bb) / 2, dot(a, b))
-    return radius * eigenvalue * (1 if degree == 2 else max(1, radius / _QUARTIC_RADIUS))
-
-
-def path_factors(start: np.ndarray, end: np.ndarray, step: float, degree: int) -> np.ndarray:
-    """Return M for the change in a residual along a move whose largest radius is ``step``.
-
-    It integrates the derivative of the bound along the way, and so vanishes with the step.
-    """
-    if degree == 0:
-        return np.full(len(start), step)
-    factors = step * (start * start + start * end + end * end)
-    if degree == 2:
-        return factors
-    return factors * np.maximum(1, np.maximum(start, end) * (4 / 3 / _QUARTIC_RADIUS))
+# For each predictor, when a box of this many is split. It keeps the pieces to 16 at most.
+_PIECES = {1: 6, 2: 3, 3: 2, 4: 2}
 
 
 class Boxes:
@@ -64,12 +32,12 @@ class Boxes:
         self.term, self.batch, self.eta = term, batch, eta
         self.along_factors = moves = along(term.design, batch, region.loadings)
         # s_i0 for each predictor, and s_ik for each indexed slot
-        self.shared = np.sqrt(moves.shape[1] * np.einsum("jfi,jfi->ji", moves, moves))
-        self.own = np.abs(batch.columns[term.design.indexed[:, 1]]) * region.sd[batch.indices]
+        self.by_factors = np.sqrt(moves.shape[1] * np.einsum("jfi,jfi->ji", moves, moves))
+        self.by_group = np.abs(batch.columns[term.design.indexed[:, 1]]) * region.sd[batch.indices]
         self.owners = term.design.indexed[:, 0]
-        self.typical = self.shared + self.by_predictor(self.own)  # at radii of 1
-        self.half_widths = region.limits[0] * self.shared
-        self.half_widths += self.by_predictor(self.own * region.limits[1:][batch.indices])
+        self.typical = self.by_factors + self.by_predictor(self.by_group)  # at radii of 1
+        self.half_widths = region.limits[0] * self.by_factors
+        self.half_widths += self.by_predictor(self.by_group * region.limits[1:][batch.indices])
 
     def by_predictor(self, values: np.ndarray) -> np.ndarray | float:
         """Add up values of the indexed slots for each predictor."""
@@ -77,25 +45,32 @@ class Boxes:
             return 0.0
         return (self.owners == np.arange(len(self.eta))[:, None]) @ values
 
-    def weights(self, degree: int, thirds: np.ndarray, negligible: float) -> np.ndarray:
+    def weights(self, kind: Kind, thirds: np.ndarray, negligible: float) -> np.ndarray:
         """Return c, as (1 + indexed slots, rows). It is not finite for a row that has no bound.
 
         ``thirds`` holds each f_jjj at the anchor. A weight below ``negligible`` is not refined.
         """
-        order = degree + 1
-        shares = self._shares(order, slice(None), self.eta, self.half_widths)
-        self._refine(order, shares, negligible)
-        if degree == 3:
-            shares = _QUARTIC_RADIUS * shares + self._shares(3, slice(None), self.eta, 0.0)
-        weights = np.vstack([(shares * self.shared).sum(axis=0), shares[self.owners] * self.own])
-        if degree == 3:  # take out the shares of x³ and 3x²δ, which the proxy has
-            size, shared = np.abs(thirds[self.owners]) / 6 * self.own**2, self.shared[self.owners]
-            weights -= np.vstack([(size * shared).sum(axis=0), size * (self.own + 2 * shared)])
-            np.maximum(weights, 0, out=weights)
-        weights[0, self._kinked(order)] = np.inf
+        parts = self._parts(kind.order, slice(None), self.eta, self.half_widths)
+        self._refine(kind.order, parts, negligible)
+        if kind.has_cubic:
+            parts = QUARTIC_RADIUS * parts + self._parts(3, slice(None), self.eta, 0.0)
+        dense, indexed = (parts * self.by_factors).sum(axis=0), parts[self.owners] * self.by_group
+        weights = np.vstack([dense, indexed])
+        if kind.has_cubic:
+            weights = np.maximum(weights - self._in_cubic(thirds), 0)
+        weights[0, self._kinked(kind.order)] = np.inf
         return weights
 
-    def _shares(
+    def _in_cubic(self, thirds: np.ndarray) -> np.ndarray:
+        """Return the weights of f_jjj (x³ + 3x²δ) / 6, which the proxy has and so need no bound.
+
+        With x = s_k ρ_k and δ = s_0 ρ_0, the product 3 ρ_k² ρ_0 was bounded by 2 ρ_k³ + ρ_0³.
+        """
+        s_k, s_0 = self.by_group, self.by_factors[self.owners]
+        size = np.abs(thirds[self.owners]) / 6 * s_k**2
+        return np.vstack([(size * s_0).sum(axis=0), size * (s_k + 2 * s_0)])
+
+    def _parts(
         self, order: int, rows: slice | np.ndarray, centres: np.ndarray, widths: np.ndarray | float
     ) -> np.ndarray:
         s, columns = self.typical[:, rows], np.ascontiguousarray(self.batch.columns[:, rows])
@@ -108,18 +83,18 @@ class Boxes:
         # Where f itself may be infinite, the box reaches an edge of the support.
         return np.where(np.isfinite(high[0] - low[0]), high[1:], np.inf)
 
-    def _refine(self, order: int, shares: np.ndarray, negligible: float) -> None:
+    def _refine(self, order: int, parts: np.ndarray, negligible: float) -> None:
         """Split the boxes that matter, since interval arithmetic overstates more on wide ones."""
         k = len(self.eta)
-        rows = np.flatnonzero(~((shares * self.typical).sum(axis=0) < negligible))
+        rows = np.flatnonzero(~((parts * self.typical).sum(axis=0) < negligible))
         if k not in _PIECES or not len(rows):
             return
         eta, widths = self.eta[:, rows], self.half_widths[:, rows] / _PIECES[k]
         best = np.zeros_like(eta)
         for corner in product(range(1 - _PIECES[k], _PIECES[k], 2), repeat=k):
             centres = eta + np.array(corner)[:, None] * widths
-            np.maximum(best, self._shares(order, rows, centres, widths), out=best)
-        shares[:, rows] = np.minimum(shares[:, rows], best)
+            np.maximum(best, self._parts(order, rows, centres, widths), out=best)
+        parts[:, rows] = np.minimum(parts[:, rows], best)
 
     def _kinked(self, order: int) -> np.ndarray:
         """Return the rows whose box holds a kink or a jump, at which Taylor's theorem fails."""

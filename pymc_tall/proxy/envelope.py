@@ -5,13 +5,14 @@ from dataclasses import replace
 import numpy as np
 from scipy import sparse
 
-from pymc_tall.fit.setup import Proxy
 from pymc_tall.formula.program import Program
 from pymc_tall.kernels.dynamics.rate_bounds import Envelope
+from pymc_tall.model.split import Split
 from pymc_tall.proxy.likelihood import Likelihood
+from pymc_tall.proxy.proxy import Proxy
 from pymc_tall.proxy.survey import survey
 
-_GROWTH = 1.4
+_GROWTH = 1.4  # a Gaussian's chance of getting this much further out is about squared
 
 
 def envelope(proxy: Proxy, slopes: Program, places: np.ndarray) -> Envelope:
@@ -20,9 +21,9 @@ def envelope(proxy: Proxy, slopes: Program, places: np.ndarray) -> Envelope:
     p, region, size = proxy.polynomial, proxy.region, len(proxy.region.anchor)
     hessian = sparse.csr_array((p.curvatures, p.neighbours, p.starts), (size, size)).toarray()
     n_factors = len(region.whitening)
-    own = (np.eye(size) - region.loadings.T @ region.whitening)[: len(region.watched)]
+    rest = (np.eye(size) - region.loadings.T @ region.whitening)[: len(region.watched)]
     to_region = np.vstack(
-        [region.whitening / max(n_factors, 1) ** 0.5, region.watched[:, None] * own]
+        [region.whitening / max(n_factors, 1) ** 0.5, region.watched[:, None] * rest]
     )
     return Envelope(
         slopes,
@@ -32,21 +33,11 @@ def envelope(proxy: Proxy, slopes: Program, places: np.ndarray) -> Envelope:
         n_factors,
         region.limits,
         float(sum(rows.totals.sum() for rows in proxy.weighted)),
-        proxy.degree,
+        proxy.kind.expands,
     )
 
 
-def enlarged(proxy: Proxy) -> Proxy:
+def enlarged(model: Split, proxy: Proxy) -> Proxy:
     """Return the proxy for a larger trust region around the same anchor. It costs a pass."""
-    likelihood = Likelihood(proxy.split, proxy.weight)
     region = replace(proxy.region, limits=_GROWTH * proxy.region.limits)
-    found = survey(likelihood, region, proxy.degree, proxy.exact_positions)
-    return replace(
-        proxy,
-        constant=found.expansion.value,
-        polynomial=found.expansion.polynomial(region.anchor),
-        exact=found.exact,
-        exact_positions=found.exact_positions,
-        region=found.region,
-        weighted=found.weighted,
-    )
+    return survey(Likelihood(model, proxy.tempering), region, proxy.kind, proxy.exact_positions)

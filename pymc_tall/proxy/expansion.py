@@ -11,8 +11,8 @@ from pymc_tall.kernels.predictors import Batch, Design, add_gradient, add_square
 from pymc_tall.model.terms.term import Term
 from pymc_tall.proxy.region import Region
 
-_LARGEST_DENSE = 200
-_FLATTEN_AT = 0.75  # of the quadratic: the most that the cubic may undo in a proposal
+_LARGEST_DENSE = 200  # coefficients; up to here, adding dense matrices beats SciPy's overhead
+_MOST_UNDONE = 0.75  # of the quadratic: the most that the cubic may undo in a proposal
 
 
 @dataclass
@@ -35,8 +35,8 @@ class Expansion:
     def __add__(self, other: "Expansion") -> "Expansion":
         return Expansion(*(a + b for a, b in zip(vars(self).values(), vars(other).values())))
 
-    def __mul__(self, weight: float) -> "Expansion":
-        return Expansion(*(weight * part for part in vars(self).values()))
+    def __mul__(self, factor: float) -> "Expansion":
+        return Expansion(*(factor * part for part in vars(self).values()))
 
     def polynomial(
         self,
@@ -45,13 +45,13 @@ class Expansion:
         region: Region | None = None,
     ) -> Polynomial:
         """Return the proxy. The cubic is in terms of the ``region`` of its survey."""
-        cubic, flattening, hessian = np.empty(0), np.empty(0), sparse.csr_array(self.hessian)
+        cubic, taming, hessian = np.empty(0), np.empty(0), sparse.csr_array(self.hessian)
         coupling = whitening = loadings = np.empty((0, 0))
         if region is not None and self.cubic.any():
             cubic, coupling = self.cubic[0], self.cubic[1:]
             whitening, loadings = region.whitening, region.loadings
-            precision = np.minimum(-self.hessian.diagonal(), region.stiffness)
-            flattening = (0.5 * _FLATTEN_AT * precision).clip(1e-100) ** -2.0
+            precision = np.minimum(-self.hessian.diagonal(), region.least_precision)
+            taming = (0.5 * _MOST_UNDONE * precision).clip(1e-100) ** -2.0
         return Polynomial(
             anchor,
             self.gradient,
@@ -61,7 +61,7 @@ class Expansion:
             damping * self.spread,
             cubic,
             coupling,
-            flattening,
+            taming,
             whitening,
             loadings,
         )
@@ -84,20 +84,20 @@ def expand_cubic(
 ) -> np.ndarray:
     """Return ``Expansion.cubic``, from each f_jjj and ``Boxes.along_factors``.
 
-    A predictor moves by δ + Σ_k x_k, where δ comes from the factors and x_k from a group's own part.
+    A predictor moves by δ + Σ_k x_k, where δ is from the factors and x_k is the rest of a group's move.
     Of the third-order terms f_jjj (δ + Σ x_k)³ / 6, the large ones are kept: x_k³ and 3 x_k² δ.
     """
     cubic = np.zeros((1 + along_factors.shape[1], size))
     for (j, column), index in zip(design.indexed, batch.indices):
-        weight = batch.columns[column]
-        scaled = thirds[j] * weight**2 / 2
-        for row, factor in zip(cubic, [weight / 3, *along_factors[j]]):
+        multiplier = batch.columns[column]
+        scaled = thirds[j] * multiplier**2 / 2
+        for row, factor in zip(cubic, [multiplier / 3, *along_factors[j]]):
             row += np.bincount(index, scaled * factor, size)
     return cubic
 
 
 def _hessian(design: Design, batch: Batch, curvature: dict, size: int) -> Any:
-    """Return Σ_i Σ_jl f_jl a_ij a_ilᵀ, where a_ij holds the weights of row i's predictor j."""
+    """Return Σ_i Σ_jl f_jl a_ij a_ilᵀ, where a_ij holds the multipliers of row i's predictor j."""
     dense = [dense_part(design, batch, j) for j in range(design.n_predictors)]
     indexed = [(j, batch.columns[c], index) for (j, c), index in zip(design.indexed, batch.indices)]
     entries = []  # one triangle, so blocks on the diagonal count half
@@ -108,16 +108,16 @@ def _hessian(design: Design, batch: Batch, curvature: dict, size: int) -> Any:
     for (j, k), f in curvature.items():
         (x, rows), (y, columns) = dense[j], dense[k]
         add((x * f) @ y.T * (0.5 if j == k else 1), rows[:, None], columns)
-    for q, (j, weight, index) in enumerate(indexed):
+    for q, (j, multiplier, index) in enumerate(indexed):
         groups = np.flatnonzero(np.bincount(index))
         local = np.cumsum(np.bincount(index) > 0)[index] - 1
         for k, (y, columns) in enumerate(dense):
-            values = weight * curvature[min(j, k), max(j, k)]
+            values = multiplier * curvature[min(j, k), max(j, k)]
             by_group = sparse.csc_array((values, local, np.arange(len(local) + 1)))
             add(by_group @ y.T, groups[:, None], columns)
-        add(np.bincount(local, weight**2 * curvature[j, j] / 2), groups, groups)
-        for k, other_weight, other_index in indexed[:q]:
-            add(weight * other_weight * curvature[min(j, k), max(j, k)], index, other_index)
+        add(np.bincount(local, multiplier**2 * curvature[j, j] / 2), groups, groups)
+        for k, other, other_index in indexed[:q]:
+            add(multiplier * other * curvature[min(j, k), max(j, k)], index, other_index)
     values, rows, columns = (np.concatenate(parts) for parts in zip(*entries))
     if size <= _LARGEST_DENSE:
         half = np.bincount(rows * size + columns, values, size * size).reshape(size, size)

@@ -11,63 +11,70 @@ from pymc_tall.kernels.predictors import Batch, predictors
 from pymc_tall.model.split import Split
 from pymc_tall.model.terms.term import Term
 from pymc_tall.proxy.expansion import Expansion, expand
+from pymc_tall.proxy.kinds import QUADRATIC
 from pymc_tall.rows.memory import MemoryRows
 from pymc_tall.rows.source import Chunk
 
-_SUBSAMPLE = 4000
+# The few rows: enough to find a mode's basin, and few enough for hundreds of evaluations.
+_SUBSAMPLE, _ROWS_A_COEFFICIENT, _ROWS_A_TERM = 4000, 40, 200
+_LONG = 24  # times the few rows; on shorter tables, a Newton step on all rows is no dearer
+_FAIR = 0.4  # the few rows' curvature may be off by this share and still speak for all
 _SMOOTHING = 0.1  # of the distance in η over which one row's log-likelihood changes by 1
 
 
 class Likelihood:
-    """All terms together, times ``weight``. It counts the passes that it makes."""
+    """All terms together, times ``tempering``. It counts the passes that it makes."""
 
-    def __init__(self, split: Split, weight: float) -> None:
-        self.terms, self.weight, self.size = split.terms, weight, split.base.n_coefficients
+    def __init__(self, split: Split, tempering: float) -> None:
+        self.terms, self.tempering, self.size = split.terms, tempering, split.base.n_coefficients
         self.passes = 0.0
         self._split, self._n = split, split.n_rows
         self._dense = sum(len(term.design.dense) for term in self.terms)
-        self._few = max(_SUBSAMPLE, 40 * self._dense)
+        self._few = max(_SUBSAMPLE, _ROWS_A_COEFFICIENT * self._dense)
 
     @cached_property
     def coarse(self) -> "Likelihood":
         """A subsample whose mode is one Newton step from the true one."""
+        # Its mode is off by √(n / m) sds in each direction, and a Newton step squares that error.
         wanted = max(min(5 * self._dense * self._n**0.5, self._n / 8), self._few)
         rng, terms = np.random.default_rng(0), []
         for term in self.terms:
-            size = min(term.rows.n, max(round(wanted * term.rows.n / self._n), 200))
+            size = min(term.rows.n, max(round(wanted * term.rows.n / self._n), _ROWS_A_TERM))
             terms.append(term.on(np.sort(rng.choice(term.rows.n, size, replace=False))))
         split = replace(self._split, terms=terms)
         # Unless they are in memory, to fetch rows from everywhere is to read them all.
         in_memory = all(isinstance(term.rows, MemoryRows) for term in self.terms)
         self.passes += split.n_rows / max(self._n, 1) if in_memory else 1
-        return Likelihood(split, min(1.0, self.weight * self._n / max(split.n_rows, 1)))
+        return Likelihood(split, min(1.0, self.tempering * self._n / max(split.n_rows, 1)))
 
     @cached_property
     def batches(self) -> list[Batch]:
         """A few random rows of each term."""
         batches = []
         for term in self.coarse.terms:
-            size = min(term.rows.n, max(round(self._few * term.rows.n / self.coarse._n), 200))
+            size = min(
+                term.rows.n, max(round(self._few * term.rows.n / self.coarse._n), _ROWS_A_TERM)
+            )
             batches.append(term.batch(term.rows.take(np.arange(size) * term.rows.n // size)))
         return batches
 
     @property
     def is_long(self) -> bool:
         """Whether Newton steps on the ``coarse`` rows are worth taking first."""
-        return self._n >= 24 * self._few
+        return self._n >= _LONG * self._few
 
     def likely_error(self, expansion: Expansion, anchor: np.ndarray, phi: np.ndarray) -> float:
         """Estimate, from the few rows, how far an expansion can be off at φ. Infinite: unknown."""
         error, spread = 0.0, np.zeros(self.size)
         for term, batch in zip(self.terms, self.batches):
             eta, shift = (predictors(term.design, batch, x) for x in (anchor, phi - anchor))
-            residuals = run(term.formula.residual(2), batch.columns, np.vstack([eta, shift]))[0]
-            m, scale = len(residuals), self.weight * term.rows.n
+            residuals = QUADRATIC.residuals(term.formula, batch.columns, eta, shift)[0]
+            m, scale = len(residuals), self.tempering * term.rows.n
             error += scale * (abs(residuals.mean()) + 3 * residuals.std() / m**0.5)
-            derivatives = run(term.formula.expansion(2), batch.columns, eta)
+            derivatives = run(term.formula.expansion(), batch.columns, eta)
             spread += scale / m * expand(term, batch, derivatives, self.size).spread
         # A rare predictor or a small group may be all but missing from them.
-        fair = (np.abs(spread - expansion.spread) <= 0.4 * expansion.spread).all()
+        fair = (np.abs(spread - expansion.spread) <= _FAIR * expansion.spread).all()
         return error if fair else np.inf
 
     def subsample(self) -> list[ExactRows]:
@@ -77,7 +84,7 @@ class Likelihood:
         scaled up to what the rows are worth, since it has the information of few.
         """
         return [
-            term.as_exact(batch, np.full(m, min(1.0, self.weight * term.rows.n / m)))
+            term.as_exact(batch, np.full(m, min(1.0, self.tempering * term.rows.n / m)))
             for term, batch in zip(self.terms, self.batches)
             for m in [batch.columns.shape[1]]
         ]
@@ -89,7 +96,7 @@ class Likelihood:
     def totals(self, *phis: np.ndarray) -> np.ndarray:
         """Return the log-likelihood at each φ."""
         self.count_pass()
-        return self.weight * sum((t.totals(list(phis)) for t in self.terms), np.zeros(len(phis)))
+        return self.tempering * sum((t.totals(list(phis)) for t in self.terms), np.zeros(len(phis)))
 
     def check_rows(self, phis: list[np.ndarray]) -> None:
         """Raise ``BadDataError`` for a row that is impossible at every one of ``phis``."""
@@ -106,7 +113,7 @@ class Likelihood:
             total += term.rows.sum(
                 partial(_expand, term, phi, _kink_widths(term, batch, phi), rows)
             )
-        return total * self.weight
+        return total * self.tempering
 
 
 def within(chunk: Chunk, positions: np.ndarray) -> np.ndarray:
@@ -130,7 +137,7 @@ def _expand(
     eta = predictors(term.design, batch, phi)
     if np.isfinite(phi).all() and not np.isfinite(eta).all():
         raise term.bad_row(chunk, int(np.isfinite(eta).all(axis=0).argmin()))
-    derivatives = run(term.formula.expansion(2), batch.columns, eta)
+    derivatives = run(term.formula.expansion(), batch.columns, eta)
     if widths is not None:
         _smooth(term, batch, eta, widths, derivatives)
     derivatives[:, within(chunk, left_out)] = 0

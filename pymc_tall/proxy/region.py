@@ -19,7 +19,16 @@ from scipy import stats
 from pymc_tall._jit import dot
 from pymc_tall.kernels.density import split_displacement
 
-_MOST_SHARED_DIRECTIONS = 40
+_MOST_SHARED_DIRECTIONS = 40  # each adds to the cost of every bound
+# Limits lie this far beyond the farthest draw. One group's draws are less Gaussian than the factors'.
+_BEYOND_FACTORS, _BEYOND_GROUPS = 1.1, 1.2
+# New draws fit a region if few are outside, and their whitened mean and square are as 400 correlated
+# draws from the same posterior would give.
+_MOST_OUTSIDE, _LARGEST_SHIFT, _SQUARES = 0.01, 0.2, (0.5, 1.6)
+_FARTHEST_DRAW = 4.5  # in sds; a Gaussian's thousands of draws stay within it
+_THINNEST = 1e-6  # the smallest sd, over that of the coefficient; below it there is only rounding
+_CORRELATION_TIME = 3  # of a pilot's draws, which inflates what chance alone gives
+_WORTHWHILE = 0.1  # of a coefficient's variance, that the factors must explain to be used for it
 
 
 class Position(NamedTuple):
@@ -39,18 +48,26 @@ class Region:
     whitening: np.ndarray  # (factors, coefficients): u = whitening·h
     loadings: np.ndarray  # the same shape
     sd: np.ndarray  # of each e_k; empty if no coefficient is indexed
-    stiffness: np.ndarray  # the posterior's precision is at least this along each e_k
+    least_precision: np.ndarray  # the posterior's precision is at least this along each e_k
     limits: np.ndarray
     watched: np.ndarray  # 1 / sd, or 0 where only exact rows, or none, read a coefficient
     frozen: np.ndarray  # the coefficients that never moved in the pilot run, and must not
 
     @classmethod
+    def point(cls, anchor: np.ndarray) -> "Region":
+        """Return the region that holds nothing but its anchor."""
+        none, no_factors = np.empty(0), np.empty((0, len(anchor)))
+        return cls(
+            anchor, no_factors, no_factors, none, none, np.zeros(1), none, np.arange(len(anchor))
+        )
+
+    @classmethod
     def around(
-        cls, phis: np.ndarray, is_dense: np.ndarray, escape: float, slack: float
+        cls, phis: np.ndarray, is_dense: np.ndarray, escape: float, margin: float
     ) -> "Region":
         """Fit a region to draws of φ. A point falls outside with probability about ``escape``.
 
-        It is ``slack`` times wider still, for proposals that are wider than the draws.
+        It is ``margin`` times wider still, for proposals that are wider than the draws.
         """
         n, size = phis.shape
         moves = np.ptp(phis, axis=0) > 0
@@ -64,22 +81,26 @@ class Region:
         r = max(len(whitening), 1)
         # Draws look smaller than they are in a whitening that was fitted to them.
         typical = np.sqrt(stats.chi2.isf(escape, r) / r / (1 - r / n))
-        limits = np.array([max(typical, 1.1 * np.linalg.norm(u, axis=1).max() / np.sqrt(r))])
-        sd = watched = stiffness = np.empty(0)
+        limits = np.array(
+            [max(typical, _BEYOND_FACTORS * np.linalg.norm(u, axis=1).max() / np.sqrt(r))]
+        )
+        sd = watched = least_precision = np.empty(0)
         if not is_dense.all():
             e = (h - u @ loadings) * indexed
-            sd = np.maximum(np.sqrt((e**2).mean(axis=0)), 1e-6 * h.std(axis=0) * indexed)
+            sd = np.maximum(np.sqrt((e**2).mean(axis=0)), _THINNEST * h.std(axis=0) * indexed)
             watched = np.divide(1, sd, out=np.zeros(size), where=indexed)
-            stiffness = watched**2 / _largest_correlation(e[:, indexed] * watched[indexed])
+            least_precision = watched**2 / _largest_correlation(e[:, indexed] * watched[indexed])
             typical = stats.norm.isf(escape / (2 * max(indexed.sum(), 1)))
-            limits = np.append(limits, np.maximum(typical, 1.2 * np.abs(e * watched).max(axis=0)))
+            limits = np.append(
+                limits, np.maximum(typical, _BEYOND_GROUPS * np.abs(e * watched).max(axis=0))
+            )
         return cls(
             anchor,
             whitening,
             loadings,
             sd,
-            stiffness,
-            slack * limits,
+            least_precision,
+            margin * limits,
             watched,
             np.flatnonzero(~moves),
         )
@@ -104,13 +125,14 @@ class Region:
     def holds(self, phis: np.ndarray) -> bool:
         """Say whether new draws are centred on the anchor and as spread as expected."""
         positions = [self.locate(phi) for phi in phis]
-        if np.mean([not p.inside for p in positions]) > 0.01:
+        if np.mean([not p.inside for p in positions]) > _MOST_OUTSIDE:
             return False
         blocks = [np.array([p.u for p in positions]) * np.sqrt(len(self.whitening))]
         if self.watched.any():
             blocks.append(np.array([p.e * self.watched for p in positions])[:, self.watched > 0])
         return all(
-            np.mean(z.mean(axis=0) ** 2) < 0.2 and 0.5 < np.mean(z**2) < 1.6
+            np.mean(z.mean(axis=0) ** 2) < _LARGEST_SHIFT
+            and _SQUARES[0] < np.mean(z**2) < _SQUARES[1]
             for z in blocks
             if z.size
         )
@@ -131,7 +153,9 @@ def _whiten(h: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     _, spreads, directions = np.linalg.svd(h / sd, full_matrices=False)
     # Coefficients that are functions of each other leave directions that are thin and long-tailed.
     longest = np.abs(h / sd @ directions.T).max(axis=0)
-    spreads = np.maximum(spreads / np.sqrt(len(h)), np.maximum(longest / 4.5, 1e-7))[:, None]
+    spreads = np.maximum(
+        spreads / np.sqrt(len(h)), np.maximum(longest / _FARTHEST_DRAW, _THINNEST / 10)
+    )[:, None]
     return directions / sd / spreads, directions * sd * spreads
 
 
@@ -142,30 +166,40 @@ def _add_indexed(
 
     An intercept and its group effects are each far less certain than their sum.
     """
-    n, x, u = len(h), h[:, indexed], h @ whitening.T
-    slopes = np.linalg.lstsq(u, x, rcond=1e-3)[0]
-    rest = x - u @ slopes
-    sd = np.maximum(rest.std(axis=0), 1e-6 * x.std(axis=0))
-    z = rest / sd
-    variances, scores = np.linalg.eigh(z @ z.T / n if n < z.shape[1] else z.T @ z / n)
-    noise = (1 + np.sqrt(3 * z.shape[1] / n)) ** 2  # the largest that chance gives, in slow chains
-    kept = np.flatnonzero(variances > noise)[-_MOST_SHARED_DIRECTIONS:]
-    directions = scores[:, kept].T @ z if n < z.shape[1] else scores[:, kept].T
-    directions /= np.linalg.norm(directions, axis=1, keepdims=True)
-    # Where the directions explain little of every coefficient, there is nothing to cancel.
-    explained = directions**2 * variances[kept][:, None]
-    strong = explained[:, explained.sum(axis=0) > 0.5].sum(axis=1) > 0.25
-    directions, kept = directions[strong], kept[strong]
-    weights = directions / sd / np.sqrt(variances[kept])[:, None]
-    more = -(weights @ slopes.T) @ whitening
-    more[:, indexed] += weights
-    whitening = np.vstack([whitening, more])
-    loadings = np.vstack([loadings, np.zeros_like(more)])
+    x = h[:, indexed]
+    slopes = _regression(h @ whitening.T, x)
+    shared = _shared_directions(x - h @ whitening.T @ slopes, _THINNEST * x.std(axis=0))
+    # They act on what the dense factors leave of the indexed coefficients.
+    more = -(shared @ slopes.T) @ whitening
+    more[:, indexed] += shared
+    whitening, loadings = np.vstack([whitening, more]), np.vstack([loadings, np.zeros_like(more)])
 
     u = h @ whitening.T
-    slopes = np.linalg.lstsq(u, x, rcond=1e-3)[0]
+    slopes = _regression(u, x)
     # Slopes that explain little of a coefficient are mostly noise, and would only add to s_i0.
-    fitted = u @ slopes
-    worthwhile = fitted.var(axis=0) > (0.1 + 3 * len(slopes) / n) * (x - fitted).var(axis=0)
+    fitted, by_chance = u @ slopes, _CORRELATION_TIME * len(slopes) / len(h)
+    worthwhile = fitted.var(axis=0) > (_WORTHWHILE + by_chance) * (x - fitted).var(axis=0)
     loadings[:, indexed] = slopes * worthwhile
     return whitening, loadings
+
+
+def _regression(u: np.ndarray, x: np.ndarray) -> np.ndarray:
+    return np.linalg.lstsq(u, x, rcond=1e-3)[0]  # u is whitened, so smaller directions are empty
+
+
+def _shared_directions(x: np.ndarray, least_sd: np.ndarray) -> np.ndarray:
+    """Return the principal components of draws that stand above chance, each scaled to an sd of 1."""
+    (n, size), sd = x.shape, np.maximum(x.std(axis=0), least_sd)
+    z = x / sd
+    variances, vectors = np.linalg.eigh(z @ z.T / n if n < size else z.T @ z / n)
+    by_chance = (1 + np.sqrt(_CORRELATION_TIME * size / n)) ** 2  # Marchenko and Pastur's edge
+    kept = np.flatnonzero(variances > by_chance)[-_MOST_SHARED_DIRECTIONS:]
+    variances, directions = (
+        variances[kept, None],
+        vectors[:, kept].T @ z if n < size else vectors[:, kept].T,
+    )
+    directions /= np.linalg.norm(directions, axis=1, keepdims=True)
+    # A direction cancels something only in coefficients that the directions mostly explain.
+    explained = directions**2 * variances
+    is_strong = explained[:, explained.sum(axis=0) > 1 / 2].sum(axis=1) > 1 / 4
+    return (directions / sd / np.sqrt(variances))[is_strong]

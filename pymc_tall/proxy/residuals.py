@@ -1,24 +1,23 @@
 """A chain's access to the rows' residuals: subsamples with their bounds, and full passes."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from pymc_tall._jit import dot
-from pymc_tall.fit.setup import Proxy
-from pymc_tall.formula.program import run
 from pymc_tall.kernels.accept.acceptance import Bound, Move
-from pymc_tall.kernels.density import locate
+from pymc_tall.kernels.density import Density, locate
 from pymc_tall.kernels.predictors import cubes
 from pymc_tall.kernels.propose.proposal import State
 from pymc_tall.model.terms.term import Term
-from pymc_tall.proxy.bounds import pair_factor, path_factors, point_factors
+from pymc_tall.proxy.proxy import Proxy
 from pymc_tall.proxy.region import Position
 from pymc_tall.rows.source import Chunk
 
 _ROUNDING = 1e-6  # by this much, times 1 + |ℓ_i|, a residual may pass its bound
-_QUIET_TOTAL = 20.0
+_QUIET_TOTAL = 20.0  # of the bounds; residuals a fifth their size then give noise of variance 1
 
 
 @dataclass(slots=True)
@@ -46,17 +45,19 @@ class Sample:
 class Residuals:
     """Implements ``kernels.acceptance.Residuals``, and counts what it reads."""
 
-    def __init__(self, proxy: Proxy, power: float = 1.0, inflate: bool = False) -> None:
+    def __init__(
+        self, proxy: Proxy, density: Density, power: float = 1.0, inflate: bool = False
+    ) -> None:
         """With ``inflate``, bounds are loosened so that a test whose noise is Σ r²/B stays quiet."""
         self.proxy, self.power, self._inflate = proxy, power, inflate
-        self.density = proxy.density(power)
-        self.n = proxy.split.n_rows
-        self.pass_cost = sum(term.rows.pass_cost for term in proxy.split.terms)
+        self.density = density
+        self.n = proxy.n_rows
+        self.pass_cost = sum(term.rows.pass_cost for term in proxy.terms)
         self.rows_read = self.full_passes = 0
-        self._terms = proxy.split.terms
+        self._terms = proxy.terms
         self._starts = np.cumsum([0] + [term.rows.n for term in self._terms])
         formulas = (term.formula for term in self._terms)
-        self._by_partials = proxy.degree and not any(f.bounds_by_direction(4) for f in formulas)
+        self._by_partials = not any(f.bounds_by_direction(4) for f in formulas)
         if proxy.weighted is not None:
             zeros = np.zeros(len(proxy.region.limits))
             self._by_stratum = sum((rows.totals for rows in proxy.weighted), zeros)
@@ -64,9 +65,9 @@ class Residuals:
 
     def point(self, state: State) -> Point:
         """Return the point for a state of ``self.density``."""
-        phi, polynomial, seen = locate(self.density, state.theta)
+        phi, polynomial, for_proposals = locate(self.density, state.theta)
         position = self.proxy.region.locate(phi)
-        known = state.logp / self.power - seen + polynomial
+        known = state.logp / self.power - for_proposals + polynomial
         inside = position.inside and self.proxy.weighted is not None
         return Point(state, phi, polynomial, known, position, inside)
 
@@ -78,25 +79,25 @@ class Residuals:
 
     def point_bound(self, point: Point) -> Bound:
         """Bound each residual at one point of the trust region."""
-        return self._bound(point_factors(point.position.radii, self.proxy.degree))
+        return self._bound(self.proxy.kind.point_factors(point.position.radii))
 
     def region_bound(self) -> Bound | None:
         """Bound each residual at all points of the trust region."""
         if self.proxy.weighted is None:
             return None
-        return self._bound(point_factors(self.proxy.region.limits, self.proxy.degree))
+        return self._bound(self.proxy.kind.point_factors(self.proxy.region.limits))
 
     def move_bound(self, move: Move) -> Bound | None:
         """Bound the change in each residual: from the two ends, or along a short move."""
         if not (move.current.inside and move.proposed.inside):
             return None
         a, b = (point.position for point in move[:2])  # type: ignore[attr-defined]
-        degree = self.proxy.degree
+        kind = self.proxy.kind
         step = self.proxy.region.radii(b.u - a.u, b.e - a.e).max()
-        from_ends = point_factors(a.radii, degree) + point_factors(b.radii, degree)
+        from_ends = kind.point_factors(a.radii) + kind.point_factors(b.radii)
         if self._by_partials:  # then each predictor's own move enters its bound, not the largest
-            from_ends[0] = min(from_ends[0], pair_factor(a.u, b.u, degree))
-        along = path_factors(a.radii, b.radii, step, degree)
+            from_ends[0] = min(from_ends[0], kind.pair_factor(a.u, b.u))
+        along = kind.path_factors(a.radii, b.radii, step)
         return self._bound(along if dot(self._by_stratum, along - from_ends) < 0 else from_ends)
 
     def draw(self, bound: Bound, size: int, rng: np.random.Generator) -> Sample:
@@ -118,11 +119,11 @@ class Residuals:
         """Fetch the rows at ``positions``."""
         sample = Sample(positions.copy(), np.empty(0 if bound is None else len(positions)), [])
         for t, places in self._places(self._starts.searchsorted(positions, side="right") - 1):
-            own = positions[places] - self._starts[t]
+            local = positions[places] - self._starts[t]
             if bound is None or self.proxy.weighted is None:
-                self._add(sample, t, places, self._terms[t].rows.take(own), None)
+                self._add(sample, t, places, self._terms[t].rows.take(local), None)
             else:
-                chunk, weights = self.proxy.weighted[t].take(own)
+                chunk, weights = self.proxy.weighted[t].take(local)
                 self._add(sample, t, places, chunk, weights.bounds(bound.factors))
         return sample
 
@@ -146,14 +147,11 @@ class Residuals:
         for term, places, chunk in sample.parts:
             batch, (at_anchor, *shifts) = term.predict(chunk, phis)
             for result, point, shift in zip(results, points, shifts):
-                groups = [at_anchor, shift]
-                if proxy.degree == 3:
-                    groups.append(cubes(term.design, batch, shift, point.position.e))
-                arguments = np.concatenate(groups)
-                result[:, places] = run(
-                    term.formula.residual(proxy.degree), batch.columns, arguments
+                cubed = partial(cubes, term.design, batch, shift, point.position.e)
+                result[:, places] = proxy.kind.residuals(
+                    term.formula, batch.columns, at_anchor, shift, cubed
                 )
-        return results if proxy.weight == 1 else proxy.weight * results
+        return results if proxy.tempering == 1 else proxy.tempering * results
 
     def at(self, sample: Sample, *points: Point) -> np.ndarray:
         """Return the residuals at each point, as (points, rows), checked against their bounds."""
@@ -190,10 +188,8 @@ class Residuals:
             self.rows_read += self.n
             self.full_passes += 1
             phis = [point.phi for point in new]
-            sums = proxy.weight * sum((t.totals(phis) for t in self._terms), np.zeros(len(new)))
+            sums = proxy.tempering * sum((t.totals(phis) for t in self._terms), np.zeros(len(new)))
             for point, total in zip(new, sums):
-                for term, rows in zip(self._terms, proxy.exact):
-                    total -= dot(term.log_likelihood(rows.batch, point.phi), rows.weights)
-                total -= proxy.constant + point.polynomial
+                total -= proxy.exact_total(point.phi) + proxy.expansion.value + point.polynomial
                 point.total = float(total) if np.isfinite(total) else -np.inf
         return [point.total for point in points]  # type: ignore[misc]

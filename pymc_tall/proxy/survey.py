@@ -6,32 +6,22 @@ from functools import partial
 import numpy as np
 
 from pymc_tall.formula.program import run
-from pymc_tall.kernels.density import ExactRows
 from pymc_tall.kernels.predictors import Batch, predictors
 from pymc_tall.model.terms.term import Term
-from pymc_tall.proxy.bounds import Boxes, point_factors
+from pymc_tall.proxy.bounds import Boxes
 from pymc_tall.proxy.expansion import Expansion, expand, expand_cubic
+from pymc_tall.proxy.kinds import Kind
 from pymc_tall.proxy.likelihood import Likelihood, within
+from pymc_tall.proxy.proxy import Proxy
 from pymc_tall.proxy.region import Region
-from pymc_tall.rows.source import Chunk, Weighted, Weights
+from pymc_tall.rows.source import Chunk, Weights
 
 # A row is exact if its residual this many sds from the anchor is larger than this. With fewer exact
 # rows the proxy's tails are too light, and chains miss the true tails with a healthy R-hat.
 PROBE_SDS, _LARGEST_RESIDUAL = 4.0, 0.01
 _HEAVIEST_WEIGHT = 0.1  # a heavier row costs more in tests than it would at every leapfrog step
+_GROWTHS, _DEARER = (2.0, 1.4), 1.2  # wider regions to try, and how much more their tests may cost
 _NEGLIGIBLE_TOTAL = 2.0  # of the weights: tests are then so short that tighter bounds gain nothing
-
-
-@dataclass
-class Survey:
-    """What one pass found. The lists have an entry for each term."""
-
-    region: Region
-    degree: int
-    expansion: Expansion  # of the rows that are not exact
-    exact: list[ExactRows]  # identical rows are merged
-    exact_positions: list[np.ndarray]
-    weighted: list[Weighted] | None  # None if a formula has no bound
 
 
 @dataclass
@@ -47,26 +37,29 @@ class _Part:
         return _Part(*(a + b for a, b in zip(vars(self).values(), vars(other).values())))
 
 
-def widened(likelihood: Likelihood, region: Region, degree: int) -> Region:
+def widened(likelihood: Likelihood, region: Region, kind: Kind) -> Region:
     """Widen the region where the subsample shows that to be nearly free. Leaving it costs a pass."""
 
     def cost(candidate: Region) -> tuple[float, int]:
         total, unbounded = 0.0, 0
         for term, batch in zip(likelihood.terms, likelihood.batches):
             eta = predictors(term.design, batch, region.anchor)
-            thirds = run(term.formula.expansion(max(degree, 2)), batch.columns, eta)[-len(eta) :]
-            weights = Boxes(term, batch, eta, candidate).weights(degree, thirds, np.inf).sum(axis=0)
+            thirds = run(kind.expansion(term.formula), batch.columns, eta)[-len(eta) :]
+            weights = Boxes(term, batch, eta, candidate).weights(kind, thirds, np.inf).sum(axis=0)
             total += weights[np.isfinite(weights)].sum() * term.rows.n / len(weights)
             unbounded += int((~np.isfinite(weights)).sum())
-        return likelihood.weight * total, unbounded
+        return likelihood.tempering * total, unbounded
 
     if any(term.formula.unbounded_ops for term in likelihood.terms):
         return region
     total, unbounded = cost(region)
-    for growth in (2.0, 1.4):
+    for growth in _GROWTHS:
         wider = replace(region, limits=growth * region.limits)
         new_total, new_unbounded = cost(wider)
-        if new_total <= max(1.2 * total, 0.2) and new_unbounded == unbounded == 0:
+        if (
+            new_total <= max(_DEARER * total, _NEGLIGIBLE_TOTAL / 10)
+            and new_unbounded == unbounded == 0
+        ):
             return wider
     return region
 
@@ -74,11 +67,11 @@ def widened(likelihood: Likelihood, region: Region, degree: int) -> Region:
 def survey(
     likelihood: Likelihood,
     region: Region,
-    degree: int,
+    kind: Kind,
     already_exact: list[np.ndarray] | None,
     light: np.ndarray | None = None,
-) -> Survey:
-    """Survey all rows, for a proxy of the given degree around the region's anchor.
+) -> Proxy:
+    """Survey all rows, for a proxy of the given kind around the region's anchor.
 
     Rows that read a coefficient which is marked in ``light`` are exact.
     """
@@ -89,24 +82,33 @@ def survey(
     for t, term in enumerate(terms):
         kept = already_exact[t] if already_exact else np.empty(0, int)
         visit = partial(
-            _survey_chunk, term, region, degree, likelihood.weight, kept, light, bounded
+            _survey_chunk, term, region, kind, likelihood.tempering, kept, light, bounded
         )
         part, weighted = term.rows.weigh(visit, len(region.limits))
-        read, total = read | part.read, total + part.expansion * likelihood.weight
+        read, total = read | part.read, total + part.expansion * likelihood.tempering
         batch, counts = merge(part.exact)
-        exact.append(term.as_exact(batch, likelihood.weight * counts))
+        exact.append(term.as_exact(batch, likelihood.tempering * counts))
         positions.append(np.concatenate(part.exact_positions))
         weights.append(weighted)
     if len(region.watched):
         region = replace(region, watched=region.watched * read)
-    return Survey(region, degree, total, exact, positions, weights if bounded else None)
+    return Proxy(
+        terms,
+        likelihood.tempering,
+        kind,
+        region,
+        total,
+        exact,
+        positions,
+        weights if bounded else None,
+    )
 
 
 def _survey_chunk(
     term: Term,
     region: Region,
-    degree: int,
-    weight: float,
+    kind: Kind,
+    tempering: float,
     already_exact: np.ndarray,
     light: np.ndarray | None,
     bounded: bool,
@@ -114,7 +116,7 @@ def _survey_chunk(
 ) -> tuple[_Part, Weights]:
     batch, size, k = term.batch(chunk), len(region.anchor), term.design.n_predictors
     eta = predictors(term.design, batch, region.anchor)
-    derivatives = run(term.formula.expansion(max(degree, 2)), batch.columns, eta)
+    derivatives = run(kind.expansion(term.formula), batch.columns, eta)
     boxes = Boxes(term, batch, eta, region)
     exact = ~np.isfinite(derivatives).all(axis=0)
     exact[within(chunk, already_exact)] = True
@@ -125,25 +127,25 @@ def _survey_chunk(
     weights = np.zeros((1 + len(batch.indices), len(exact)))
     suspects = np.flatnonzero(~exact)
     if bounded:
-        negligible = _NEGLIGIBLE_TOTAL / (weight * term.rows.n)
-        weights = weight * boxes.weights(degree, derivatives[-k:], negligible)
+        negligible = _NEGLIGIBLE_TOTAL / (tempering * term.rows.n)
+        weights = tempering * boxes.weights(kind, derivatives[-k:], negligible)
         row_weights = weights.sum(axis=0)
-        exact |= ~(row_weights < (_HEAVIEST_WEIGHT if degree else np.inf))
+        exact |= ~(row_weights < (_HEAVIEST_WEIGHT if kind.expands else np.inf))
         # One predictor's sd is a small part of the radius that all factors share.
         radii = PROBE_SDS * np.array([max(len(region.whitening), 1) ** -0.5, 1])
-        shared, own = point_factors(radii, degree)
-        at_probe = shared * weights[0] + own * (row_weights - weights[0])
+        dense, indexed = kind.point_factors(radii)
+        at_probe = dense * weights[0] + indexed * (row_weights - weights[0])
         suspects = np.flatnonzero(~exact & (at_probe > _LARGEST_RESIDUAL))
-    if degree and len(suspects):
-        exact[suspects] = ~(weight * _probe(boxes, suspects, region, degree) <= _LARGEST_RESIDUAL)
+    if kind.expands and len(suspects):
+        exact[suspects] = ~(tempering * _probe(boxes, suspects, region, kind) <= _LARGEST_RESIDUAL)
 
     rows = np.flatnonzero(exact)
     derivatives[:, rows] = weights[:, rows] = 0
     read = np.zeros(size, bool)
     read[batch.indices[:, ~exact]] = True
-    if degree:
+    if kind.expands:
         expansion = expand(term, batch, derivatives, size)
-        if degree == 3:
+        if kind.has_cubic:
             thirds, moves = derivatives[-k:], boxes.along_factors
             expansion.cubic = expand_cubic(term.design, batch, thirds, moves, size)
     else:
@@ -152,18 +154,21 @@ def _survey_chunk(
     return part, Weights(weights, 1 + batch.indices)
 
 
-def _probe(boxes: Boxes, rows: np.ndarray, region: Region, degree: int) -> np.ndarray:
+def _probe(boxes: Boxes, rows: np.ndarray, region: Region, kind: Kind) -> np.ndarray:
     """Return the largest residual that each row has when one predictor moves by a few sds."""
-    columns, eta, own = boxes.batch.select(rows).columns, boxes.eta[:, rows], boxes.own[:, rows]
-    own_variance = np.zeros_like(eta) + boxes.by_predictor(own**2)
-    sd = np.sqrt(boxes.shared[:, rows] ** 2 / max(len(region.whitening), 1) + own_variance)
+    columns, eta, by_group = (
+        boxes.batch.select(rows).columns,
+        boxes.eta[:, rows],
+        boxes.by_group[:, rows],
+    )
+    group_variance = np.zeros_like(eta) + boxes.by_predictor(by_group**2)
+    sd = np.sqrt(boxes.by_factors[:, rows] ** 2 / max(len(region.whitening), 1) + group_variance)
     largest = np.zeros(len(rows))
     for direction in np.vstack([np.eye(len(eta)), -np.eye(len(eta))]):
         shift = PROBE_SDS * direction[:, None] * sd
-        x = shift * own_variance / sd.clip(1e-150) ** 2  # the groups' likely share of the shift
+        x = shift * group_variance / sd.clip(1e-150) ** 2  # the groups' likely share of the shift
         cubes = x * x * (3 * shift - 2 * x)
-        arguments = np.ascontiguousarray(np.vstack([eta, shift, cubes]))
-        residuals = run(boxes.term.formula.residual(degree), columns, arguments)[0]
+        residuals = kind.residuals(boxes.term.formula, columns, eta, shift, cubes.copy)[0]
         largest = np.maximum(largest, np.abs(residuals))
     return largest
 

@@ -1,17 +1,16 @@
 """The task that samples one shard, with the machinery of ``ExactMH``."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from pymc_tall.fit.first_stage import choose_effort, choose_power
-from pymc_tall.fit.setup import Needs, set_up
+from pymc_tall.chains.metropolis import Method, MetropolisRecipe
+from pymc_tall.fit.explore import Needs
+from pymc_tall.fit.setup import set_up
 from pymc_tall.kernels.accept.poisson import PoissonTest
-from pymc_tall.kernels.propose.proposal import Hamiltonian
 from pymc_tall.model.split import Split
-from pymc_tall.proxy.residuals import Residuals
-from pymc_tall.steps.metropolis import MetropolisChain
 
 _BURN_IN = 50  # set-up has tuned the proposal, and chains start at its draws
 
@@ -42,16 +41,13 @@ def sample_shard(
     rng, thetas = np.random.default_rng(seed), np.empty((*shape, len(target.shift)))
     rows_read = np.zeros(shape, np.int64)
     with np.errstate(all="ignore"):
-        proxy = set_up(replace(split, base=base, terms=terms), Needs(), 1 / target.likelihood_power)
-        effort, power, pilot = choose_effort(proxy, rng), choose_power(proxy, rng), proxy.pilot
+        setup = set_up(replace(split, base=base, terms=terms), Needs(), 1 / target.likelihood_power)
+        recipe = MetropolisRecipe(setup, Method(partial(PoissonTest, screen=False)), rng)
         for c in range(shape[0]):
-            residuals = Residuals(proxy, power)
-            proposal = Hamiltonian(residuals.density, pilot.metric, pilot.step_size, 1, effort)
-            test = PoissonTest(residuals, rng, screen=False)
-            chain = MetropolisChain(residuals, proposal, test, rng.choice(pilot.thetas), rng)
+            chain = recipe.dispersed(rng)
             chain.stop_tuning()
             chain.advance(_BURN_IN)
             for k in range(shape[1]):
                 rows_read[c, k] = chain.advance(1)["rows_read"]
-                thetas[c, k] = proxy.to_model(chain.theta)
-    return Shard(thetas, rows_read, proxy.several_modes)
+                thetas[c, k] = setup.fit.to_model(chain.theta)
+    return Shard(thetas, rows_read, setup.fit.several_modes)

@@ -1,18 +1,19 @@
 """The Metropolis methods that use no bounds, and so cannot limit their error."""
 
+from functools import partial
 from typing import Any
 
-import numpy as np
-
-from pymc_tall.kernels.accept.acceptance import AcceptanceTest
+from pymc_tall.chains.metropolis import Method
+from pymc_tall.fit.explore import Needs
 from pymc_tall.kernels.accept.austerity import AusterityTest
 from pymc_tall.kernels.accept.barker import BarkerTest
 from pymc_tall.kernels.accept.naive import NaiveTest
-from pymc_tall.proxy.residuals import Residuals
 from pymc_tall.steps import arguments
 from pymc_tall.steps.docstrings import with_shared_docs
 from pymc_tall.steps.forecast import Trial
 from pymc_tall.steps.metropolis import MetropolisStep
+
+_BARKER_ACCEPTANCE = 0.65  # relative to the rule of Metropolis, at the best step sizes
 
 
 @with_shared_docs
@@ -41,7 +42,7 @@ class AusterityMH(MetropolisStep):
     the rows seen so far. The default is ``proxy=None``, as published.
     """
 
-    _bounds, _needs_memory = False, "AusterityMH"
+    _needs, _needs_memory = Needs(bounds=False), "AusterityMH"
 
     def __init__(
         self,
@@ -56,8 +57,8 @@ class AusterityMH(MetropolisStep):
         self._batch_size = arguments.count("batch_size", batch_size, least=2)
         super().__init__(vars, proxy=proxy, **shared)
 
-    def _test(self, residuals: Residuals, rng: np.random.Generator) -> AcceptanceTest:
-        return AusterityTest(residuals, rng, self._epsilon, self._batch_size)
+    def _method(self, proposal: str) -> Method:
+        return Method(partial(AusterityTest, epsilon=self._epsilon, batch_size=self._batch_size))
 
     def _claims(self) -> tuple[str, str, str]:
         return (
@@ -94,8 +95,7 @@ class MinibatchBarker(MetropolisStep):
     The default is ``proxy=None``, as published.
     """
 
-    _bounds, _needs_memory = False, "MinibatchBarker"
-    _acceptance = 0.65  # Barker's rule accepts less often than that of Metropolis
+    _needs, _needs_memory = Needs(bounds=False), "MinibatchBarker"
 
     def __init__(
         self, vars: Any = None, *, batch_size: int = 100, proxy: str | None = None, **shared: Any
@@ -103,8 +103,10 @@ class MinibatchBarker(MetropolisStep):
         self._batch_size = arguments.count("batch_size", batch_size, least=2)
         super().__init__(vars, proxy=proxy, **shared)
 
-    def _test(self, residuals: Residuals, rng: np.random.Generator) -> AcceptanceTest:
-        return BarkerTest(residuals, rng, self._batch_size)
+    def _method(self, proposal: str) -> Method:
+        return Method(
+            partial(BarkerTest, batch_size=self._batch_size), acceptance=_BARKER_ACCEPTANCE
+        )
 
     def _claims(self) -> tuple[str, str, str]:
         return (
@@ -142,7 +144,7 @@ class NaiveMH(MetropolisStep):
     ``proxy=None``.
     """
 
-    _bounds, _needs_memory = False, "NaiveMH"
+    _needs, _needs_memory = Needs(bounds=False), "NaiveMH"
 
     def __init__(
         self,
@@ -157,8 +159,10 @@ class NaiveMH(MetropolisStep):
         self._noise_decides = arguments.choice("noise_decides", noise_decides, (True, False))
         super().__init__(vars, proxy=proxy, **shared)
 
-    def _test(self, residuals: Residuals, rng: np.random.Generator) -> AcceptanceTest:
-        return NaiveTest(residuals, rng, self._batch_size, self._noise_decides)
+    def _method(self, proposal: str) -> Method:
+        return Method(
+            partial(NaiveTest, batch_size=self._batch_size, noise_decides=self._noise_decides)
+        )
 
     def _claims(self) -> tuple[str, str, str]:
         return (
@@ -167,7 +171,7 @@ class NaiveMH(MetropolisStep):
             "one new batch for both points in each step",
         )
 
-    def _doubts(self, trial: Trial) -> str:
+    def _warning(self, trial: Trial) -> str:
         return (
             "NaiveMH samples the wrong distribution: its posterior is too wide. It is meant for "
             "teaching; use ConfidenceMH or ExactMH for inference."

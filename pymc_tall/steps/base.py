@@ -1,9 +1,9 @@
-"""The life of a chain, which is the same for every step method."""
+"""What every step does for PyMC: set-up, draws, checks of the model, and pickling."""
 
 import time
 from collections.abc import Mapping
 from copy import copy, deepcopy
-from typing import Any, Protocol, Self
+from typing import Any, Self
 from uuid import uuid4
 from weakref import WeakValueDictionary
 
@@ -15,14 +15,16 @@ from pymc_tall._compat import Step, sample_arguments
 from pymc_tall._errors import warn
 from pymc_tall._interrupts import interruptible
 from pymc_tall._progress import spinner
-from pymc_tall.chains.watch import Watch
-from pymc_tall.fit.setup import Needs, Proxy, set_up
-from pymc_tall.kernels.propose.adaptation import blas_threads, steps_needed
+from pymc_tall.chains.life import Life, Recipe
+from pymc_tall.fit.explore import Needs
+from pymc_tall.fit.result import Setup
+from pymc_tall.fit.setup import set_up
+from pymc_tall.kernels.propose.adaptation import blas_threads
 from pymc_tall.model.graph.snapshot import Snapshot
 from pymc_tall.model.reader import ModelReader
 from pymc_tall.model.split import Split
 from pymc_tall.steps import arguments
-from pymc_tall.steps.forecast import SEVERAL_MODES, Trial, describe, doubts, trial_run
+from pymc_tall.steps.forecast import SEVERAL_MODES, Trial, describe, little_gain, trial_run
 from pymc_tall.steps.handover import Handover
 from pymc_tall.steps.plan import Plan
 from pymc_tall.steps.request import review
@@ -41,35 +43,15 @@ STATS: dict[str, tuple[Any, Any]] = {
 }
 
 
-class Chain(Protocol):
-    """What a method does for one chain. It starts out tuning."""
-
-    @property
-    def theta(self) -> np.ndarray:
-        """The current θ."""
-
-    def advance(self, steps: int) -> dict[str, Any]:
-        """Take some steps, and return the stats of the draw that they make."""
-
-    def stop_tuning(self) -> None:
-        """Freeze all settings."""
-
-
 class TallStep(Step):
-    """Set-up, starts, thinning, warnings and pickling. A method supplies its ``Chain``."""
+    """A method supplies its ``Recipe`` for chains, and its claims."""
 
     stats_dtypes_shapes = STATS
     default_tune_steps = 500  # set-up has done most of the tuning
 
     # What a subclass may change, on the class or before it calls __init__.
-    _taylor = True  # whether there is a proxy
-    _cubic = True  # whether it has a cubic for indexed coefficients
-    _bounds = True  # whether there are bounds, exact rows and a trust region
-    _recentre = True  # whether chains may use other coordinates than the model's
+    _needs = Needs()
     _needs_memory = ""  # the method's name, if it cannot take data=
-    _correlation = 0.45  # between draws, that tuning aims at: an ESS near 1,500 from 4 × 1,000
-    _fewest_steps, _most_steps = 1, 1000  # that tuning may choose for a draw
-    _tuned = True  # whether tuning chooses the proposal's size
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         arguments.keywords(cls, args, kwargs)
@@ -115,29 +97,24 @@ class TallStep(Step):
             split = reader.split()
             reader.warn_of_row_deterministics()
             self._inspect(reader, split)
-            self._proxy: Proxy = set_up(
-                split,
-                Needs(self._taylor, self._cubic, self._bounds, self._recentre),
-                temperature,
-                report,
-            )
+            setup = set_up(split, self._needs, temperature, report)
             report("checking the split against the model")
-            ends = map(self._proxy.to_model, self._proxy.pilot.thetas[[0, -1]])
+            ends = map(setup.fit.to_model, setup.fit.pilot.thetas[[0, -1]])
             checked = reader.verify(split, np.array(list(ends)))
             report("making a trial run")
             fixed = np.random.default_rng(0)
-            self._prepare(fixed)
+            self._recipe: Recipe = self._new_recipe(setup, fixed)
             trial = self._trial(fixed)
         guarantee, assumes, departs = self._claims()
         self._plan = Plan(
-            rows=self._proxy.split.n_rows,
-            exact_rows=self._proxy.n_exact,
-            passes=self._proxy.passes + checked + self._refills() + trial.passes,
+            rows=split.n_rows,
+            exact_rows=setup.proxy.n_exact,
+            passes=setup.fit.passes + checked + self._recipe.refills() + trial.passes,
             seconds=time.perf_counter() - started,
             rows_per_draw=trial.rows_per_draw,
             guarantee=guarantee,
             _title=name,
-            _details=(*describe(self._proxy), *self._details()),
+            _details=(*describe(setup), *self._recipe.details()),
             _fine_print=(("assumes", assumes), ("departs", departs)),
         )
         self._constant = {
@@ -145,9 +122,9 @@ class TallStep(Step):
             "setup_seconds": self._plan.seconds,
             "setup_passes": self._plan.passes,
         }
-        if self._proxy.several_modes:
+        if setup.fit.several_modes:
             warn(SEVERAL_MODES)
-        if message := self._doubts(trial):
+        if message := self._warning(trial):
             warn(message)
         self._start_chain(np.random.default_rng(rng))
 
@@ -173,37 +150,22 @@ class TallStep(Step):
     def _inspect(self, reader: ModelReader, split: Split) -> None:
         """Take from the model what else the method needs, or refuse it, before any pass."""
 
-    def _prepare(self, rng: np.random.Generator) -> None:
-        """Finish set-up, once ``self._proxy`` exists."""
-
-    def _new_chain(self, theta: np.ndarray, rng: np.random.Generator) -> Chain:
+    def _new_recipe(self, setup: Setup, rng: np.random.Generator) -> Recipe:
         raise NotImplementedError
 
     def _trial(self, rng: np.random.Generator) -> Trial:
         """Run a chain briefly. That also loads every kernel, once, before PyMC forks."""
-        chain = self._new_chain(self._proxy.pilot.thetas[-1], rng)
-        return trial_run(chain, self._fixed_steps or self._first_steps(), self._proxy)
-
-    def _first_steps(self) -> int:
-        """Return the steps a draw with which tuning begins."""
-        return 1
+        recipe = self._recipe
+        chain = recipe.chain(recipe.setup.fit.pilot.thetas[-1], rng)
+        return trial_run(chain, self._fixed_steps or recipe.first_steps, recipe.setup.proxy.n_rows)
 
     def _claims(self) -> tuple[str, str, str]:
         """Return the guarantee, what it assumes, and where the method departs from its paper."""
         raise NotImplementedError
 
-    def _details(self) -> list[tuple[str, str]]:
-        """Return the method's own lines of the plan."""
-        return []
-
-    def _doubts(self, trial: Trial) -> str | None:
+    def _warning(self, trial: Trial) -> str | None:
         """Return why this model gains little from this step, if so."""
-        return doubts(self._proxy, trial)
-
-    def _refills(self) -> float:
-        """Return the passes made so far just to fetch random rows."""
-        split = self._proxy.split
-        return sum(term.rows.refills * term.rows.n / split.n_rows for term in split.terms)
+        return little_gain(self._recipe.setup, trial)
 
     def _check_model(self) -> None:
         if self._snapshot is None:  # in a worker, whose parent has checked
@@ -222,20 +184,14 @@ class TallStep(Step):
     def _start_chain(self, rng: np.random.Generator) -> None:
         """Forget the last chain. PyMC reuses one step for chains that run one after another."""
         self._check_model()
-        for term in self._proxy.split.terms:
-            term.rows.forget()
-        self.rng, self.tune, self._refilled = rng, True, self._refills()
-        self._chain: Chain | None = None
-        self._steps = self._fixed_steps or self._first_steps()
-        self._window: list[np.ndarray] = []
-        self._window_length = 50
-        self._watch = Watch(type(self).__name__, self._tuned)
+        self.rng, self.tune = rng, True
+        self._life: Life | None = None
 
     def stop_tuning(self) -> None:
         """Freeze all settings. PyMC calls this before the first draw that it keeps."""
         self.tune = False
-        if self._chain:
-            self._chain.stop_tuning()
+        if self._life:
+            self._life.stop_tuning()
 
     def step(self, point: dict[str, np.ndarray]) -> tuple[dict[str, np.ndarray], list[dict]]:
         """Make one draw. PyMC calls this.
@@ -253,41 +209,16 @@ class TallStep(Step):
             Its sampler stats.
         """
         with interruptible(wait=True), np.errstate(all="ignore"):
-            return self._draw(point)
-
-    def _draw(self, point: dict[str, np.ndarray]) -> tuple[dict[str, np.ndarray], list[dict]]:
-        if self._chain is None:
-            starts = self._proxy.pilot.thetas
-            theta = self.rng.choice(starts) if self._disperse else self._proxy.from_point(point)
-            self._chain = self._new_chain(theta, self.rng)
-            if not self.tune:
-                self._chain.stop_tuning()
-        before = self._chain.theta
-        stats = self._chain.advance(self._steps)
-        theta = self._chain.theta
-        if passes := self._refills() - self._refilled:
-            self._refilled += passes
-            stats["full_passes"] += round(passes)
-            stats["rows_read"] += round(passes * self._plan.rows)
-        warning, moved = None, before is not theta and not np.array_equal(before, theta)
-        if not self.tune:
-            warning = self._watch.warning(moved, stats)
-        elif self._watch.needs_restart(moved):
-            self._chain = self._new_chain(self.rng.choice(self._proxy.pilot.thetas), self.rng)
-        else:
-            self._tune_steps(theta)
-        new = self._proxy.split.parameters.unravel(self._proxy.to_model(theta))
-        return point | new, [stats | self._constant | {"warning": warning}]
-
-    def _tune_steps(self, theta: np.ndarray) -> None:
-        if self._fixed_steps is None:
-            self._window.append(theta)
-            if len(self._window) == self._window_length:
-                needed = steps_needed(np.array(self._window), self._steps, self._correlation)
-                self._steps = min(
-                    max(needed, self._fewest_steps), 4 * self._steps, self._most_steps
+            parameters = self._recipe.setup.model.parameters
+            if self._life is None:
+                start = None if self._disperse else parameters.ravel(point)
+                self._life = Life(
+                    self._recipe, type(self).__name__, self.rng, start, self._fixed_steps
                 )
-                self._window, self._window_length = [], min(2 * self._window_length, 300)
+                if not self.tune:
+                    self._life.stop_tuning()
+            theta, stats = self._life.draw()
+            return point | parameters.unravel(theta), [stats | self._constant]
 
     def __copy__(self) -> Self:
         """Share the model and what set-up left, which never changes, but not the chain."""
@@ -302,10 +233,10 @@ class TallStep(Step):
     def __reduce__(self) -> tuple:
         """Pickle for spawned workers: without the model, and with the rows in a shared file."""
         self._check_model()
-        self._handover = self._handover or Handover(self._proxy)
+        self._handover = self._handover or Handover(self._recipe)
         _PICKLED[key := uuid4().int] = self
-        dropped = dict.fromkeys(["_vars", "_snapshot", "_handover", "_chain", "_reviewed"])
-        return _unpickle, (key, type(self), self.__dict__ | dropped | {"_proxy": self._handover})
+        dropped = dict.fromkeys(["_vars", "_snapshot", "_handover", "_life", "_reviewed"])
+        return _unpickle, (key, type(self), self.__dict__ | dropped | {"_recipe": self._handover})
 
 
 _PICKLED: WeakValueDictionary[int, TallStep] = WeakValueDictionary()

@@ -1,15 +1,14 @@
 """The confidence sampler."""
 
+from functools import partial
 from typing import Any
 
-import numpy as np
-
+from pymc_tall.chains.metropolis import Method
 from pymc_tall.kernels.accept.confidence import ConfidenceTest
 from pymc_tall.kernels.accept.poisson import PoissonTest
-from pymc_tall.proxy.residuals import Residuals
 from pymc_tall.steps import arguments
 from pymc_tall.steps.docstrings import with_shared_docs
-from pymc_tall.steps.metropolis import ASSUMES_BOUNDS, MetropolisChain, MetropolisStep
+from pymc_tall.steps.metropolis import ASSUMES_BOUNDS, MetropolisStep
 
 
 @with_shared_docs
@@ -59,15 +58,16 @@ class ConfidenceMH(MetropolisStep):
             self._needs_memory = 'bound="serfling"'
         super().__init__(vars, **shared)
 
-    def _test(self, residuals: Residuals, rng: np.random.Generator) -> ConfidenceTest:
-        return ConfidenceTest(residuals, rng, self._delta, self._rule)
-
-    def _new_chain(self, theta: np.ndarray, rng: np.random.Generator) -> MetropolisChain:
-        chain = super()._new_chain(theta, rng)
-        if self._rule == "betting" and self._proposal == "hmc":
-            # NUTS's tuning does not depend on the test, and this one reads a tenth of the rows.
-            chain.tuning_test = PoissonTest(chain.residuals, rng, screen=False)
-        return chain
+    def _method(self, proposal: str) -> Method:
+        # NUTS's tuning does not depend on the test, and ExactMH's reads a tenth of the rows.
+        quick = (
+            partial(PoissonTest, screen=False)
+            if (self._rule, proposal) == ("betting", "hmc")
+            else None
+        )
+        return Method(
+            partial(ConfidenceTest, delta=self._delta, rule=self._rule), tuning_test=quick
+        )
 
     def _claims(self) -> tuple[str, str, str]:
         return (

@@ -1,15 +1,14 @@
 """The Metropolis methods whose chains have exactly the posterior as their target."""
 
+from functools import partial
 from typing import Any
 
-import numpy as np
-
-from pymc_tall.kernels.accept.acceptance import AcceptanceTest
+from pymc_tall.chains.metropolis import Method
+from pymc_tall.fit.explore import Needs
 from pymc_tall.kernels.accept.delayed import DelayedTest, FullDataTest
 from pymc_tall.kernels.accept.firefly import FireflyTest
 from pymc_tall.kernels.accept.poisson import PoissonTest
 from pymc_tall.kernels.accept.pseudo_marginal import PseudoMarginalTest
-from pymc_tall.proxy.residuals import Residuals
 from pymc_tall.steps.docstrings import with_shared_docs
 from pymc_tall.steps.forecast import Trial
 from pymc_tall.steps.metropolis import ASSUMES_BOUNDS, MetropolisStep
@@ -46,10 +45,8 @@ class ExactMH(MetropolisStep):
     ...     idata = pm.sample(step=ExactMH())
     """
 
-    _noisy_test = True
-
-    def _test(self, residuals: Residuals, rng: np.random.Generator) -> AcceptanceTest:
-        return PoissonTest(residuals, rng, screen=self._proposal != "hmc")
+    def _method(self, proposal: str) -> Method:
+        return Method(partial(PoissonTest, screen=proposal != "hmc"), noisy=True)
 
     def _claims(self) -> tuple[str, str, str]:
         return "exact", ASSUMES_BOUNDS, "automatic bounds in a trust region, full passes outside"
@@ -77,10 +74,8 @@ class FireflyMC(MetropolisStep):
     no rate to tune and no slow turnover. A move with an end outside the region takes a full pass.
     """
 
-    _noisy_test = True
-
-    def _test(self, residuals: Residuals, rng: np.random.Generator) -> AcceptanceTest:
-        return FireflyTest(residuals, rng)
+    def _method(self, proposal: str) -> Method:
+        return Method(FireflyTest, noisy=True)
 
     def _claims(self) -> tuple[str, str, str]:
         return "exact", ASSUMES_BOUNDS, "lower bounds from the proxy; all bits redrawn by thinning"
@@ -108,10 +103,10 @@ class PseudoMarginalMH(MetropolisStep):
     The estimate is carried forward, and a tenth of its rows is drawn again with each proposal.
     """
 
-    _noisy_test, _needs_memory = True, "PseudoMarginalMH"
+    _needs_memory = "PseudoMarginalMH"
 
-    def _test(self, residuals: Residuals, rng: np.random.Generator) -> AcceptanceTest:
-        return PseudoMarginalTest(residuals, rng)
+    def _method(self, proposal: str) -> Method:
+        return Method(PseudoMarginalTest, noisy=True)
 
     def _claims(self) -> tuple[str, str, str]:
         return "exact", ASSUMES_BOUNDS, "a rate high enough that no estimate is negative"
@@ -141,14 +136,18 @@ class DelayedAcceptanceMH(MetropolisStep):
     """
 
     def __init__(self, vars: Any = None, *, proxy: str | None = "taylor", **shared: Any) -> None:
-        self._bounds = proxy is not None  # they pick the exact rows, which only a proxy needs
+        self._needs = Needs(bounds=proxy is not None)  # they pick the exact rows, for a proxy
         super().__init__(vars, proxy=proxy, **shared)
 
-    def _test(self, residuals: Residuals, rng: np.random.Generator) -> AcceptanceTest:
-        return (DelayedTest if self._taylor else FullDataTest)(residuals, rng)
+    def _method(self, proposal: str) -> Method:
+        return Method(DelayedTest if self._needs.taylor else FullDataTest)
 
     def _claims(self) -> tuple[str, str, str]:
-        return "exact", "nothing", "the screen is the Taylor proxy" if self._taylor else "none"
+        return (
+            "exact",
+            "nothing",
+            "the screen is the Taylor proxy" if self._needs.taylor else "none",
+        )
 
-    def _doubts(self, trial: Trial) -> str | None:
-        return super()._doubts(trial._replace(rows_per_draw=0))  # passes are what was asked for
+    def _warning(self, trial: Trial) -> str | None:
+        return super()._warning(trial._replace(rows_per_draw=0))  # passes are what was asked for

@@ -5,110 +5,31 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from pymc.exceptions import SamplingError
 
 from pymc_tall._errors import NotTallError
-from pymc_tall.fit.setup import Proxy
-from pymc_tall.formula.program import Program
-from pymc_tall.kernels.dynamics import thinning
+from pymc_tall.chains.piecewise import PiecewiseRecipe
+from pymc_tall.fit.explore import Needs
+from pymc_tall.fit.result import Setup
 from pymc_tall.kernels.dynamics.bouncy import bouncy
-from pymc_tall.kernels.dynamics.thinning import BATCH, EVENTS, LAST_BATCH, STRETCHES, Path, Stop
 from pymc_tall.kernels.dynamics.zigzag import zigzag
-from pymc_tall.kernels.propose.metric import colour
-from pymc_tall.kernels.propose.proposal import State
 from pymc_tall.model.reader import ModelReader
 from pymc_tall.model.split import Split
-from pymc_tall.proxy.envelope import enlarged, envelope
-from pymc_tall.proxy.gradient import StochasticGradient
 from pymc_tall.steps import arguments
 from pymc_tall.steps.docstrings import with_shared_docs
 from pymc_tall.steps.gradient_step import GradientStep
 
-_STEP_TIME = 2.0  # in whitened coordinates, where the speed along each is about 1
 _MOST_PARAMETERS = 200  # each event costs their cube
-_MOST_ENLARGEMENTS = 50
 _ASSUMES = "that the bounds on the rates hold; each proposed event is checked against its own"
 _DEPARTS = "whitened; automatic bounds; rows drawn by weight; the proxy as control variate"
-
-
-class PiecewiseChain:
-    """Runs a process, and gives it rows or a larger trust region when it asks."""
-
-    def __init__(
-        self,
-        proxy: Proxy,
-        slopes: tuple[Program, np.ndarray],
-        process: Callable[..., tuple[Stop, float]],
-        theta: np.ndarray,
-        velocity: np.ndarray,
-        rng: np.random.Generator,
-    ) -> None:
-        self.theta, self._slopes, self._process, self._rng = theta, slopes, process, rng
-        d, horizon = len(theta), np.array([thinning.LONGEST_HORIZON])
-        self._path = Path(theta.copy(), velocity, np.zeros(d), horizon, np.zeros(5, np.int64))
-        self._axes = np.empty((d, d))
-        for unit, axis in zip(np.eye(d), self._axes):
-            colour(proxy.pilot.metric, unit, axis)
-        self._use(proxy)
-
-    def _use(self, proxy: Proxy) -> None:
-        self._proxy, self._envelope = proxy, envelope(proxy, *self._slopes)
-        self._gradient = StochasticGradient(proxy, None, self._rng)
-        self._refill()
-
-    def _refill(self) -> None:
-        batches = self._gradient.reserve(1 << 30)
-        self._path.counts[[BATCH, LAST_BATCH]] = batches.start, batches.stop
-
-    def advance(self, steps: int) -> dict[str, Any]:
-        """Follow the path for a fixed time, and return the stats of the draw at its end."""
-        path, counts, left, stop = self._path, self._path.counts, steps * _STEP_TIME, None
-        counts[EVENTS] = rows = passes = proposals = 0
-        while stop != Stop.TIME_UP:
-            gradient, first, counts[STRETCHES] = self._gradient, counts[BATCH], 0
-            stop, left = self._process(
-                gradient.density, self._envelope, gradient.buffer, self._axes, path, left, self._rng
-            )
-            proposals += counts[BATCH] - first
-            rows += (counts[BATCH] - first) * gradient.cost
-            rows += (counts[STRETCHES] + 1) * self._proxy.n_merged
-            if stop == Stop.NO_ROWS:
-                self._refill()
-            elif stop == Stop.EDGE and passes < _MOST_ENLARGEMENTS:
-                self._use(enlarged(self._proxy))
-                passes += 1
-            elif stop == Stop.VIOLATION:
-                raise SamplingError(
-                    "An event's rate passed its bound, so the draws cannot be trusted. If you "
-                    "changed the data in place, build the step again. Otherwise use "
-                    "DelayedAcceptanceMH or NUTS, and please report this model as a bug."
-                )
-            elif stop != Stop.TIME_UP or State.at(gradient.density, path.theta).logp == -np.inf:
-                raise SamplingError(
-                    "The path reached a point where the density is 0 or its gradient has no bound, "
-                    "such as an edge of the support that depends on the parameters. Use ExactMH."
-                )
-        self.theta = path.theta.copy()
-        return {
-            "rows_read": rows + passes * self._proxy.split.n_rows,
-            "full_passes": passes,
-            "accepted": counts[EVENTS] / proposals if proposals else 1.0,
-            "step_size": _STEP_TIME,
-            "n_steps": proposals,
-        }
-
-    def stop_tuning(self) -> None:
-        """There is nothing to freeze."""
 
 
 class PiecewiseStep(GradientStep):
     """A subclass supplies ``_process``."""
 
-    _recentre = _cubic = False  # the bounds on the rates know neither
-    _most_steps = 200
+    _needs = Needs(cubic=False, recentre=False)  # the bounds on the rates know neither
 
-    def _process(self, d: int, rng: np.random.Generator) -> tuple[Callable, np.ndarray]:
-        """Return the kernel, and a first velocity."""
+    def _process(self, d: int) -> tuple[Callable, Callable, int]:
+        """Return the kernel, what draws its first velocity, and its first steps a draw."""
         raise NotImplementedError
 
     def _inspect(self, reader: ModelReader, split: Split) -> None:
@@ -121,20 +42,19 @@ class PiecewiseStep(GradientStep):
         except NotTallError as cause:
             raise self._refusal(cause) from None
 
-    def _prepare(self, rng: np.random.Generator) -> None:
-        super()._prepare(rng)
-        if np.isin(self._proxy.region.frozen, self._slopes[1][:, 0]).any():
+    def _new_recipe(self, setup: Setup, rng: np.random.Generator) -> PiecewiseRecipe:
+        self._check_continuous(setup)
+        if np.isin(setup.proxy.region.frozen, self._slopes[1][:, 0]).any():
             raise self._refusal("a coefficient that can move never did in the pilot run")
+        return PiecewiseRecipe(
+            setup, self._slopes, *self._process(len(setup.model.parameters.initial))
+        )
 
     def _refusal(self, cause: object) -> NotTallError:
         return NotTallError(
             f"{type(self).__name__} needs a bound on the gradient, and has none for this model: "
             f"{cause}. Use ExactMH."
         )
-
-    def _new_chain(self, theta: np.ndarray, rng: np.random.Generator) -> PiecewiseChain:
-        process, velocity = self._process(len(theta), rng)
-        return PiecewiseChain(self._proxy, self._slopes, process, theta, velocity, rng)
 
     def _claims(self) -> tuple[str, str, str]:
         return "exact", _ASSUMES, _DEPARTS
@@ -171,8 +91,8 @@ class ZigZag(PiecewiseStep):
     ...     idata = pm.sample(step=ZigZag())
     """
 
-    def _process(self, d: int, rng: np.random.Generator) -> tuple[Callable, np.ndarray]:
-        return zigzag, rng.choice([-1.0, 1.0], d)
+    def _process(self, d: int) -> tuple[Callable, Callable, int]:
+        return zigzag, lambda rng, d: rng.choice([-1.0, 1.0], d), 1
 
 
 @with_shared_docs
@@ -203,9 +123,7 @@ class BouncyParticle(PiecewiseStep):
         self._refresh_rate = arguments.number("refresh_rate", refresh_rate)
         super().__init__(vars, **shared)
 
-    def _process(self, d: int, rng: np.random.Generator) -> tuple[Callable, np.ndarray]:
-        return partial(bouncy, refresh_rate=self._refresh_rate), rng.standard_normal(d)
-
-    def _first_steps(self) -> int:
+    def _process(self, d: int) -> tuple[Callable, Callable, int]:
+        process = partial(bouncy, refresh_rate=self._refresh_rate)
         # Only refreshment changes the distance from the mode, and slowly among many parameters.
-        return 1 + len(self._proxy.split.parameters.initial) // 8
+        return process, lambda rng, d: rng.standard_normal(d), 1 + d // 8

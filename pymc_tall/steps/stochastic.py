@@ -1,63 +1,15 @@
 """SGLD and SGHMC."""
 
+from functools import partial
 from typing import Any
 
-import numpy as np
-
-from pymc_tall.chains.diffusion import Dynamics
-from pymc_tall.kernels.dynamics import sghmc, sgld
-from pymc_tall.kernels.propose.metric import Metric
-from pymc_tall.proxy.gradient import StochasticGradient
+from pymc_tall.chains.dynamics import HamiltonianDynamics, LangevinDynamics
 from pymc_tall.steps import arguments
 from pymc_tall.steps.diffusion import DiffusionStep
 from pymc_tall.steps.docstrings import with_shared_docs
 
 _BIASED = "none: biased by the step size; see the variance_inflation stat"
 _ASSUMES = "a posterior near enough to Gaussian for that stat to measure the bias"
-_DAMPING = 1.5  # friction over √η; 2 is critical for a standard normal
-
-
-class _Langevin(Dynamics):
-    def run(
-        self, gradient: StochasticGradient, sizes: np.ndarray, first: int, theta: Any, sums: Any
-    ) -> bool:
-        rows = gradient.density, gradient.buffer, first
-        return sgld.sgld(*rows, self.metric, sizes, theta, sums[0], self.rng)
-
-    def inflation(self, step_size: float, moments: np.ndarray) -> float:
-        return sgld.inflation(step_size, moments[0]).max()
-
-    def decay(self, step_size: float) -> float:
-        return step_size / 2
-
-
-class _Hamiltonian(Dynamics):
-    def __init__(self, metric: Metric, rng: np.random.Generator, friction: float | None) -> None:
-        super().__init__(metric, rng)
-        self._fixed = friction
-        d = len(metric.scale)
-        self._momentum, self._last = rng.standard_normal(d), np.zeros(d)
-
-    def _friction(self, sizes: Any) -> Any:
-        if self._fixed is None:
-            return np.minimum(_DAMPING * np.sqrt(sizes), 1.0)
-        return self._fixed + 0 * sizes
-
-    def run(
-        self, gradient: StochasticGradient, sizes: np.ndarray, first: int, theta: Any, sums: Any
-    ) -> bool:
-        rows, state = (
-            (gradient.density, gradient.buffer, first),
-            (theta, self._momentum, self._last),
-        )
-        return sghmc.sghmc(*rows, self.metric, sizes, self._friction(sizes), *state, sums, self.rng)
-
-    def inflation(self, step_size: float, moments: np.ndarray) -> float:
-        return sghmc.inflation(step_size, self._friction(step_size), *moments).max()
-
-    def decay(self, step_size: float) -> float:
-        root = step_size**0.5  # with much friction, the motion is a slow diffusion
-        return root / max(self._friction(step_size) / root, 2.0)
 
 
 @with_shared_docs
@@ -91,8 +43,7 @@ class SGLD(DiffusionStep):
     ...     idata = pm.sample(step=SGLD())
     """
 
-    def _dynamics(self, rng: np.random.Generator) -> Dynamics:
-        return _Langevin(self._metric, rng)
+    _dynamics = LangevinDynamics
 
     def _claims(self) -> tuple[str, str, str]:
         return _BIASED, _ASSUMES, "by default a control variate, whitening and a constant step"
@@ -131,11 +82,8 @@ class SGHMC(DiffusionStep):
             raise ValueError(f"friction must be a number from 0 to 1, not {friction!r}.")
         if friction == 0 and shared.get("step_size") is None:
             raise ValueError("With friction=0 no step size has a small bias, so pass a step_size.")
-        self._friction = friction
+        self._dynamics = partial(HamiltonianDynamics, friction=friction)
         super().__init__(vars, **shared)
-
-    def _dynamics(self, rng: np.random.Generator) -> Dynamics:
-        return _Hamiltonian(self._metric, rng, self._friction)
 
     def _claims(self) -> tuple[str, str, str]:
         return _BIASED, _ASSUMES, "by default a control variate and whitening; β̂ = 0"

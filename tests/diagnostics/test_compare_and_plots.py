@@ -71,7 +71,7 @@ def test_plot_cost():
 )
 def test_an_interval_closes_until_it_leaves_out_the_threshold(method, options):
     step, rng = helpers.quietly(method, runs()[0], **options), np.random.default_rng(0)
-    chain = step._new_chain(step._proxy.pilot.thetas[-1], rng)
+    chain = step._recipe.chain(step._recipe.setup.fit.pilot.thetas[-1], rng)
     decision = record(chain, chain.test, rng)
     low, high = decision.intervals.T
     undecided = (low < decision.threshold) & (decision.threshold < high)

@@ -6,7 +6,6 @@ import pytest
 
 import pymc_tall as tall
 from pymc_tall.proxy.bounds import Boxes
-from pymc_tall.proxy.residuals import Residuals
 from tests import helpers, uncompiled
 from tests.model import ways
 
@@ -21,7 +20,7 @@ MODELS = {
 @pytest.mark.parametrize("name", MODELS)
 def test_bounds_hold_and_are_not_vacuous(name, proxy):
     step = helpers.quietly(tall.ConfidenceMH, MODELS[name](), proxy=proxy)
-    assert 0.05 < uncompiled.worst_ratio(Residuals(step._proxy), tries=10) <= 1
+    assert 0.05 < uncompiled.worst_ratio(uncompiled.residuals(step), tries=10) <= 1
 
 
 def test_a_violated_bound_raises(monkeypatch):

@@ -18,7 +18,6 @@ from scipy import special
 
 import pymc_tall as tall
 from examples.flights import load_flights
-from pymc_tall.proxy.residuals import Residuals
 from tests import helpers, uncompiled
 from tests.helpers import Z_LIMIT, quietly, sample
 
@@ -125,11 +124,11 @@ def test_workers_give_the_same_draws_and_refills_are_counted():
 
 
 def test_pooled_rows_are_independent_draws_by_weight():
-    proxy = tall.ExactMH(model=build(), data=lazy())._proxy
-    residuals, rng = Residuals(proxy), np.random.default_rng(0)
+    residuals = uncompiled.residuals(tall.ExactMH(model=build(), data=lazy()))
+    proxy, rng = residuals.proxy, np.random.default_rng(0)
     bound = residuals.region_bound()
     drawn = [residuals.draw(bound, 500, rng) for _ in range(80)]
-    assert proxy.split.terms[0].rows.refills > 8
+    assert proxy.terms[0].rows.refills > 8
     positions, bounds = (
         np.concatenate([getattr(s, f) for s in drawn]) for f in ("positions", "bounds")
     )

@@ -70,12 +70,7 @@ def test_each_entry_of_a_variable_can_be_a_scale():
         own = b + outer[k % 6] + inner[k]
         pm.Normal("y", own[:, 0] + own[:, 1] * np.sin(np.arange(600)), observed=np.zeros(600))
     split = ModelReader(model).split()
-    found = scales.find_scales(
-        split.base.prior,
-        split.parameters.slices,
-        split.parameters.initial,
-        np.random.default_rng(0),
-    )
+    found = scales.find_scales(split, np.random.default_rng(0))
     assert list(np.flatnonzero(found)) == [2, 3, 4, 5]
 
 
@@ -162,14 +157,14 @@ def test_an_improper_posterior_is_named(prior, name):
 def test_a_chain_that_freezes_in_tuning_starts_again(monkeypatch):
     model, truth = helpers.normal(helpers.toy_data("gaussian", 3000))
     step, chains = quietly(tall.ExactMH, model), []
-    new_chain = step._new_chain
+    new_chain = step._recipe.chain
 
     def first_is_frozen(theta, rng):
         chains.append(new_chain(theta, rng))
         chains[0].test.accepts = lambda move: False
         return chains[-1]
 
-    monkeypatch.setattr(step, "_new_chain", first_is_frozen)
+    monkeypatch.setattr(step._recipe, "chain", first_is_frozen)
     assert worst_z(sample(model, step, chains=1), truth) < Z_LIMIT
     assert len(chains) == 2
 

@@ -23,7 +23,7 @@ def drift(method, starts=STARTS, **options):
     step, rng = helpers.quietly(method, model, **options), np.random.default_rng(0)
     starts, ends, stats = posterior.rvs(starts, random_state=rng), [], []
     for start in starts:
-        chain = step._new_chain(np.array([start]), rng)
+        chain = step._recipe.chain(np.array([start]), rng)
         chain.stop_tuning()
         with np.errstate(all="ignore"):
             stats.append(chain.advance(STEPS))

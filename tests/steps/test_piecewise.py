@@ -1,7 +1,5 @@
 """Zig-Zag and the bouncy particle are exact, or say why they cannot be."""
 
-from dataclasses import replace
-
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
@@ -10,8 +8,8 @@ from pymc.exceptions import SamplingError
 from scipy import special
 
 import pymc_tall as tall
-from pymc_tall.proxy.gradient import StochasticGradient
-from pymc_tall.steps import piecewise
+from pymc_tall.chains import piecewise
+from pymc_tall.chains.gradient import StochasticGradient
 from tests import helpers
 from tests.helpers import Z_LIMIT, quietly, sample, worst_z
 
@@ -68,7 +66,7 @@ def test_a_kink_in_the_prior_and_a_curved_coefficient(method):
 def test_the_region_grows_at_its_edge(method):
     model, truth = skewed()
     step = quietly(method, model)
-    step._proxy.region = replace(step._proxy.region, limits=np.array([0.5]))
+    step._recipe.setup.proxy.region.limits = np.array([0.5])
     idata = sample(model, step, draws=3000, tune=0)
     assert (idata.sample_stats["full_passes"].sum("draw") >= 5).all()
     assert worst_z(idata, {"a": (truth.mean(), truth.std())}) < Z_LIMIT

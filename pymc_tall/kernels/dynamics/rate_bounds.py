@@ -26,11 +26,13 @@ class Envelope(NamedTuple):
     slopes: Program  # θ → the entries of ``places``
     places: np.ndarray  # (entries, 2): where in J, or in ∇base, which stands below it
     hessian: np.ndarray  # H, as an interval matrix
-    to_region: np.ndarray  # as an interval matrix: h → the factors u, then each group's own part
+    to_region: (
+        np.ndarray
+    )  # as an interval matrix: h → the factors u, then what is left of each group
     n_factors: int
     limits: np.ndarray  # of the region's radii
     weight: float  # Σ_i c_i, where row i is drawn with a chance p_i in proportion to c_i
-    degree: int  # of the proxy: 2 or 0
+    expands: bool  # whether there is a proxy
 
 
 @inner_jit
@@ -75,25 +77,25 @@ def _slopes(e: Envelope, theta: np.ndarray, move: np.ndarray) -> tuple[np.ndarra
 
 @inner_jit
 def _add_exact_rows(
-    rows: ExactRows, phi: np.ndarray, drift: np.ndarray, horizon: float, pull: np.ndarray
+    rows: ExactRows, phi: np.ndarray, drift: np.ndarray, horizon: float, gradient: np.ndarray
 ) -> None:
-    """Add the rows' gradient in φ, on the stretch, to the interval ``pull``."""
+    """Add the rows' gradient in φ, on the stretch, to the interval ``gradient``."""
     design, batch = rows.design, rows.batch
     sizes = Batch(np.abs(batch.columns), batch.indices)
     low = predictors(design, batch, phi)
     high, speed = low.copy(), predictors(design, batch, drift[0, 0])
-    doubt = predictors(design, sizes, drift[1, 0])
+    leeway = predictors(design, sizes, drift[1, 0])
     for j in range(len(low)):
         for i in range(low.shape[1]):
-            low[j, i] += horizon * min(speed[j, i] - doubt[j, i], 0.0)
-            high[j, i] += horizon * max(speed[j, i] + doubt[j, i], 0.0)
+            low[j, i] += horizon * min(speed[j, i] - leeway[j, i], 0.0)
+            high[j, i] += horizon * max(speed[j, i] + leeway[j, i], 0.0)
     low, high = run_intervals(rows.gradient, batch.columns, low, high)
     for j in range(len(speed)):
         for i in range(low.shape[1]):
-            speed[j, i] = rows.weights[i] * (high[1 + j, i] + low[1 + j, i]) / 2
-            doubt[j, i] = rows.weights[i] * (high[1 + j, i] - low[1 + j, i]) / 2
-    add_gradient(design, batch, speed, pull[0, 0])
-    add_gradient(design, sizes, doubt, pull[1, 0])
+            speed[j, i] = rows.counts[i] * (high[1 + j, i] + low[1 + j, i]) / 2
+            leeway[j, i] = rows.counts[i] * (high[1 + j, i] - low[1 + j, i]) / 2
+    add_gradient(design, batch, speed, gradient[0, 0])
+    add_gradient(design, sizes, leeway, gradient[1, 0])
 
 
 @inner_jit
@@ -128,11 +130,11 @@ def rate_bounds(
     drift = _times(_row(move / horizon), jacobian)  # of φ, along the path
 
     phi = coefficients_at(density, theta)
-    pull = np.zeros((2, 1, len(phi)))
-    proxy(density.polynomial, phi, pull[0, 0])
+    gradient = np.zeros((2, 1, len(phi)))
+    proxy(density.polynomial, phi, gradient[0, 0])
     for t in range(1, len(density.exact)):
-        _add_exact_rows(density.exact[t], phi, drift, horizon, pull)
-    of_base, of_rows = _times(clocks, base), _times(moves, pull)
+        _add_exact_rows(density.exact[t], phi, drift, horizon, gradient)
+    of_base, of_rows = _times(clocks, base), _times(moves, gradient)
     growth = _times(moves, _times(drift, e.hessian))
 
     # Radii are convex, so on the stretch they are largest at one of its ends.
@@ -143,7 +145,7 @@ def rate_bounds(
             end[side, 0, k] = start[side, 0, k] + horizon * end[side, 0, k]
     (first, starts_inside), (last, ends_inside) = _radius(e, start, 0), _radius(e, end, 0)
     # A residual is at most c ρ³, and its slope along a direction 3 c ρ² × the direction's radius.
-    steepness = e.weight * (3 * max(first, last) ** 2 if e.degree else 1.0)
+    steepness = e.weight * (3 * max(first, last) ** 2 if e.expands else 1.0)
     in_region = _times(moves, e.to_region)
 
     a, b = np.empty(n_clocks), np.empty(n_clocks)

@@ -1,6 +1,6 @@
 """The stochastic gradient, with the proxy as its control variate (Baker et al. 2019).
 
-ĝ(θ) = ∇(base + exact rows + proxy) + Σ_batch weight_i ∇residual_i. With no proxy, a row's residual
+ĝ(θ) = ∇(base + exact rows + proxy) + Σ_batch count_i ∇residual_i. With no proxy, a row's residual
 is its whole log-likelihood, and this is the plain minibatch gradient.
 
 Which rows are drawn does not depend on θ, so kernels take them from a buffer that is filled ahead.
@@ -18,12 +18,12 @@ from pymc_tall.kernels.predictors import Batch, Design, add_gradient, predictors
 
 
 class Minibatches(NamedTuple):
-    """Batches of one term, end to end. A row's weight is 1 / its expected count in a batch."""
+    """Batches of one term, end to end. A row counts 1 / the times that a batch expects it."""
 
     slopes: Program  # ``Formula.residual_gradient``
     design: Design
     batch: Batch
-    weights: np.ndarray
+    counts: np.ndarray
     size: int  # of one batch
 
 
@@ -61,10 +61,10 @@ def _add_residuals(
     for j in range(k):
         assign(arguments[j], at_anchor[j])
         assign(arguments[k + j], moved[j])
-    slopes, weights = run(rows.slopes, batch.columns, arguments), rows.weights[start:]
+    slopes, counts = run(rows.slopes, batch.columns, arguments), rows.counts[start:]
     for j in range(k):
         for i in range(m):
-            slopes[j, i] = slopes[j, i] * weights[i] if weights[i] else 0.0
+            slopes[j, i] = slopes[j, i] * counts[i] if counts[i] else 0.0
     add_gradient(rows.design, batch, slopes, gradient)
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pymc_tall.fit.setup import Proxy
+from pymc_tall.fit.result import Setup
 from pymc_tall.kernels.dynamics.stochastic_gradient import (
     Minibatches,
     add_to_buffer,
@@ -13,7 +13,7 @@ from pymc_tall.model.base import NO_ROWS
 from pymc_tall.rows.source import Chunk
 
 _BUFFER_ROWS = 16_384  # enough to spread Python's cost, and few enough to stay in the cache
-_MOST_BATCHES = 2048
+_MOST_BATCHES = 2048  # so that a short run does not draw many more than it uses
 _NO_BATCHES = Minibatches(*NO_ROWS, 0)
 
 
@@ -24,13 +24,14 @@ class StochasticGradient:
     to its length. If ``size`` is None, it has one row of each term, drawn by weight.
     """
 
-    def __init__(self, proxy: Proxy, size: int | None, rng: np.random.Generator) -> None:
+    def __init__(self, setup: Setup, size: int | None, rng: np.random.Generator) -> None:
+        proxy = setup.proxy
         self._proxy, self._by_weight, self._rng = proxy, size is None, rng
         # The rows' control variate is the plain quadratic, so the density must hold just that.
         polynomial = proxy.polynomial
         quadratic = polynomial._replace(cubic=np.empty(0), damping=0 * polynomial.damping)
-        self.density = proxy.split.base.density(quadratic, proxy.exact, 1.0, proxy.recentring)
-        shares = (term.rows.n / proxy.split.n_rows for term in proxy.split.terms)
+        self.density = setup.model.base.density(quadratic, proxy.exact, 1.0, setup.fit.recentring)
+        shares = (term.rows.n / proxy.n_rows for term in proxy.terms)
         self._sizes = [max(round((size or 0) * share), 1) for share in shares]
         self.size = sum(self._sizes)
         self.cost = self.size + proxy.n_merged  # the rows that one estimate reads
@@ -55,20 +56,20 @@ class StochasticGradient:
         return gradient if possible else gradient + np.nan
 
     def _draw(self, t: int) -> Minibatches:
-        term, size = self._proxy.split.terms[t], self._sizes[t]
+        term, size = self._proxy.terms[t], self._sizes[t]
         draw = self._weighted if self._by_weight else self._uniform
-        chunk, weights = draw(t, size * self._length)
-        slopes = term.formula.residual_gradient(min(self._proxy.degree, 2))
-        weights *= self._proxy.weight / size
-        return Minibatches(slopes, term.design, term.batch(chunk), weights, size)
+        chunk, counts = draw(t, size * self._length)
+        slopes = term.formula.residual_gradient(self._proxy.kind.expands)
+        counts *= self._proxy.tempering / size
+        return Minibatches(slopes, term.design, term.batch(chunk), counts, size)
 
     def _uniform(self, t: int, count: int) -> tuple[Chunk, np.ndarray]:
         """Return rows, each with 1 / its chance; or with 0 if it is an exact row."""
-        rows, exact = self._proxy.split.terms[t].rows, self._proxy.exact_positions[t]
-        chunk, weights = rows.sample(count, self._rng), np.full(count, float(rows.n))
+        rows, exact = self._proxy.terms[t].rows, self._proxy.exact_positions[t]
+        chunk, counts = rows.sample(count, self._rng), np.full(count, float(rows.n))
         if len(exact):
-            weights[exact[exact.searchsorted(chunk.positions) % len(exact)] == chunk.positions] = 0
-        return chunk, weights
+            counts[exact[exact.searchsorted(chunk.positions) % len(exact)] == chunk.positions] = 0
+        return chunk, counts
 
     def _weighted(self, t: int, count: int) -> tuple[Chunk, np.ndarray]:
         assert self._proxy.weighted is not None

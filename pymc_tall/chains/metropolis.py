@@ -1,0 +1,155 @@
+"""A Metropolis chain: all that its methods share, which is all but the acceptance test."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pymc_tall.chains.gradient import StochasticGradient
+from pymc_tall.chains.life import Recipe
+from pymc_tall.fit.first_stage import choose_effort, choose_power
+from pymc_tall.fit.result import Setup
+from pymc_tall.kernels.accept.acceptance import AcceptanceTest, Move
+from pymc_tall.kernels.propose.langevin import Langevin
+from pymc_tall.kernels.propose.metric import Metric
+from pymc_tall.kernels.propose.proposal import Effort, Hamiltonian, Proposal, State
+from pymc_tall.kernels.propose.random_walk import RandomWalk
+from pymc_tall.proxy.residuals import Residuals
+
+_LANGEVIN_BATCH = 100  # with a control variate, its noise is small beside the proposal's
+_FIRST_WINDOW = 300  # draws; a shorter one would fit a worse metric than the pilot's
+_MOST_HMC_STEPS = 10  # a draw that needs more has a poor proxy, and is warned of
+
+NewTest = Callable[[Residuals, np.random.Generator], AcceptanceTest]
+
+
+class Method(NamedTuple):
+    """What tells one Metropolis method from another."""
+
+    test: NewTest
+    proposal: str = "hmc"
+    scale: float | None = None  # of a walk that is not tuned
+    target: float | None = None  # NUTS's target_accept
+    tuning_test: NewTest | None = None  # a cheaper test for the draws that are not kept
+    noisy: bool = False  # whether tight bounds on large residuals make the test reject at random
+    acceptance: float = 1.0  # how often the test accepts, relative to the rule of Metropolis
+
+
+class MetropolisChain:
+    """Propose on the proxy posterior, then let a test decide on the residuals."""
+
+    def __init__(
+        self,
+        residuals: Residuals,
+        proposal: Proposal,
+        test: AcceptanceTest,
+        theta: np.ndarray,
+        rng: np.random.Generator,
+    ) -> None:
+        self.residuals, self.proposal, self.test, self._rng = residuals, proposal, test, rng
+        self.point = residuals.point(State.at(residuals.density, theta))
+        if not np.isfinite(self.point.known):
+            raise ValueError("The chain's initial point has no finite log-density.")
+        self._exact_rows = residuals.proxy.n_merged
+        self._tuning = True
+        self.tuning_test = test
+
+    @property
+    def theta(self) -> np.ndarray:
+        """The current θ."""
+        return self.point.state.theta
+
+    def propose(self) -> tuple[Move | None, dict[str, Any]]:
+        """Return a move, or None if it is to an impossible point; and the proposal's stats."""
+        state, log_hastings, evaluations, stats = self.proposal.propose(self.point.state, self._rng)
+        self.residuals.rows_read += evaluations * self._exact_rows
+        if not math.isfinite(state.logp + log_hastings):
+            return None, stats
+        proposed = self.residuals.point(state)
+        return Move(self.point, proposed, proposed.known - self.point.known + log_hastings), stats
+
+    def advance(self, steps: int) -> dict[str, Any]:
+        """Take some Metropolis steps, and return the stats of the draw that they make."""
+        residuals, accepted, n_steps, diverging = self.residuals, 0, 0, False
+        test = self.tuning_test if self._tuning else self.test
+        residuals.rows_read = residuals.full_passes = 0
+        for _ in range(steps):
+            move, stats = self.propose()
+            n_steps += stats["n_steps"]
+            diverging |= stats.get("diverging", False)
+            if moved := bool(move and test.accepts(move)):
+                self.point = move.proposed  # type: ignore[union-attr, assignment]
+                accepted += 1
+            if self._tuning:
+                self.proposal.tune(self.point.state, moved)
+        if "diverging" in stats:
+            stats["diverging"] = diverging
+        return stats | {
+            "rows_read": residuals.rows_read,
+            "full_passes": residuals.full_passes,
+            "accepted": accepted / steps,
+            "step_size": self.proposal.step_size,
+            "n_steps": n_steps,
+        }
+
+    def stop_tuning(self) -> None:
+        """Freeze the proposal."""
+        self._tuning = False
+        self.proposal.stop_tuning()
+
+
+class MetropolisRecipe(Recipe):
+    """Chooses the first stage once, for all chains."""
+
+    def __init__(self, setup: Setup, method: Method, rng: np.random.Generator) -> None:
+        self.setup, self._method, self.tuned = setup, method, method.scale is None
+        self._effort, self._power = Effort(), 1.0
+        if method.proposal == "hmc":
+            effort, self.most_steps = choose_effort(setup, rng), _MOST_HMC_STEPS
+            self._effort = effort._replace(target=method.target or effort.target)
+            self._power = choose_power(setup, rng)
+        else:  # a walk needs about 2d steps to forget its start
+            self.first_steps = min(2 * setup.fit.pilot.thetas.shape[1] + 1, self.most_steps)
+
+    def chain(self, theta: np.ndarray, rng: np.random.Generator) -> MetropolisChain:
+        """Return a chain at θ."""
+        proxy, method, power = self.setup.proxy, self._method, self._power
+        residuals = Residuals(
+            proxy, self.setup.density(power), power, method.noisy and not proxy.kind.expands
+        )
+        proposal = self._new_proposal(residuals, rng)
+        chain = MetropolisChain(residuals, proposal, method.test(residuals, rng), theta, rng)
+        if method.tuning_test:
+            chain.tuning_test = method.tuning_test(residuals, rng)
+        return chain
+
+    def _new_proposal(self, residuals: Residuals, rng: np.random.Generator) -> Proposal:
+        pilot, density = self.setup.fit.pilot, residuals.density
+        method, d = self._method, pilot.thetas.shape[1]
+        if method.proposal == "hmc":
+            window = max(_FIRST_WINDOW, 3 * d)  # a dense metric needs more draws than parameters
+            return Hamiltonian(density, pilot.metric, pilot.step_size, window, self._effort)
+        # The sizes and acceptance rates that are best for a Gaussian (Roberts & Rosenthal 2001).
+        is_walk = method.proposal == "random_walk"
+        size, rate = (2.38 / d**0.5, 0.234 + 0.2 / d) if is_walk else (1.65 / d ** (1 / 6), 0.574)
+        settings: tuple[Metric, float, float | None] = pilot.metric, size, method.acceptance * rate
+        if method.scale is not None:
+            settings = Metric.diagonal(np.ones(d)), method.scale, None
+        if is_walk:
+            return RandomWalk(density, *settings)
+        gradient = StochasticGradient(self.setup, _LANGEVIN_BATCH, rng)
+
+        def new_gradient() -> Callable[[np.ndarray], np.ndarray]:
+            residuals.rows_read += gradient.size
+            return partial(gradient.at, batch=gradient.reserve(1).start)
+
+        return Langevin(density, *settings, new_gradient)
+
+    def details(self) -> list[tuple[str, str]]:
+        """Return the proposal's line of the plan."""
+        if self._method.proposal != "hmc":
+            return [("proposal", self._method.proposal.replace("_", " "))]
+        power = f"at the power {self._power:.3f}"
+        return [("proposal", f"NUTS × {self._effort.repeats} on the proxy posterior, {power}")]

@@ -1,0 +1,57 @@
+"""The rows, with what stands for them: an expansion, exact rows and bounds."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from pymc_tall._jit import dot
+from pymc_tall.kernels.density import ExactRows, Polynomial
+from pymc_tall.model.terms.term import Term
+from pymc_tall.proxy.expansion import Expansion
+from pymc_tall.proxy.kinds import Kind
+from pymc_tall.proxy.region import Region
+from pymc_tall.rows.source import Weighted
+
+
+@dataclass(frozen=True)
+class Proxy:
+    """tempering × Σ_i ℓ_i(φ) = expansion.value + polynomial(φ) + exact rows + the residuals.
+
+    The lists have an entry for each term.
+    """
+
+    terms: list[Term]
+    tempering: float  # 1 / temperature
+    kind: Kind
+    region: Region  # until a survey, it is just the anchor
+    expansion: Expansion  # of the rows that are not exact
+    exact: list[ExactRows]  # identical rows are merged
+    exact_positions: list[np.ndarray]  # sorted
+    weighted: list[Weighted] | None = None  # None if there are no bounds
+    damping: float = 0.0  # extra curvature that only proposals see, in units of the rows'
+
+    @cached_property
+    def polynomial(self) -> Polynomial:
+        """The expansion, as the kernels take it."""
+        return self.expansion.polynomial(self.region.anchor, self.damping, self.region)
+
+    @property
+    def n_rows(self) -> int:
+        """The rows of all terms."""
+        return sum(term.rows.n for term in self.terms)
+
+    @property
+    def n_exact(self) -> int:
+        """The exact rows, before identical ones are merged."""
+        return sum(map(len, self.exact_positions))
+
+    @property
+    def n_merged(self) -> int:
+        """The rows that one evaluation of the density reads."""
+        return sum(len(rows.counts) for rows in self.exact)
+
+    def exact_total(self, phi: np.ndarray) -> float:
+        """Return the log-likelihood of the exact rows."""
+        pairs = zip(self.terms, self.exact)
+        return sum(dot(term.log_likelihood(rows.batch, phi), rows.counts) for term, rows in pairs)

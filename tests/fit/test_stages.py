@@ -1,0 +1,95 @@
+"""Each stage of set-up by itself, against closed forms."""
+
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+import pymc as pm
+import pytest
+
+from pymc_tall.fit import explore, setup
+from pymc_tall.fit.explore import Job, Needs
+from pymc_tall.model.reader import ModelReader
+from pymc_tall.proxy.kinds import NO_PROXY
+from tests import helpers
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # searches stray into overflow
+
+
+@cache
+def counts(events):
+    model, posterior = helpers.rare_counts(events)
+    return ModelReader(model).split(), posterior
+
+
+def begun(events, **needs):
+    model, posterior = counts(events)
+    job = Job.of(model, Needs(**needs))
+    return job, setup.find_mode(job), posterior
+
+
+def test_find_mode_and_its_short_cut_from_an_earlier_fit():
+    job, found, posterior = begun(400)
+    assert abs(found.fit.pilot.thetas[0, 0] - np.log(400 / 4000)) < 0.5 * posterior.std()
+    again = Job.of(job.model, Needs())
+    setup.find_mode(again, found.fit)
+    assert again.likelihood.passes < job.likelihood.passes
+
+
+def test_move_anchor_comes_back_from_far_off():
+    job, found, posterior = begun(400)
+    far = found.fit.pilot.thetas[0] + 20 * posterior.std()
+    astray = explore.afresh(
+        job, explore.expanded_at(job, found, job.model.coefficients(far[None])[0]), far
+    )
+    draws = setup.move_anchor(job, astray).fit.pilot.thetas
+    assert abs(draws.mean() - posterior.mean()) < posterior.std()
+
+
+def test_explore_restrains_a_proxy_that_is_improper():
+    job, found, posterior = begun(400)
+    convex = replace(found.proxy.expansion, hessian=-found.proxy.expansion.hessian / 100)
+    mended, _ = explore.explore(job, found._replace(proxy=replace(found.proxy, expansion=convex)))
+    assert mended.proxy.damping > 0
+    assert abs(mended.fit.pilot.thetas.mean() - posterior.mean()) < 3 * posterior.std()
+
+
+def test_bound_rows_centres_a_region_on_the_posterior_and_changes_no_input():
+    job, found, posterior = begun(400)
+    before = setup.move_anchor(job, found)
+    region = setup.bound_rows(job, before).proxy.region
+    for sds, inside in [(-3, True), (3, True), (-15, False), (15, False)]:
+        phi = job.model.coefficients(np.array([[posterior.mean() + sds * posterior.std()]]))[0]
+        assert region.locate(phi).inside == inside
+    assert before.proxy.weighted is None
+
+
+@pytest.mark.parametrize(("events", "exact"), [(2, 4000), (40, 0)])
+def test_cover_tails_acts_only_on_few_events(events, exact):
+    job, found, _ = begun(events)
+    bounded = setup.bound_rows(job, setup.move_anchor(job, found))
+    assert setup.cover_tails(job, bounded).proxy.n_exact == exact
+
+
+@pytest.mark.parametrize("bounds", [True, False])
+def test_as_needed_takes_the_proxy_away(bounds):
+    job, found, _ = begun(400, taylor=False, bounds=bounds)
+    proxy = setup.as_needed(job, setup.move_anchor(job, found)).proxy
+    assert proxy.kind is NO_PROXY
+    assert not proxy.polynomial.curvatures.any()
+    assert (proxy.weighted is not None) == bounds
+
+
+def test_recentre_centres_only_the_groups_with_many_rows():
+    group = np.repeat(np.arange(12), [1] * 6 + [2000] * 6)
+    rng = np.random.default_rng(0)
+    with pm.Model() as model:
+        a = pm.HalfNormal("tau") * pm.Normal("z", shape=12)
+        pm.Normal(
+            "y", a[group], observed=rng.normal(0, 0.3, 12)[group] + rng.normal(size=len(group))
+        )
+    job = Job.of(ModelReader(model).split(), Needs())
+    recentring = setup.recentre(job, explore.explore(job, setup.find_mode(job))[0]).recentring
+    exponents = np.bincount(recentring.children, recentring.exponents, 13)[1:]
+    assert exponents[:6].max() < 0.4
+    assert exponents[6:].min() > 0.9
