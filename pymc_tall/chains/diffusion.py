@@ -85,7 +85,7 @@ class DiffusionChain:
                 "a smaller step_size or a larger batch_size. If the posterior has a hard edge or "
                 "a funnel, use ExactMH."
             )
-        if self._tuning and self._draws % 10 == 0:
+        if self._tuning and self._draws % 10 == 0:  # solving for it takes as long as a draw
             self._step_size = self._dynamics.tuned_size(self._moments)
         inflation = self._dynamics.inflation(size, self._moments)
         message = self._dynamics.too_wide(inflation, size) or self.astray()

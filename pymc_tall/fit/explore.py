@@ -17,7 +17,7 @@ from pymc_tall.proxy.region import Region
 from pymc_tall.proxy.survey import merge
 
 _MOST_ATTEMPTS = 7  # by then the damping holds any pilot
-_FIRST_DAMPING, _DAMPING_GROWTH = 0.01, 100
+_FIRST_DAMPING, _DAMPING_GROWTH = 0.01, 100  # from hardly felt to overwhelming in three steps
 _MOST_MISFITS = 2000  # more rows than this are a sign of a poor anchor, not of poor rows
 # A pilot's draws: enough to whiten the dense coefficients, and to see a few hundred groups correlate.
 _FEWEST_DRAWS, _MOST_DRAWS, _DRAWS_A_DENSE, _DRAWS_A_GROUP = 400, 4000, 20, 4

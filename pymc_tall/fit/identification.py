@@ -51,7 +51,7 @@ def check_conditioning(split: Split, mode: Mode, is_dense: np.ndarray) -> None:
     for vector in vectors.T[np.abs(values) < _REACH**-2]:
         h, (with_rows, without) = np.zeros(len(is_dense)), np.zeros((2, len(mode.theta)))
         h[places] = _REACH * scale * vector
-        add_base(prior, mode.theta, 1e9 * h / np.abs(h).max(), with_rows)
+        add_base(prior, mode.theta, 1e9 * h / np.abs(h).max(), with_rows)  # dwarfs the base
         add_base(prior, mode.theta, 0 * h, without)
         in_theta = (with_rows - without) * np.abs(h).max() / 1e9
         step = in_theta * (h @ h) / (in_theta @ in_theta)  # in θ; it moves φ by h where φ is linear

@@ -81,7 +81,7 @@ class ModeSearch:
         for jitter in np.vstack([jitters[:1] * 1e-6, jitters, -jitters]):
             for shrink in (1, 0.1, 1e-2, 1e-3, 1e-5):
                 theta = self._initial + shrink * jitter
-                if State.at(self.subsample, theta).logp > middle - 100 * abs(middle):
+                if State.at(self.subsample, theta).logp > middle - 100 * abs(middle):  # no overflow
                     starts.append(theta)
                     break
         return starts or [self.feasible()]
@@ -140,7 +140,7 @@ class ModeSearch:
                 if close and likelihood.likely_error(expansion, mode.anchor, phi) < close:
                     return mode._replace(theta=theta)
                 rows = likelihood.totals(phi)[0] - expansion.value
-                if (gained := State.at(self.prior, theta).logp - start + rows) > 0.1 * promised:
+                if (gained := State.at(self.prior, theta).logp - start + rows) > promised / 10:
                     break
             else:
                 return mode

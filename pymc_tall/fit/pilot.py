@@ -59,7 +59,7 @@ def run_pilot(density: Density, last: Pilot, draws: int, rng: np.random.Generato
     longest = 80  # the last window; a dense metric needs more draws than there are parameters
     while longest < 2 * d <= 2 * LARGEST_BLOCK:
         longest *= 2
-    first_window = 10 if len(last.thetas) == 1 else longest
+    first_window = 10 if len(last.thetas) == 1 else longest  # a guess needs mending soon
     tune = 2 * longest - first_window + 40  # the last few draws are for the step size alone
     proposal = Hamiltonian(density, last.metric, last.step_size, first_window, last.effort)
     state, rationed = State.at(density, last.thetas[-1]), _Rationed(proposal)
@@ -107,6 +107,6 @@ def has_jump(density: Density, thetas: np.ndarray) -> bool:
             states = [State.at(density, theta) for theta in np.linspace(start, end, 9)]
             worst = max(zip(states, states[1:]), key=unexplained)
             start, end = worst[0].theta, worst[1].theta
-        if unexplained(worst) > 1e-2:
+        if unexplained(worst) > 1e-2:  # a smaller jump would bias nothing
             return True
     return False

@@ -9,6 +9,7 @@ from pymc_tall.model.split import Split
 
 _MOST_SCALES = 50  # in one variable; each is probed by itself
 _EXPONENT_STEPS = 16  # children that have the same exponent need only one exponential
+_NUDGE = 0.1  # small on the unconstrained scale, yet far above rounding
 _EXACT = 1e-4  # a change that is undone to this fraction is undone; models may be float32
 
 
@@ -19,13 +20,13 @@ def find_scales(model: Split, rng: np.random.Generator) -> np.ndarray:
     has any. Maximising sends a scale to 0 in a centred model, and far too high in a non-centred one.
     """
     prior, blocks, initial = model.base.prior, model.parameters.slices, model.parameters.initial
-    theta = initial + rng.normal(0, 0.1, len(initial))
+    theta = initial + rng.normal(0, _NUDGE, len(initial))
     phi, gradient = coefficients_at(prior, theta), State.at(prior, theta).gradient
 
     def response(part: slice) -> tuple[np.ndarray, bool]:
         """Return the coefficients that some entries of θ move, and whether they enter curved."""
         step = np.zeros(len(theta))
-        step[part] = rng.uniform(0.05, 0.1, len(step[part]))
+        step[part] = rng.uniform(_NUDGE / 2, _NUDGE, len(step[part]))
         phis = [coefficients_at(prior, x) for x in (theta + step, theta - step)]
         slopes = [State.at(prior, x).gradient[part] for x in (theta + step, theta - step)]
         return phis[0] != phi, _bends(phis, phi) or _bends(slopes, gradient[part])
@@ -61,8 +62,8 @@ def fit_recentring(model: Split, posterior: Density, draws: np.ndarray) -> Recen
         return Recentring(children, children, np.empty(0))
     # The exponent is the rows' share of a parameter's precision; that is its gradient's variance.
     total = np.var([State.at(posterior, x).gradient[children] for x in draws[::2]], axis=0)
-    shifted = State.at(prior, theta + 0.01 * (parents >= 0)).gradient
-    of_prior = (State.at(prior, theta).gradient - shifted)[children] / 0.01
+    shifted = State.at(prior, theta + _NUDGE**2 * (parents >= 0)).gradient
+    of_prior = (State.at(prior, theta).gradient - shifted)[children] / _NUDGE**2
     exponents = (
         np.round(_EXPONENT_STEPS * np.nan_to_num(1 - of_prior / total).clip(0, 1)) / _EXPONENT_STEPS
     )
@@ -77,7 +78,7 @@ def _multiplied_by(prior: Density, blocks: list[slice], theta: np.ndarray, t: in
     raised[t] += 0.5
     change = coefficients_at(prior, raised) - phi
     with_rows, without = np.zeros((2, len(theta)))
-    add_base(prior, theta, 1e3 * change, with_rows)
+    add_base(prior, theta, 1e3 * change, with_rows)  # large enough to outlast rounding
     add_base(prior, theta, 0 * change, without)
     marked, left = np.zeros(len(theta), bool), change
     for block in blocks:  # a scale may serve several variables, each undoing a part of the change

@@ -23,10 +23,7 @@ from pymc_tall.proxy.proxy import Proxy
 from pymc_tall.proxy.region import Region
 from pymc_tall.proxy.survey import survey, widened
 
-_MOST_MOVES, _MOST_SURVEYS = (
-    7,
-    4,
-)  # each costs a pass or two; a proxy that needs more will not settle
+_MOST_MOVES, _MOST_SURVEYS = 7, 4  # a proxy that needs more will not settle
 _MANY_EXACT = 200  # merged rows, beyond which they cost more than the rest of a gradient
 # Leaving the trust region costs a pass. It may cost this many rows a draw, and be this frequent.
 _ESCAPE_ROWS, _MOST_ESCAPES = 30, 0.003

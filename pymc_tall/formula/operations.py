@@ -57,42 +57,27 @@ class Op(IntEnum):
     OUTPUT = Rules()
     FOREIGN = Rules()  # computed by NumPy or SciPy; it has no interval rule
 
+    # fmt: off
     ADD = Rules(lambda a, b: a + b, lambda y, a, b, da, db: da + db, None, "add")
     SUB = Rules(lambda a, b: a - b, lambda y, a, b, da, db: da - db, ranges.difference, "sub")
     MUL = Rules(lambda a, b: a * b, lambda y, a, b, da, db: da @ b + a @ db, ranges.product, "mul")
     CHAIN = Rules(ranges.times, lambda y, a, b, da, db: da @ b + a @ db, ranges.product)
-    DIV = Rules(
-        lambda a, b: a / b,
-        lambda y, a, b, da, db: (da - y @ db) @ (1 / b),
-        ranges.ratio,
-        "true_div",
-    )
+    DIV = Rules(lambda a, b: a / b, lambda y, a, b, da, db: (da - y @ db) @ (1 / b), ranges.ratio,
+                "true_div")
     NEG = Rules(lambda x: -x, lambda y, x, dx: -dx, None, "neg")
-    SQUARE = Rules(
-        lambda x: x * x, lambda y, x, dx: (2 * x) @ dx, ranges.square, "sqr", (0, math.inf)
-    )
+    SQUARE = Rules(lambda x: x * x, lambda y, x, dx: (2 * x) @ dx,
+                   ranges.square, "sqr", (0, math.inf))
     # For sizes in bounds. A model's abs becomes a SWITCH, so that its kink is noticed.
-    ABS = Rules(
-        lambda x: abs(x), lambda y, x, dx: Op.LESS(x, x.constant(0)).pick(-dx, dx), ranges.size
-    )
-    SWITCH = Rules(
-        lambda c, a, b: a if c != 0 else b,
-        lambda y, c, a, b, dc, da, db: c.pick(da, db),
-        ranges.switch,
-        "switch",
-    )
-    POW = Rules(
-        lambda a, b: a**b,
-        lambda y, a, b, da, db: da @ (b @ a ** (b - 1)) + db @ (y @ a.log()),
-        ranges.power,
-        "pow",
-    )
-    LOGADDEXP = Rules(
-        vector.logaddexp,
-        lambda y, a, b, da, db: Op.SIGMOID(b - a).complement() @ da + Op.SIGMOID(b - a) @ db,
-        None,
-        "logaddexp",
-    )
+    ABS = Rules(lambda x: abs(x), lambda y, x, dx: Op.LESS(x, x.constant(0)).pick(-dx, dx),
+                ranges.size)
+    SWITCH = Rules(lambda c, a, b: a if c != 0 else b,
+                   lambda y, c, a, b, dc, da, db: c.pick(da, db), ranges.switch, "switch")
+    POW = Rules(lambda a, b: a**b,
+                lambda y, a, b, da, db: da @ (b @ a ** (b - 1)) + db @ (y @ a.log()), ranges.power,
+                "pow")
+    LOGADDEXP = Rules(vector.logaddexp,
+                      lambda y, a, b, da, db: Op.SIGMOID(b - a).complement() @ da + Op.SIGMOID(b - a) @ db,
+                      None, "logaddexp")
 
     LESS = Rules(lambda a, b: 1.0 * (a < b), None, ranges.less, "lt", _SHARE)
     LESS_EQUAL = Rules(lambda a, b: 1.0 * (a <= b), None, ranges.less_equal, "le", _SHARE)
@@ -102,83 +87,34 @@ class Op(IntEnum):
     FLOOR = Rules(lambda x: np.floor(x), None, None, "floor")
 
     EXP = Rules(vector.exp, lambda y, x, dx: y @ dx, None, "exp", _POSITIVE)
-    EXPM1 = Rules(
-        lambda x: math.expm1(x), lambda y, x, dx: Op.EXP(x) @ dx, None, "expm1", slow=True
-    )
+    EXPM1 = Rules(lambda x: math.expm1(x), lambda y, x, dx: Op.EXP(x) @ dx,
+                  None, "expm1", slow=True)
     LOG = Rules(vector.log, lambda y, x, dx: (1 / x) @ dx, None, "log")
     LOG1P = Rules(vector.log1p, lambda y, x, dx: (1 / (1 + x)) @ dx, None, "log1p")
-    LOG1MEXP = Rules(
-        special.log1mexp,
-        lambda y, x, dx: (Op.EXP(x) / Op.EXPM1(x)) @ dx,
-        None,
-        "log1mexp",
-        slow=True,
-    )
+    LOG1MEXP = Rules(special.log1mexp, lambda y, x, dx: (Op.EXP(x) / Op.EXPM1(x)) @ dx, None,
+                     "log1mexp", slow=True)
     SQRT = Rules(lambda x: math.sqrt(x), lambda y, x, dx: (0.5 / y) @ dx, None, "sqrt")
-    SIGMOID = Rules(
-        vector.sigmoid, lambda y, x, dx: (y * y.complement()) @ dx, None, "sigmoid", (TINY, 1)
-    )
-    SOFTPLUS = Rules(
-        vector.softplus, lambda y, x, dx: Op.SIGMOID(x) @ dx, None, "softplus", _POSITIVE
-    )
-    SIN = Rules(
-        lambda x: math.sin(x),
-        lambda y, x, dx: Op.SIN(x + math.pi / 2) @ dx,
-        ranges.sine,
-        "sin",
-        slow=True,
-    )
-    ARCTAN = Rules(
-        lambda x: math.atan(x), lambda y, x, dx: (1 / (1 + x**2)) @ dx, None, "arctan", slow=True
-    )
-    ERFC = Rules(
-        lambda x: math.erfc(x),
-        lambda y, x, dx: (-_TWO_BY_ROOT_PI * Op.EXP(-(x**2))) @ dx,
-        tensor="erfc",
-        limits=(TINY, 2),
-        slow=True,
-    )
-    ERFCX = Rules(
-        special.erfcx,
-        lambda y, x, dx: (2 * x * y - _TWO_BY_ROOT_PI) @ dx,
-        None,
-        "erfcx",
-        _POSITIVE,
-        slow=True,
-    )
-    LGAMMA = Rules(
-        lambda x: math.lgamma(x),
-        lambda y, x, dx: Op.POLYGAMMA(x.constant(0), x) @ dx,
-        ranges.lgamma,
-        "gammaln",
-        slow=True,
-    )
-    POLYGAMMA = Rules(
-        special.polygamma,
-        lambda y, k, x, dk, dx: Op.POLYGAMMA(k + 1, x) @ dx,
-        None,
-        "polygamma",
-        fixed=1,
-        slow=True,
-    )
-    GAMMAINC = Rules(
-        special.gammainc,
-        lambda y, a, x, da, dx: _gamma_density(a, x) @ dx,
-        None,
-        "gammainc",
-        _SHARE,
-        fixed=1,
-        slow=True,
-    )
-    GAMMAINCC = Rules(
-        special.gammaincc,
-        lambda y, a, x, da, dx: -_gamma_density(a, x) @ dx,
-        None,
-        "gammaincc",
-        _SHARE,
-        fixed=1,
-        slow=True,
-    )
+    SIGMOID = Rules(vector.sigmoid, lambda y, x, dx: (y * y.complement()) @ dx,
+                    None, "sigmoid", (TINY, 1))
+    SOFTPLUS = Rules(vector.softplus, lambda y, x, dx: Op.SIGMOID(x) @ dx,
+                     None, "softplus", _POSITIVE)
+    SIN = Rules(lambda x: math.sin(x), lambda y, x, dx: Op.SIN(x + math.pi / 2) @ dx, ranges.sine,
+                "sin", slow=True)
+    ARCTAN = Rules(lambda x: math.atan(x), lambda y, x, dx: (1 / (1 + x**2)) @ dx,
+                   None, "arctan", slow=True)
+    ERFC = Rules(lambda x: math.erfc(x), lambda y, x, dx: (-_TWO_BY_ROOT_PI * Op.EXP(-(x**2))) @ dx,
+                 tensor="erfc", limits=(TINY, 2), slow=True)
+    ERFCX = Rules(special.erfcx, lambda y, x, dx: (2 * x * y - _TWO_BY_ROOT_PI) @ dx, None, "erfcx",
+                  _POSITIVE, slow=True)
+    LGAMMA = Rules(lambda x: math.lgamma(x), lambda y, x, dx: Op.POLYGAMMA(x.constant(0), x) @ dx,
+                   ranges.lgamma, "gammaln", slow=True)
+    POLYGAMMA = Rules(special.polygamma, lambda y, k, x, dk, dx: Op.POLYGAMMA(k + 1, x) @ dx, None,
+                      "polygamma", fixed=1, slow=True)
+    GAMMAINC = Rules(special.gammainc, lambda y, a, x, da, dx: _gamma_density(a, x) @ dx, None,
+                     "gammainc", _SHARE, fixed=1, slow=True)
+    GAMMAINCC = Rules(special.gammaincc, lambda y, a, x, da, dx: -_gamma_density(a, x) @ dx, None,
+                      "gammaincc", _SHARE, fixed=1, slow=True)
+    # fmt: on
 
 
 STEPS = [op for op in Op if op.rules.value and not op.rules.derivative]  # constant but for jumps

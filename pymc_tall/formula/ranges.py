@@ -9,7 +9,7 @@ import numpy as np
 
 from pymc_tall._jit import scalar_jit
 
-_LGAMMA_ARGMIN = 1.4616321449683623
+_LGAMMA_ARGMIN = 1.4616321449683623  # where lgamma is least
 Interval = tuple[float, float]
 
 

@@ -5,6 +5,8 @@ from collections.abc import Callable
 
 import numpy as np
 
+_MEMORY, _ARMIJO = 20, 1e-4  # the usual values (Nocedal & Wright)
+
 Objective = Callable[[np.ndarray], tuple[float, np.ndarray]]
 
 
@@ -16,7 +18,7 @@ def maximise(
     ``scale`` is a guess at each coordinate's standard deviation; a coordinate with 0 stays put.
     """
     value, gradient = objective(x)
-    history: deque[tuple[np.ndarray, np.ndarray, float]] = deque(maxlen=20)
+    history: deque[tuple[np.ndarray, np.ndarray, float]] = deque(maxlen=_MEMORY)
     small_gains = 0
     for _ in range(most_steps):
         direction = _direction(scale * gradient, history)
@@ -27,7 +29,7 @@ def maximise(
         while True:
             trial = x + length * scale * direction
             new_value, new_gradient = objective(trial)
-            if new_value >= value + 1e-4 * length * slope and np.isfinite(new_gradient).all():
+            if new_value >= value + _ARMIJO * length * slope and np.isfinite(new_gradient).all():
                 break
             length /= 3
             if length * slope < tolerance**2:
@@ -62,6 +64,7 @@ def _direction(gradient: np.ndarray, history: deque) -> np.ndarray:
 
 def guess_scale(objective: Objective, x: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Return for each coordinate a distance over which the objective bends by about 1."""
+    # From a small guess, each round may widen a scale 10 times or narrow it 1,000 times.
     scale, gradient = np.full(len(x), 0.01), objective(x)[1]
     for _ in range(5):
         probes = [objective(x + scale * rng.choice([-1.0, 1.0], len(x))) for _ in range(2)]

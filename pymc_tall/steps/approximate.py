@@ -60,12 +60,11 @@ class AusterityMH(MetropolisStep):
     def _method(self, proposal: str) -> Method:
         return Method(partial(AusterityTest, epsilon=self._epsilon, batch_size=self._batch_size))
 
-    def _claims(self) -> tuple[str, str, str]:
-        return (
-            "none: heavy tails or rare rows bias it, silently",
-            "that a batch's mean is normal",
-            "looks grow by 5% after the first 20",
-        )
+    _claims = (
+        "none: heavy tails or rare rows bias it, silently",
+        "that a batch's mean is normal",
+        "looks grow by 5% after the first 20",
+    )
 
 
 @with_shared_docs
@@ -108,12 +107,11 @@ class MinibatchBarker(MetropolisStep):
             partial(BarkerTest, batch_size=self._batch_size), acceptance=_BARKER_ACCEPTANCE
         )
 
-    def _claims(self) -> tuple[str, str, str]:
-        return (
-            "approximate: heavy tails or rare rows bias it",
-            "that a batch's mean is normal, with the estimated variance",
-            "stops on the variance rule alone; the correction is fitted by least squares",
-        )
+    _claims = (
+        "approximate: heavy tails or rare rows bias it",
+        "that a batch's mean is normal, with the estimated variance",
+        "stops on the variance rule alone; the correction is fitted by least squares",
+    )
 
 
 @with_shared_docs
@@ -164,12 +162,11 @@ class NaiveMH(MetropolisStep):
             partial(NaiveTest, batch_size=self._batch_size, noise_decides=self._noise_decides)
         )
 
-    def _claims(self) -> tuple[str, str, str]:
-        return (
-            "none: it samples the wrong distribution",
-            "that a minibatch's estimate is the truth, which is false",
-            "one new batch for both points in each step",
-        )
+    _claims = (
+        "none: it samples the wrong distribution",
+        "that a minibatch's estimate is the truth, which is false",
+        "one new batch for both points in each step",
+    )
 
     def _warning(self, trial: Trial) -> str:
         return (

@@ -50,6 +50,7 @@ class TallStep(Step):
     default_tune_steps = 500  # set-up has done most of the tuning
 
     # What a subclass may change, on the class or before it calls __init__.
+    _claims: tuple[str, str, str]  # the guarantee, what it assumes, and its departures
     _needs = Needs()
     _needs_memory = ""  # the method's name, if it cannot take data=
 
@@ -105,7 +106,7 @@ class TallStep(Step):
             fixed = np.random.default_rng(0)
             self._recipe: Recipe = self._new_recipe(setup, fixed)
             trial = self._trial(fixed)
-        guarantee, assumes, departs = self._claims()
+        guarantee, assumes, departs = self._claims
         self._plan = Plan(
             rows=split.n_rows,
             exact_rows=setup.proxy.n_exact,
@@ -158,10 +159,6 @@ class TallStep(Step):
         recipe = self._recipe
         chain = recipe.chain(recipe.setup.fit.pilot.thetas[-1], rng)
         return trial_run(chain, self._fixed_steps or recipe.first_steps, recipe.setup.proxy.n_rows)
-
-    def _claims(self) -> tuple[str, str, str]:
-        """Return the guarantee, what it assumes, and where the method departs from its paper."""
-        raise NotImplementedError
 
     def _warning(self, trial: Trial) -> str | None:
         """Return why this model gains little from this step, if so."""

@@ -56,6 +56,12 @@ class ConfidenceMH(MetropolisStep):
         self._rule = arguments.choice("bound", bound, ("betting", "bernstein", "serfling"))
         if bound == "serfling":
             self._needs_memory = 'bound="serfling"'
+        sure = f"each decision is that of full-data MH with probability at least {1 - delta:g}"
+        self._claims = (
+            sure,
+            ASSUMES_BOUNDS,
+            "automatic bounds in a trust region, full passes outside",
+        )
         super().__init__(vars, **shared)
 
     def _method(self, proposal: str) -> Method:
@@ -67,11 +73,4 @@ class ConfidenceMH(MetropolisStep):
         )
         return Method(
             partial(ConfidenceTest, delta=self._delta, rule=self._rule), tuning_test=quick
-        )
-
-    def _claims(self) -> tuple[str, str, str]:
-        return (
-            f"each decision is that of full-data MH with probability at least {1 - self._delta:g}",
-            ASSUMES_BOUNDS,
-            "automatic bounds in a trust region, full passes outside",
         )

@@ -48,8 +48,7 @@ class ExactMH(MetropolisStep):
     def _method(self, proposal: str) -> Method:
         return Method(partial(PoissonTest, screen=proposal != "hmc"), noisy=True)
 
-    def _claims(self) -> tuple[str, str, str]:
-        return "exact", ASSUMES_BOUNDS, "automatic bounds in a trust region, full passes outside"
+    _claims = "exact", ASSUMES_BOUNDS, "automatic bounds in a trust region, full passes outside"
 
 
 @with_shared_docs
@@ -77,8 +76,7 @@ class FireflyMC(MetropolisStep):
     def _method(self, proposal: str) -> Method:
         return Method(FireflyTest, noisy=True)
 
-    def _claims(self) -> tuple[str, str, str]:
-        return "exact", ASSUMES_BOUNDS, "lower bounds from the proxy; all bits redrawn by thinning"
+    _claims = "exact", ASSUMES_BOUNDS, "lower bounds from the proxy; all bits redrawn by thinning"
 
 
 @with_shared_docs
@@ -108,8 +106,7 @@ class PseudoMarginalMH(MetropolisStep):
     def _method(self, proposal: str) -> Method:
         return Method(PseudoMarginalTest, noisy=True)
 
-    def _claims(self) -> tuple[str, str, str]:
-        return "exact", ASSUMES_BOUNDS, "a rate high enough that no estimate is negative"
+    _claims = "exact", ASSUMES_BOUNDS, "a rate high enough that no estimate is negative"
 
 
 @with_shared_docs
@@ -137,17 +134,11 @@ class DelayedAcceptanceMH(MetropolisStep):
 
     def __init__(self, vars: Any = None, *, proxy: str | None = "taylor", **shared: Any) -> None:
         self._needs = Needs(bounds=proxy is not None)  # they pick the exact rows, for a proxy
+        self._claims = "exact", "nothing", "the screen is the Taylor proxy" if proxy else "none"
         super().__init__(vars, proxy=proxy, **shared)
 
     def _method(self, proposal: str) -> Method:
         return Method(DelayedTest if self._needs.taylor else FullDataTest)
-
-    def _claims(self) -> tuple[str, str, str]:
-        return (
-            "exact",
-            "nothing",
-            "the screen is the Taylor proxy" if self._needs.taylor else "none",
-        )
 
     def _warning(self, trial: Trial) -> str | None:
         return super()._warning(trial._replace(rows_per_draw=0))  # passes are what was asked for

@@ -74,7 +74,7 @@ def little_gain(setup: Setup, trial: Trial) -> str | None:
         cause = f"there is no interval rule for {', '.join(unbounded)}, so the rows have no bounds"
     elif pilot.effort.jumps:
         cause = "the log-density jumps as the parameters change, and gradients do not see a jump"
-    elif proxy.n_merged * pilot.n_steps > 0.1 * n:
+    elif proxy.n_merged * pilot.n_steps > 0.1 * n:  # a real part of that cost
         cause = f"the proxy fits {proxy.n_exact:,} of the {n:,} rows too poorly to stand for them"
     elif not proxy.kind.expands:
         cause = "without a proxy, a subsample can seldom decide"

@@ -23,7 +23,7 @@ class GradientStep(TallStep):
     def _check_continuous(self, setup: Setup) -> None:
         # Rows with a jump in reach are exact rows, so the proxy posterior shows it.
         thetas = setup.fit.pilot.thetas
-        farthest = np.argsort(np.abs(stats.zscore(thetas)).max(axis=1))[-16:]
+        farthest = np.argsort(np.abs(stats.zscore(thetas)).max(axis=1))[-16:]  # they span it
         if has_jump(setup.density(), thetas[np.sort(farthest)]):
             raise NotTallError(
                 "The log-density jumps as the parameters change, as with a switch between two "

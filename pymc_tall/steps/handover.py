@@ -9,7 +9,7 @@ from typing import Any
 
 import cloudpickle
 
-_ALIGNMENT = 64
+_ALIGNMENT = 64  # a cache line, which vector instructions like
 
 
 class Handover:

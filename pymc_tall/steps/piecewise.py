@@ -56,8 +56,7 @@ class PiecewiseStep(GradientStep):
             f"{cause}. Use ExactMH."
         )
 
-    def _claims(self) -> tuple[str, str, str]:
-        return "exact", _ASSUMES, _DEPARTS
+    _claims = "exact", _ASSUMES, _DEPARTS
 
 
 @with_shared_docs

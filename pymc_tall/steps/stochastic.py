@@ -45,8 +45,7 @@ class SGLD(DiffusionStep):
 
     _dynamics = LangevinDynamics
 
-    def _claims(self) -> tuple[str, str, str]:
-        return _BIASED, _ASSUMES, "by default a control variate, whitening and a constant step"
+    _claims = _BIASED, _ASSUMES, "by default a control variate, whitening and a constant step"
 
 
 @with_shared_docs
@@ -85,5 +84,4 @@ class SGHMC(DiffusionStep):
         self._dynamics = partial(HamiltonianDynamics, friction=friction)
         super().__init__(vars, **shared)
 
-    def _claims(self) -> tuple[str, str, str]:
-        return _BIASED, _ASSUMES, "by default a control variate and whitening; β̂ = 0"
+    _claims = _BIASED, _ASSUMES, "by default a control variate and whitening; β̂ = 0"

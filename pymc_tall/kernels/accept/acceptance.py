@@ -89,9 +89,9 @@ class AcceptanceTest:
         return after - before if after > -math.inf else -math.inf
 
 
-def next_look(seen: int, batch_size: int) -> int:
+def next_look(count: int, batch_size: int) -> int:
     """Add one batch, or 5% once that is more: a long test then needs few looks."""
-    return seen + batch_size * max(1, seen // (20 * batch_size))
+    return count + batch_size * max(1, count // (20 * batch_size))
 
 
 class Shuffle:

@@ -19,15 +19,15 @@ class TTest:
             batch_size,
             n,
         )
-        self._seen, self._total, self._squares = 0, 0.0, 0.0
+        self._count, self._total, self._squares = 0, 0.0, 0.0
 
     def next_size(self) -> int:
         """Add a batch."""
-        return min(next_look(self._seen, self._batch_size), self._n)
+        return min(next_look(self._count, self._batch_size), self._n)
 
     def look(self, values: np.ndarray) -> bool | None:
         """Take in more values. Say whether the mean is above the threshold, or None if unsure."""
-        t = self._seen = self._seen + len(values)
+        t = self._count = self._count + len(values)
         self._total += values.sum()
         self._squares += np.square(values).sum()
         if not math.isfinite(self._squares):  # a row is impossible at the proposed point

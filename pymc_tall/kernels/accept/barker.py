@@ -17,7 +17,7 @@ def correction() -> tuple[np.ndarray, np.ndarray]:
     The paper solves this deconvolution by ridge regression and drops the negative masses.
     Non-negative least squares needs no such repair, and its error in the CDF is far smaller.
     """
-    values, grid = np.linspace(-20, 20, 401), np.linspace(-30, 30, 601)
+    values, grid = np.linspace(-20, 20, 401), np.linspace(-30, 30, 601)  # tails under 1e-8
     masses = nnls(ndtr(grid[:, None] - values), expit(grid), maxiter=100_000)[0]
     return values, masses / masses.sum()
 

@@ -7,7 +7,8 @@ import numpy as np
 from pymc_tall.kernels.accept.acceptance import AcceptanceTest, Move, Point, Residuals
 
 _BLOCKS = 10  # one is drawn again with each move, so successive estimates correlate at 0.9
-_LOWEST_RATE = 10.0
+_MARGIN = 1.1  # of the rate over the bound, which keeps every factor away from 0
+_LOWEST_RATE = 10.0  # a row for each block
 
 
 class _Rows(NamedTuple):
@@ -28,7 +29,7 @@ class PseudoMarginalTest(AcceptanceTest):
     def __init__(self, residuals: Residuals, rng: np.random.Generator) -> None:
         super().__init__(residuals, rng)
         self._bound = residuals.region_bound()
-        self._rate = max(1.1 * self._bound.total, _LOWEST_RATE) if self._bound else np.inf
+        self._rate = max(_MARGIN * self._bound.total, _LOWEST_RATE) if self._bound else np.inf
         if self._rate >= residuals.pass_cost:
             self._bound = None
         self._rows = _Rows(np.empty(0, int), np.empty(0, int))

@@ -29,10 +29,10 @@ class SequentialTest(AcceptanceTest):
         self, move: Move, bound: Bound | None, threshold: float
     ) -> Iterator[tuple[np.ndarray, bool | None]]:
         """Yield each look's new values, and the rule's answer."""
-        rule, seen, decision = self.rule(bound, threshold), 0, None
+        rule, count, decision = self.rule(bound, threshold), 0, None
         while decision is None and (size := rule.next_size()) <= self.most_rows:
-            values = self.values(move, bound, seen, size)
-            seen, decision = size, rule.look(values)
+            values = self.values(move, bound, count, size)
+            count, decision = size, rule.look(values)
             yield values, decision
 
     def decide(self, move: Move, bound: Bound | None, threshold: float) -> bool:

@@ -35,21 +35,21 @@ class Betting:
         self._largest_bet = 0.97 / (limit + abs(threshold))  # keeps both products positive
         self._limit = limit
         self._state = np.zeros(4)  # log wealth above, log wealth below, Σ(Z − ψ), Σ(Z − ψ)²
-        self._seen = 0
+        self._count = 0
 
     def next_size(self) -> int:
         """Look first when values of 0 would have won, as a good proxy leaves little else.
 
         If the threshold is near 0 that is never, so look by the time that a gap of ½ would show.
         """
-        if self._seen:
-            return math.ceil(1.25 * self._seen) + 4
+        if self._count:
+            return math.ceil(1.25 * self._count) + 4  # few looks, and few rows to spare
         gain = math.log1p(self._largest_bet * abs(self._threshold))
         return math.ceil(min(1.1 * self._goal / (gain + 1e-12), 64 + 10 * self._limit))
 
     def look(self, values: np.ndarray) -> bool | None:
         """Take in more values. Say whether the mean is above the threshold, or None if unsure."""
-        self._seen += len(values)
+        self._count += len(values)
         side = _bet(values, self._threshold, self._largest_bet, self._goal, self._state)
         return None if side == 0 else side > 0
 
@@ -78,23 +78,23 @@ class Bernstein:
 
     def __init__(self, threshold: float, limit: float, delta: float) -> None:
         self._threshold, self._width, self._delta = threshold, 2 * limit, delta
-        self._looks = self._seen = 0
+        self._looks = self._count = 0
         self._total = self._squares = 0.0
 
     def next_size(self) -> int:
         """Double the sample."""
-        return max(2 * self._seen, 32)
+        return max(2 * self._count, 32)  # fewer rows could not decide
 
     def look(self, values: np.ndarray) -> bool | None:
         """Take in more values. Say whether the mean is above the threshold, or None if unsure."""
         self._looks += 1
-        self._seen += len(values)
+        self._count += len(values)
         self._total += values.sum()
         self._squares += np.square(values).sum()
-        mean = self._total / self._seen
-        sd = math.sqrt(max(self._squares / self._seen - mean**2, 0))
+        mean = self._total / self._count
+        sd = math.sqrt(max(self._squares / self._count - mean**2, 0))
         delta = self._delta / (2 * self._looks**2)  # these add up to less than δ
-        if abs(mean - self._threshold) < self._radius(self._seen, sd, delta):
+        if abs(mean - self._threshold) < self._radius(self._count, sd, delta):
             return None
         return bool(mean > self._threshold)
 

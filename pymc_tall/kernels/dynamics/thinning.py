@@ -45,11 +45,11 @@ class Path(NamedTuple):
 
 
 @inner_jit
-def _ringing(a: np.ndarray, b: np.ndarray, t: float, share: float) -> int:
-    """Pick a clock in proportion to a + b t, given a uniform ``share`` of their sum."""
+def _ringing(a: np.ndarray, b: np.ndarray, t: float, point: float) -> int:
+    """Pick a clock in proportion to a + b t, given a uniform ``point`` below their sum."""
     for j in range(len(a)):
-        share -= a[j] + b[j] * t
-        if share < 0:
+        point -= a[j] + b[j] * t
+        if point < 0:
             return j
     return len(a) - 1
 
@@ -80,7 +80,7 @@ def next_event(
             path.horizon[0] = horizon / 2
             continue
 
-        t, path.horizon[0] = 0.0, min(1.5 * path.horizon[0], LONGEST_HORIZON)
+        t, path.horizon[0] = 0.0, min(1.5 * path.horizon[0], LONGEST_HORIZON)  # try for more
         while counts[BATCH] < counts[LAST_BATCH]:
             # Solve ∫ (rate + growth × s) ds = an exponential variable, from s = t.
             now, mass = rate + growth * t, rng.standard_exponential()
@@ -100,7 +100,7 @@ def next_event(
                 counts[EVENTS], counts[CLOCK] = counts[EVENTS] + 1, j
                 return Stop.EVENT, duration - t
             if path.horizon[0] > _SHORT_HORIZON:
-                path.horizon[0] *= 0.85
+                path.horizon[0] *= 0.85  # a wasted proposal is a sign of loose bounds
         else:
             return Stop.NO_ROWS, duration - t
         duration -= horizon

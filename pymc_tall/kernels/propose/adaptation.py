@@ -10,7 +10,7 @@ from pymc_tall.kernels.propose.metric import Metric, fit_metric
 
 # Among more parameters than this, the worst R-hat passes 1.01 unless their spreads mix well too.
 MANY_PARAMETERS = 30
-_LONGEST_WINDOW = 1600
+_LONGEST_WINDOW = 1600  # draws; they are all kept, and more would hardly improve the metric
 
 
 @cache
@@ -22,20 +22,21 @@ def blas_threads() -> ThreadpoolController:
 class DualAveraging:
     """Move a step size towards a target acceptance rate (Hoffman & Gelman 2014, §3.2)."""
 
-    def __init__(self, step_size: float, target: float, stiffness: float = 0.05) -> None:
+    def __init__(self, step_size: float, target: float, gamma: float = 0.05) -> None:
+        """A larger γ gives smaller changes. Its default, the 10 and the 0.75 are the paper's."""
         self.current = self.averaged = step_size
         self._centre = math.log(step_size)
-        self._target, self._stiffness = target, stiffness
+        self._target, self._gamma = target, gamma
         self._count, self._shortfall = 0, 0.0
 
     def update(self, acceptance: float) -> None:
         """Take in one step's acceptance probability."""
         self._count += 1
         self._shortfall += (self._target - acceptance - self._shortfall) / (self._count + 10)
-        log_size = self._centre - math.sqrt(self._count) / self._stiffness * self._shortfall
-        self.current = math.exp(min(max(log_size, -200), 200))
-        share = (self._count + 5) ** -0.75  # the first updates are wild, and tuning may end there
-        self.averaged = self.averaged ** (1 - share) * self.current**share
+        log_size = self._centre - math.sqrt(self._count) / self._gamma * self._shortfall
+        self.current = math.exp(min(max(log_size, -200), 200))  # no overflow
+        newest = (self._count + 5) ** -0.75  # the first updates are wild, and tuning may end there
+        self.averaged = self.averaged ** (1 - newest) * self.current**newest
 
 
 class MetricWindows:
@@ -76,7 +77,8 @@ def steps_needed(draws: np.ndarray, steps: int, correlation: float) -> int:
     worst -= math.sqrt(2 * math.log(d) * (1 - worst**2) / n)  # the largest of d estimates is high
     if d > MANY_PARAMETERS:
         worst = max(worst, _autocorrelations(x**2 - (x**2).mean(axis=0)).mean())
-    return math.ceil(steps * math.log(correlation) / math.log(min(max(worst, 0.05), 0.95)))
+    worst = min(max(worst, 0.05), 0.95)  # a window cannot resolve more
+    return math.ceil(steps * math.log(correlation) / math.log(worst))
 
 
 def _autocorrelations(centred: np.ndarray) -> np.ndarray:

@@ -6,8 +6,9 @@ import numpy as np
 
 from pymc_tall._jit import dot, jit
 
-LARGEST_BLOCK = 300
-_RIDGE = 1e-9
+LARGEST_BLOCK = 300  # its product then takes as long as the rest of a leapfrog step
+_RIDGE = 1e-9  # lets a covariance of too few draws be inverted
+_CORRELATED = 1.5  # a variance this many times the conditional one is worth a place in the block
 
 
 class Metric(NamedTuple):
@@ -68,10 +69,10 @@ def fit_metric(draws: np.ndarray, gradients: np.ndarray, previous: Metric) -> Me
     if not usable.all():  # the chain is stuck, or the density is flat in some parameter
         return Metric.diagonal(np.where(usable, scale, previous.scale))
     block = np.arange(d)
-    if d > min(n / 1.5, LARGEST_BLOCK):
+    if d > min(n / 1.5, LARGEST_BLOCK):  # too few draws for all, or too dear
         # sd(x) sd(g) is 1 for an independent Gaussian, and grows with correlation.
         block = np.argsort(-sd_x * sd_g)[: min(n // 6, LARGEST_BLOCK)]
-        block = block[(sd_x * sd_g)[block] > 1.5]
+        block = block[(sd_x * sd_g)[block] > _CORRELATED]
         if len(block) < 2:
             return Metric.diagonal(scale)
     cov_x = _covariance(draws[:, block] / scale[block])

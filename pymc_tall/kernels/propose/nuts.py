@@ -13,7 +13,7 @@ from pymc_tall.formula.vector import logaddexp
 from pymc_tall.kernels.density import Density, log_density
 from pymc_tall.kernels.propose.metric import Metric, colour, whiten_gradient
 
-MAX_DEPTH = 10
+MAX_DEPTH = 10  # as in Stan and PyMC
 _DIVERGENCE = 1000.0  # an energy error beyond this ends the trajectory
 # What is kept of the open subtree of each size: its first momentum, the one before, the sum before.
 _FIRST, _PREVIOUS, _SUM_BEFORE = range(3)
