@@ -1,0 +1,98 @@
+"""On a real chain's moves, the confidence test differs from all rows at most δ of the time.
+
+A chain's own thresholds are seldom near the sum of the residuals, so even δ = 0.5 leaves its draws
+looking right. Here each threshold is put as near as it can be while a subsample still decides.
+"""
+
+from functools import cache
+
+import numpy as np
+import pytest
+from scipy import stats
+
+import pymc_tall as tall
+from pymc_tall.kernels.confidence import ConfidenceTest
+from tests import helpers
+
+DELTA, MOVES, FALSE_ALARM = 0.01, 400, 1e-3
+# The rule, the proxy, and the threshold's distance from the sum, over the bounds' total.
+CASES = [
+    ("betting", "taylor", 0.01),
+    ("betting", None, 0.04),
+    ("bernstein", "taylor", 0.03),
+    ("bernstein", None, 0.1),
+    ("serfling", None, 0.1),  # with a proxy, its range is so wide that it decides only clear cases
+]
+# The Bernstein bounds are too cautious to err here at 0.5. At 6 and at 10, their first
+# intervals have no width.
+LOOSE = {"betting": 0.5, "bernstein": 5.9, "serfling": 9.9}
+
+
+def new_chain(rule, proxy, delta):
+    """Return a chain that has stopped tuning."""
+    step = helpers.quietly(
+        tall.ConfidenceMH, helpers.logistic(), bound=rule, proxy=proxy, delta=delta
+    )
+    chain = step._new_chain(step._proxy.pilot.thetas[-1], np.random.default_rng(0))
+    chain.stop_tuning()
+    return chain
+
+
+@cache
+def chain_and_moves(rule, proxy, delta):
+    """Return a chain, and moves that it proposed, each with its bounds' total and its true sum."""
+    chain, moves = new_chain(rule, proxy, delta), []
+    while len(moves) < MOVES:
+        chain.advance(1)
+        move = chain.propose()[0]
+        if (bound := chain.residuals.move_bound(move)) and bound.total:
+            before, after = chain.residuals.totals(move.current, move.proposed)
+            moves.append((move, bound.total, after - before))
+    return chain, moves
+
+
+def decide(test, moves, gap, monkeypatch):
+    """Return the number of wrong decisions, and the number that a subsample made."""
+    residuals, full_pass, passes, wrong, subsampled = test.residuals, test.full_pass, [], 0, 0
+    monkeypatch.setattr(test, "log_uniform", lambda: 0.0)
+    monkeypatch.setattr(test, "full_pass", lambda move: passes.append(move) or full_pass(move))
+    for k, (move, total, truth) in enumerate(moves):
+        threshold, residuals.rows_read = truth + (-1) ** k * gap * total, 0
+        passes.clear()
+        wrong += test.accepts(move._replace(known=-threshold)) != (truth > threshold)
+        subsampled += not passes and 0 < residuals.rows_read < residuals.n
+    return int(wrong), int(subsampled)
+
+
+def at_most(delta, wrong, decisions):
+    """Say whether so many errors are likely enough at a rate of δ."""
+    return stats.binomtest(wrong, decisions, delta, alternative="greater").pvalue > FALSE_ALARM
+
+
+@pytest.mark.parametrize(("rule", "proxy", "gap"), CASES)
+def test_decisions_are_those_of_all_rows(rule, proxy, gap, monkeypatch):
+    chain, moves = chain_and_moves(rule, proxy, DELTA)
+    wrong, subsampled = decide(chain.test, moves, gap, monkeypatch)
+    assert subsampled > 0.7 * MOVES
+    assert at_most(DELTA, wrong, MOVES)
+
+
+@pytest.mark.parametrize(("rule", "proxy", "gap"), CASES)
+def test_a_rule_that_is_looser_than_it_claims_is_caught(rule, proxy, gap, monkeypatch):
+    chain, moves = chain_and_moves(rule, proxy, DELTA)
+    loose = ConfidenceTest(chain.residuals, np.random.default_rng(1), LOOSE[rule], rule)
+    assert not at_most(DELTA, decide(loose, moves, gap, monkeypatch)[0], MOVES)
+
+
+def test_betting_errs_nearly_as_often_as_it_may(monkeypatch):
+    """Next to the sum, the bet is nearly fair, so Ville's inequality is nearly an equality."""
+    delta = 0.25
+    chain, moves = chain_and_moves("betting", "taylor", delta)
+    wrong, _ = decide(chain.test, moves, 1e-6, monkeypatch)
+    assert at_most(delta, wrong, MOVES)
+    assert not at_most(delta / 4, wrong, MOVES)
+
+
+def test_a_pass_decides_what_the_subsample_cannot(monkeypatch):
+    chain, moves = chain_and_moves("bernstein", "taylor", DELTA)
+    assert decide(chain.test, moves[:40], 1e-6, monkeypatch) == (0, 0)
