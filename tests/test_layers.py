@@ -31,7 +31,7 @@ def faults(layer, source):
         elif isinstance(node, ast.ImportFrom):
             assert not node.level
             names += [f"{node.module}.{alias.name}" for alias in node.names]
-    below = LAYERS[LAYERS.index(layer) + 1 :] + ["_compat"] * (layer not in MAY_IMPORT["pymc"])
+    below = LAYERS[LAYERS.index(layer) + 1 :] + ["_compat"] * (layer in ("formula", "kernels"))
     return [
         name
         for name in names

@@ -12,7 +12,9 @@ from pymc_tall.chains.life import Recipe
 from pymc_tall.fit.result import Setup
 from pymc_tall.formula.program import Program
 from pymc_tall.kernels.dynamics import thinning
+from pymc_tall.kernels.dynamics.bouncy import bouncy
 from pymc_tall.kernels.dynamics.thinning import BATCH, EVENTS, LAST_BATCH, STRETCHES, Path, Stop
+from pymc_tall.kernels.dynamics.zigzag import zigzag
 from pymc_tall.kernels.propose.metric import colour
 from pymc_tall.kernels.propose.proposal import State
 from pymc_tall.proxy.envelope import enlarged, envelope
@@ -91,6 +93,17 @@ class PiecewiseChain:
 
     def stop_tuning(self) -> None:
         """There is nothing to freeze."""
+
+
+# A kernel pickles as its source, and a worker would compile it again. These pickle by name.
+def run_zigzag(*arguments: Any) -> tuple[Stop, float]:
+    """Run the Zig-Zag process."""
+    return zigzag(*arguments)
+
+
+def run_bouncy(*arguments: Any, refresh_rate: float) -> tuple[Stop, float]:
+    """Run the bouncy particle."""
+    return bouncy(*arguments, refresh_rate)
 
 
 @dataclass

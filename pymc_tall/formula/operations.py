@@ -76,7 +76,7 @@ class Op(IntEnum):
                 lambda y, a, b, da, db: da @ (b @ a ** (b - 1)) + db @ (y @ a.log()), ranges.power,
                 "pow")
     LOGADDEXP = Rules(vector.logaddexp,
-                      lambda y, a, b, da, db: Op.SIGMOID(b - a).complement() @ da + Op.SIGMOID(b - a) @ db,
+                      lambda y, a, b, da, db: (p := Op.SIGMOID(b - a)) @ db + p.complement() @ da,
                       None, "logaddexp")
 
     LESS = Rules(lambda a, b: 1.0 * (a < b), None, ranges.less, "lt", _SHARE)

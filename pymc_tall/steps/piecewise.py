@@ -7,11 +7,9 @@ from typing import Any
 import numpy as np
 
 from pymc_tall._errors import NotTallError
-from pymc_tall.chains.piecewise import PiecewiseRecipe
+from pymc_tall.chains.piecewise import PiecewiseRecipe, run_bouncy, run_zigzag
 from pymc_tall.fit.explore import Needs
 from pymc_tall.fit.result import Setup
-from pymc_tall.kernels.dynamics.bouncy import bouncy
-from pymc_tall.kernels.dynamics.zigzag import zigzag
 from pymc_tall.model.reader import ModelReader
 from pymc_tall.model.split import Split
 from pymc_tall.steps import arguments
@@ -91,7 +89,7 @@ class ZigZag(PiecewiseStep):
     """
 
     def _process(self, d: int) -> tuple[Callable, Callable, int]:
-        return zigzag, lambda rng, d: rng.choice([-1.0, 1.0], d), 1
+        return run_zigzag, lambda rng, d: rng.choice([-1.0, 1.0], d), 1
 
 
 @with_shared_docs
@@ -123,6 +121,6 @@ class BouncyParticle(PiecewiseStep):
         super().__init__(vars, **shared)
 
     def _process(self, d: int) -> tuple[Callable, Callable, int]:
-        process = partial(bouncy, refresh_rate=self._refresh_rate)
+        process = partial(run_bouncy, refresh_rate=self._refresh_rate)
         # Only refreshment changes the distance from the mode, and slowly among many parameters.
         return process, lambda rng, d: rng.standard_normal(d), 1 + d // 8

@@ -31,9 +31,10 @@ def begun(events, **needs):
 def test_find_mode_and_its_short_cut_from_an_earlier_fit():
     job, found, posterior = begun(400)
     assert abs(found.fit.pilot.thetas[0, 0] - np.log(400 / 4000)) < 0.5 * posterior.std()
-    again = Job.of(job.model, Needs())
-    setup.find_mode(again, found.fit)
-    assert again.likelihood.passes < job.likelihood.passes
+    again = setup.find_mode(Job.of(job.model, Needs()), found.fit)
+    np.testing.assert_allclose(
+        again.fit.pilot.thetas, found.fit.pilot.thetas, atol=0.5 * posterior.std()
+    )
 
 
 def test_move_anchor_comes_back_from_far_off():

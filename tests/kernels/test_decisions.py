@@ -11,7 +11,7 @@ import pytest
 from scipy import stats
 
 import pymc_tall as tall
-from pymc_tall.kernels.confidence import ConfidenceTest
+from pymc_tall.kernels.accept.confidence import ConfidenceTest
 from tests import helpers
 
 DELTA, MOVES, FALSE_ALARM = 0.01, 400, 1e-3
@@ -33,7 +33,7 @@ def new_chain(rule, proxy, delta):
     step = helpers.quietly(
         tall.ConfidenceMH, helpers.logistic(), bound=rule, proxy=proxy, delta=delta
     )
-    chain = step._new_chain(step._proxy.pilot.thetas[-1], np.random.default_rng(0))
+    chain = step._recipe.chain(step._recipe.setup.fit.pilot.thetas[-1], np.random.default_rng(0))
     chain.stop_tuning()
     return chain
 

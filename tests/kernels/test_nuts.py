@@ -8,8 +8,8 @@ import pytest
 from scipy import special, stats
 
 from pymc_tall.kernels.density import Polynomial, log_density
-from pymc_tall.kernels.metric import Metric
-from pymc_tall.kernels.nuts import nuts
+from pymc_tall.kernels.propose.metric import Metric
+from pymc_tall.kernels.propose.nuts import nuts
 from pymc_tall.model.reader import ModelReader
 from tests import helpers
 

@@ -9,6 +9,7 @@ from pymc_tall.proxy.bounds import Boxes
 from tests import helpers, uncompiled
 from tests.model import ways
 
+pytestmark = pytest.mark.usefixtures("poor_proxy")
 MODELS = {
     "logistic": helpers.logistic,
     "lognormal": lambda: helpers.normal(helpers.toy_data("lognormal", 20_000))[0],

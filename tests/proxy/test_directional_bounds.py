@@ -7,7 +7,7 @@ import numpy as np
 import pymc as pm
 import pytest
 
-from pymc_tall.kernels.intervals import run_intervals
+from pymc_tall.formula.program import run_intervals
 from pymc_tall.proxy.bounds import Boxes
 from tests import uncompiled
 
@@ -19,7 +19,7 @@ X, g = rng.normal(size=(N, 2)), rng.integers(GROUPS, size=N)
 def by_direction(residuals):
     """Say whether the remainder of this proxy is bounded by direction."""
     proxy = residuals.proxy
-    return proxy.split.terms[0].formula.bounds_by_direction(proxy.degree + 1)
+    return proxy.terms[0].formula.bounds_by_direction(proxy.kind.order)
 
 
 def remainder_bound(parts, order, eta, reach):

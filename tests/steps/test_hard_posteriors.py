@@ -169,10 +169,18 @@ def test_a_chain_that_freezes_in_tuning_starts_again(monkeypatch):
     assert len(chains) == 2
 
 
-def test_a_chain_that_never_moves_ends_the_run(monkeypatch, caplog):
+def test_a_chain_that_never_moves_ends_the_run(monkeypatch):
     model = helpers.logistic()
     step = tall.ConfidenceMH(model=model)
     monkeypatch.setattr(ConfidenceTest, "accepts", lambda *args: False)
-    with caplog.at_level(logging.WARNING), pytest.raises(SamplingError, match="stuck"):
+    with pytest.raises(SamplingError, match="stuck"):
+        sample(model, step, chains=1)
+
+
+def test_a_chain_that_halts_later_warns_once(monkeypatch, caplog):
+    model, decisions = helpers.logistic(), iter(range(10**6))
+    step = tall.ConfidenceMH(model=model)
+    monkeypatch.setattr(ConfidenceTest, "accepts", lambda *args: next(decisions) < 200)
+    with caplog.at_level(logging.WARNING):
         sample(model, step, chains=1)
     assert sum("stuck" in record.message for record in caplog.records) == 1

@@ -10,11 +10,7 @@ from tests import helpers
 
 STARTS, STEPS = 1500, 4
 SUBSAMPLING = [tall.ConfidenceMH, tall.ExactMH, tall.FireflyMC, tall.PseudoMarginalMH]
-
-
-@pytest.fixture(autouse=True)
-def _keep_the_poor_proxy(monkeypatch):
-    monkeypatch.setattr("pymc_tall.fit.misfits._HEAVIER_TAIL", np.inf)
+pytestmark = pytest.mark.usefixtures("poor_proxy")
 
 
 def drift(method, starts=STARTS, **options):

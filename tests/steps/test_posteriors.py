@@ -92,6 +92,7 @@ def test_rare_categories(monkeypatch):
     assert step.plan.exact_rows >= 700
     assert worst_z(sample(model, step, draws=1000), truth) < Z_LIMIT
 
+    monkeypatch.setattr("pymc_tall.fit.misfits._HEAVIER_TAIL", np.inf)
     monkeypatch.setattr(survey, "_LARGEST_RESIDUAL", np.inf)
     monkeypatch.setattr(survey, "_HEAVIEST_WEIGHT", np.inf)
     monkeypatch.setattr(ConfidenceTest, "accepts", lambda *args: True)  # the bare proxy

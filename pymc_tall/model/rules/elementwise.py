@@ -85,6 +85,8 @@ _RULES: dict[type, Rule] = {
     ps.GE: lambda a, b: _less_equal(b, a),
     ps.EQ: _equal,
     ps.NEQ: lambda a, b: 1 - _equal(a, b),
+    ps.IsNan: Op.IS_NAN,
+    ps.IsInf: Op.IS_INF,
     ps.Switch: ex.choose,
     ps.Maximum: _maximum,
     ps.Minimum: _minimum,
