@@ -23,10 +23,12 @@ from pymc_tall.kernels.propose.metric import Metric, fit_metric
 from pymc_tall.model.checks.probes import logps
 from pymc_tall.steps import arguments
 
-_FALSE_ALARMS = 0.005
+_FALSE_ALARMS = 0.005  # over all parameters: rare enough that a failure is worth believing
 _FEWEST_EFFECTIVE = 50  # with fewer draws than this, standard errors mean little
 _COARSEST = 1.0  # a bias of one sd; and in the variance, all the way down to none
-_MOST_LINES = 20
+_SHORTEST = 8  # draws in a chain: an ESS needs a few in each of its halves
+_ESS_PER_DF = 5  # the ESS is an estimate too, so the t has fewer degrees of freedom
+_MOST_LINES = 20  # of the printed table, to fit on a screen
 _BLIND_SPOTS = """\
 The audit cannot see a mode that the draws never visit, the weights of separate modes, or errors
 beyond the mean and the spread. It fails correct draws if the density jumps, or ends at a hard edge."""
@@ -93,8 +95,10 @@ def audit(
     """
     fit = Fit.of(idata, model, data, arguments.count("draws", draws, least=2 * _FEWEST_EFFECTIVE))
     thetas = fit.thetas
-    if thetas[..., 0].size < _FEWEST_EFFECTIVE or thetas.shape[1] < 8:
-        raise ValueError(f"An audit needs {_FEWEST_EFFECTIVE} draws in all, and 8 in each chain.")
+    if thetas[..., 0].size < _FEWEST_EFFECTIVE or thetas.shape[1] < _SHORTEST:
+        raise ValueError(
+            f"An audit needs {_FEWEST_EFFECTIVE} draws in all, and {_SHORTEST} in each chain."
+        )
     with np.errstate(all="ignore"):
         gradients = _gradients(fit).reshape(thetas.shape)
         if not np.isfinite(gradients).all():
@@ -153,15 +157,15 @@ def _terms(thetas: np.ndarray, gradients: np.ndarray) -> np.ndarray:
     d, half = thetas.shape[-1], thetas.shape[1] // 2
     centred, terms = thetas - thetas.mean(axis=(0, 1)), np.empty((4, *thetas.shape))
     halves = np.s_[:, :half], np.s_[:, half:]
-    for own, other in zip(halves, halves[::-1]):
+    for this, other in zip(halves, halves[::-1]):
         # A whitening fitted to the same draws would fit their noise, and bias the widths.
         flat = thetas[other].reshape(-1, d), gradients[other].reshape(-1, d)
         metric = fit_metric(*flat, Metric.diagonal(np.ones(d)))
-        x, g = centred[own] / metric.scale, gradients[own] * metric.scale
+        x, g = centred[this] / metric.scale, gradients[this] * metric.scale
         variance = np.ones(d)
         variance[metric.block] = (metric.matrix**2).sum(axis=0)
         newton, white = _mixed(metric, g, 2), _mixed(metric, g, 1)
-        terms[:, *own] = [
+        terms[:, *this] = [
             -newton / np.sqrt(variance),
             -x * newton / variance - 1,
             white,
@@ -180,25 +184,25 @@ def _judge(thetas: np.ndarray, gradients: np.ndarray, labels: list[str]) -> Audi
     # Squares are skewed, which makes a t-statistic's far tail heavy. Hall (1992) takes that out.
     t, skew = mean / sd, ((flat - mean[..., None]) ** 3).mean(axis=-1) / sd**3
     z = np.sqrt(ess) * (t + skew * t**2 / 3 + skew**2 * t**3 / 27 + skew / (6 * ess))
-    limit = stats.t.isf(_FALSE_ALARMS / (2 * z.size), ess / 5)  # the ESS is an estimate too
+    limit = stats.t.isf(_FALSE_ALARMS / (2 * z.size), ess / _ESS_PER_DF)
     flagged = ~(np.abs(z) < limit).all(axis=0)
     width = np.sqrt((mean[1] + 1).clip(0))
     columns = {"bias": mean[0], "bias_se": error[0], "width": width}
     table = pd.DataFrame(columns | {"width_se": error[1] / (2 * width), "flagged": flagged}, labels)
 
-    unseen, passed = (limit * error)[:2], False
-    bias, spread = unseen.max(axis=1)
+    missed, passed = (limit * error)[:2], False
+    bias, spread = missed.max(axis=1)
     if flagged.any():
         verdict = (
             f"FAILED: {flagged.sum():,} of {len(flagged):,} parameters are off, at {n:,} draws."
         )
     elif ess.min() < _FEWEST_EFFECTIVE:
         verdict = f"FAILED: the {n:,} draws are worth only {ess.min():.0f}, too few to check."
-    elif not unseen.max() < _COARSEST:
+    elif not missed.max() < _COARSEST:
         verdict = (
             f"CANNOT TELL, at {n:,} draws: a bias of {bias:.2f} sd, or an error in an sd of "
             f"{spread / 2:,.0%}, could go unnoticed. The gradient is noisiest for "
-            f"{labels[unseen.max(axis=0).argmax()]}. Raise draws=, or compare with a run of NUTS."
+            f"{labels[missed.max(axis=0).argmax()]}. Raise draws=, or compare with a run of NUTS."
         )
     else:
         passed = True

@@ -21,6 +21,9 @@ _LOGP_DRAWS = 8  # one difference would do, if chains never stuck
 _GRADIENT_DRAWS = 24  # their mean gradient is then good to 0.2 sd
 _SPREAD_DRAWS = 500  # for sds that are good to 5%
 _SUSPECT, _FOREIGN = 4, 10  # sds. An error of b sds costs the score b² / 2
+_HARMLESS = 0.1  # a smaller error in logp hardly changes a posterior
+_SINGLE = 1e-7  # relative: a number may have been saved in single precision
+_SINGLE_SUM = 1e-4  # computing in single precision can lose this much of each row
 _POWERS = 0.7 ** np.arange(60)  # 1 / temperature, down to 1e-9
 
 
@@ -54,8 +57,8 @@ def check_rows(fit: Fit, split: Split | None) -> None:
 def _first_difference(now: np.ndarray, then: np.ndarray) -> int | None:
     for start in range(0, len(now), _BLOCK):
         a, b = now[start : start + _BLOCK], then[start : start + _BLOCK]
-        if not np.array_equal(a, b):  # it may have been saved in single precision
-            differs = ~np.isclose(a, b, rtol=1e-7, atol=0, equal_nan=True)
+        if not np.array_equal(a, b):
+            differs = ~np.isclose(a, b, rtol=_SINGLE, atol=0, equal_nan=True)
             if differs.any():
                 return start + int(np.argwhere(differs)[0, 0])
     return None
@@ -69,8 +72,7 @@ def check_logp(fit: Fit, logps: Callable[[np.ndarray], Any]) -> None:
     at = fit.spaced(_LOGP_DRAWS)
     theirs, ours = recorded[:, fit.kept].ravel()[at], np.asarray(logps(fit.flat[at]))
     dtypes = [recorded.dtype, *(var.dtype for var in fit.model.value_vars)]
-    # Single precision can lose 1e-4 of each row. Less than 0.1 hardly changes a posterior.
-    tolerance = 0.1 + (1e-4 if "float32" in dtypes else 1e-7) * abs(theirs).max()
+    tolerance = _HARMLESS + (_SINGLE_SUM if "float32" in dtypes else _SINGLE) * abs(theirs).max()
     gap = min(np.ptp(ours - theirs), np.ptp(ours + theirs))  # NumPyro records the negative
     if gap > tolerance:
         raise ValueError(

@@ -14,6 +14,8 @@ from pymc_tall.model.graph.transforms import unconstrain
 from pymc_tall.model.reader import ModelReader
 from pymc_tall.model.split import Split
 
+_VERIFIED_DRAWS = 4  # each costs an evaluation of PyMC's logp, and probes add points around them
+
 
 @dataclass
 class Fit:
@@ -62,5 +64,5 @@ class Fit:
         """Return the model's split, checked against PyMC's logp at and around some draws."""
         reader = ModelReader(self.model, self.data)
         split = reader.split()
-        reader.verify(split, self.flat[self.spaced(4)])
+        reader.verify(split, self.flat[self.spaced(_VERIFIED_DRAWS)])
         return split

@@ -2,7 +2,7 @@
 
 Let a row's predictors have posterior covariance V, and its formula f the gradient g and Hessian H
 at their mean. To second order, the row's leave-one-out score is f + tr(HV)/2 − gᵀVg/2, and its
-share of the effective parameters is gᵀVg. PSIS on a few rows corrects the sum of these.
+part of the effective parameters is gᵀVg. PSIS on a few rows corrects the sum of these.
 """
 
 from collections.abc import Mapping
@@ -17,14 +17,15 @@ from pymc_tall.diagnostics.fit import Fit
 from pymc_tall.formula.program import run
 from pymc_tall.kernels.predictors import along, predictors
 from pymc_tall.model.checks.probes import logps
-from pymc_tall.model.graph.inputs import row_weight
+from pymc_tall.model.graph.inputs import row_factor
 from pymc_tall.model.split import Split
 from pymc_tall.model.terms.term import Term
 from pymc_tall.rows.source import Chunk
 from pymc_tall.steps import arguments
 
-_MOST_DRAWS = 10_000
-_MOST_FACTORS = 100
+_MOST_DRAWS = 10_000  # PSIS holds a number for each of them and each row of the subsample
+_MOST_FACTORS = 100  # each costs every row a product, and PSIS corrects a rough covariance
+_INFLUENTIAL = 4  # random rows for each influential one: the surrogate is poor in few rows
 
 
 def loo(
@@ -75,18 +76,18 @@ def loo(
         belonging.check_logp(fit, partial(logps, split))
         belonging.check_plausible(fit, split)
     thetas, phis = fit.thetas, split.coefficients(fit.flat)
-    weight = row_weight(fit.model, term.name, term.rows.n if data else None)
+    scale = row_factor(fit.model, term.name, term.rows.n if data else None)
     n, centre = term.rows.n, phis.mean(axis=0)
-    parts = term.rows.sum(partial(_surrogate, term, weight, centre, _factors(phis - centre)))
+    parts = term.rows.sum(partial(_surrogate, term, scale, centre, _factors(phis - centre)))
     scores, penalties = np.concatenate(parts, axis=1)
 
     m = min(observations, n)
     sampled = np.sort(np.random.default_rng(random_seed).choice(n, m, replace=False))
     influence = np.where(np.isfinite(scores), penalties, np.inf)
-    influential = np.argpartition(-influence, m // 4)[: m // 4]
+    influential = np.argpartition(-influence, m // _INFLUENTIAL)[: m // _INFLUENTIAL]
     rows = np.union1d(sampled, influential)
     batch = term.batch(term.rows.take(rows))
-    log_likelihood = np.array([term.log_likelihood(batch, phi) for phi in phis]) / weight
+    log_likelihood = np.array([term.log_likelihood(batch, phi) for phi in phis]) / scale
     exact_scores, pareto_k = psis_loo(thetas, log_likelihood.reshape(*thetas.shape[:2], -1))
     fitted = np.logaddexp.reduce(log_likelihood, axis=0) - np.log(len(log_likelihood))
 
@@ -128,17 +129,15 @@ def _factors(centred: np.ndarray) -> np.ndarray:
 
 
 def _surrogate(
-    term: Term, weight: float, centre: np.ndarray, factors: np.ndarray, chunk: Chunk
+    term: Term, scale: float, centre: np.ndarray, factors: np.ndarray, chunk: Chunk
 ) -> list:
-    """Return each row's approximate score, and its share of the effective parameters."""
+    """Return each row's approximate score, and its part of the effective parameters."""
     batch, k = term.batch(chunk), term.design.n_predictors
     etas = predictors(term.design, batch, centre)
-    f, *rest = run(term.formula.expansion(2), batch.columns, etas) / weight
+    f, *rest = run(term.formula.expansion(2), batch.columns, etas) / scale
     moves, curvature, penalty = along(term.design, batch, factors), 0.0, 0.0
     for (i, j), second in zip(term.formula.pairs, rest[k:]):
         covariance = (2 - (i == j)) * np.einsum("fr,fr->r", moves[i], moves[j])
-        curvature, penalty = (
-            curvature + second * covariance,
-            penalty + rest[i] * rest[j] * covariance,
-        )
+        curvature = curvature + second * covariance
+        penalty = penalty + rest[i] * rest[j] * covariance
     return [np.array([f + (curvature - penalty) / 2, penalty])]  # lists add up by joining

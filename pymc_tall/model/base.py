@@ -18,7 +18,8 @@ from pymc_tall.kernels import density as kernel
 from pymc_tall.kernels.density import Density, ExactRows, Polynomial
 from pymc_tall.kernels.predictors import Batch, Design
 from pymc_tall.kernels.recentring import UNCHANGED, Recentring
-from pymc_tall.model.graph.facts import Graph, ancestors, inputs_read
+from pymc_tall.model.graph.facts import Graph
+from pymc_tall.model.graph.traversal import ancestors, inputs_read
 from pymc_tall.model.graph.varying import VaryingShape
 
 _LARGEST_CONSTANT = 1  # larger arrays are arguments, so that other data reuses the compiled code
@@ -71,7 +72,7 @@ class Base:
         # With no rows there are no coefficients. Any one will do, and spares all code a special case.
         pieces, sizes = (pieces, sizes) if pieces else ([theta[:1] * np.float64(0)], [1])
         ends = np.cumsum(sizes)
-        pulled = pt.add(
+        v_dot_phi = pt.add(
             np.float64(0),
             *((piece * v[end - size : end]).sum() for piece, size, end in zip(pieces, sizes, ends)),
         )
@@ -82,7 +83,7 @@ class Base:
             )
             base = power * base + (theta * (shift - (precision * theta).sum(axis=1) / 2)).sum()
         base = rewrite_pregrad(base)
-        gradient = pytensor.grad(base + pulled, theta, disconnected_inputs="ignore")
+        gradient = pytensor.grad(base + v_dot_phi, theta, disconnected_inputs="ignore")
         self.n_coefficients = int(ends[-1])
         self._constants = np.concatenate([np.zeros(1), *rebuilder.lifted])
         self._functions = (
@@ -177,15 +178,15 @@ class _Rebuilder:
         return _shaped(self._constants, start, value.shape)
 
     def _fixed(self, var: Variable) -> Variable:
-        twin = self._graph.twin(var)
-        if twin not in self._new:
+        canonical = self._graph.canonical(var)
+        if canonical not in self._new:
             value = self._graph.value(var)
             is_real = isinstance(var.type, TensorType) and var.dtype.startswith("float")
             if is_real and value.size > _LARGEST_CONSTANT:
-                self._new[twin] = self.lift(value).astype(var.dtype)
+                self._new[canonical] = self.lift(value).astype(var.dtype)
             else:
-                self._new[twin] = var.type.make_constant(value)
-        return self._new[twin]
+                self._new[canonical] = var.type.make_constant(value)
+        return self._new[canonical]
 
 
 def _shaped(vector: Variable, start: int, shape: tuple[int, ...]) -> Variable:

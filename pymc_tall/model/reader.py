@@ -17,14 +17,13 @@ from pymc_tall._errors import BadDataError, NotTallError
 from pymc_tall.formula import expressions as ex
 from pymc_tall.formula.program import Op, Program
 from pymc_tall.model.base import Base, Parameters
-from pymc_tall.model.checks import refusals  # noqa: F401 (they register their rules)
-from pymc_tall.model.checks import slips as checks  # noqa: F401 (they register their rules)
+from pymc_tall.model.checks import refusals, slips
 from pymc_tall.model.checks.causes import Causes
 from pymc_tall.model.checks.verify import Verifier
-from pymc_tall.model.graph.facts import Graph, ancestors
+from pymc_tall.model.graph.facts import Graph
 from pymc_tall.model.graph.stand_ins import StandIns
-from pymc_tall.model.rules import arrays as rules  # noqa: F401 (they register their rules)
-from pymc_tall.model.rules import indexing  # noqa: F401 (they register their rules)
+from pymc_tall.model.graph.traversal import ancestors
+from pymc_tall.model.rules import arrays, indexing  # noqa: F401 (they register their rules)
 from pymc_tall.model.rules.rearranging import flattened
 from pymc_tall.model.rules.scalarize import Scalarizer, check_fixed_shape
 from pymc_tall.model.rules.sources import Pick
@@ -34,63 +33,72 @@ from pymc_tall.model.split import Split
 from pymc_tall.model.terms.layout import Coefficients, cut_term, lay_out
 from pymc_tall.model.terms.term import Term
 
-FEWEST_ROWS = 50  # a shorter term is part of the base
-_FEW_ROWS = 200  # so is one of fewer rows than this that does not split
+FEWEST_ROWS = 50  # a shorter term is part of the base: reading it whole costs less than sampling it
+_FEW_ROWS = 200  # so is one of fewer rows than this, if it is minor or does not split
+_MINOR = 10  # a term with under 1/10 of the longest one's rows adds little to a pass
+_DEEPEST = 20_000  # frames: several for each of the 1,000 dense coefficients that a term may have
+
+
+@contextmanager
+def _deep_recursion() -> Iterator[None]:
+    """A predictor summed in a Python loop makes a graph as deep as it has columns."""
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(max(limit, _DEEPEST))
+    try:
+        yield
+    finally:
+        sys.setrecursionlimit(limit)
 
 
 class ModelReader:
     """Reads a model once, and later checks the split against it."""
 
+    @_deep_recursion()
     def __init__(self, model: pm.Model, data: Mapping[str, Any] | None = None) -> None:
         refusals.check_variables(model)
         self._model = model
         self._named = model.observed_RVs + model.potentials
-        with _deep_recursion():
-            self._logps = without_named_dims(model.logp(model.free_RVs + self._named, sum=False))
-            point = _initial_point(model)
-            self._parameters = Parameters(point)
-            values = {var: point[var.name] for var in model.value_vars}
-            self._stand_ins = None if data is None else StandIns(model, data, self._logps)
-            self._graph = Graph(values, self._stand_ins.values() if self._stand_ins else None)
-            self._logps = self._graph.varies.exposed(self._logps)
-            if self._stand_ins:
-                self._stand_ins.check(self._graph)
+        self._logps = without_named_dims(model.logp(model.free_RVs + self._named, sum=False))
+        point = _initial_point(model)
+        self._parameters = Parameters(point)
+        values = {var: point[var.name] for var in model.value_vars}
+        self._stand_ins = None if data is None else StandIns(model, data, self._logps)
+        self._graph = Graph(values, self._stand_ins.values() if self._stand_ins else None)
+        self._logps = self._graph.varies.exposed(self._logps)
+        if self._stand_ins:
+            self._stand_ins.check(self._graph)
 
+    @_deep_recursion()
     def split(self, adjustable: bool = False) -> Split:
         """Return the split, or raise ``NotTallError`` with the cause. See ``Base.adjusted``."""
-        with _deep_recursion():
-            return self._split(adjustable)
-
-    def _split(self, adjustable: bool) -> Split:
         graph, n_free = self._graph, len(self._model.free_RVs)
-        base, arrays = list(self._logps[:n_free]), []
+        base, sums = list(self._logps[:n_free]), []
         indices: set = set()
         for var, logp in zip(self._model.free_RVs, base):
-            checks.check_indices(graph, var.name, logp, indices)
-            if (cause := Causes(graph, var.name, logp).spread()) and not np.isfinite(
-                graph.value(logp)
-            ).all():
+            slips.check_indices(graph, var.name, logp, indices)
+            cause = Causes(graph, var.name, logp).spread()
+            if cause and not np.isfinite(graph.value(logp)).all():
                 raise BadDataError(cause)
         for var, logp in zip(self._named, self._logps[n_free:]):
             refusals.check_not_random(graph, var.name, logp)
-            checks.check_shapes(graph, var.name, logp)
-            checks.check_indices(graph, var.name, logp, indices)
-            arrays += [(var.name, array) for array in summands(graph, logp)]
-        lengths = [longest_axis(graph, array) for _, array in arrays]
+            slips.check_shapes(graph, var.name, logp)
+            slips.check_indices(graph, var.name, logp, indices)
+            sums += [(var.name, array) for array in summands(graph, logp)]
+        lengths = [longest_axis(graph, array) for _, array in sums]
         n_rows = self._n_rows = max(lengths, default=0)
         refusals.check_parameter_count(graph, n_rows)
         refusals.check_reads_no_rows(graph, base, n_rows, "a prior")
 
         self._arrays: list[Variable] = []  # behind the terms
         phi, terms, small = Coefficients(graph), [], []
-        for (name, array), length in zip(arrays, lengths):
+        for (name, array), length in zip(sums, lengths):
             term, rest = None, [array]
             remote = graph.is_remote(array)  # then it is never small, however few its rows
-            if remote or length >= max(FEWEST_ROWS, min(_FEW_ROWS, n_rows // 10)):
+            if remote or length >= max(FEWEST_ROWS, min(_FEW_ROWS, n_rows // _MINOR)):
                 try:
                     term, rest = self._term(name, array, phi)
                 except NotTallError as error:
-                    if remote or length >= max(_FEW_ROWS, n_rows // 20):
+                    if remote or length >= max(_FEW_ROWS, n_rows // refusals.TOLERATED):
                         raise self._not_a_sum(name, error) from None
             base += rest
             refusals.check_reads_no_rows(graph, rest + phi.pieces(), n_rows, repr(name))
@@ -106,17 +114,16 @@ class ModelReader:
         small = [name for name in dict.fromkeys(small) if all(name != t.name for t in terms)]
         return Split(self._parameters, compiled, terms, small)
 
+    @_deep_recursion()
     def warn_of_row_deterministics(self) -> None:
         """Warn if storing a draw would read all rows."""
-        if self._stand_ins:  # they read the stand-ins
-            return
-        with _deep_recursion():
+        if not self._stand_ins:  # else they read the stand-ins
             refusals.warn_of_row_deterministics(self._model, self._graph, self._n_rows)
 
+    @_deep_recursion()
     def slopes(self) -> tuple[Program, np.ndarray]:
         """Return ``slopes_program`` for the split, or raise ``NotTallError`` with the cause."""
-        with _deep_recursion():
-            return slopes_program(self._graph, self._parameters, *self._row_free)
+        return slopes_program(self._graph, self._parameters, *self._row_free)
 
     def _term(
         self, name: str, array: Variable, phi: Coefficients
@@ -143,7 +150,7 @@ class ModelReader:
         if not cut:
             return None, [array]
         phi.origins.update(scalarizer.origins)
-        tests = [pt.all(c) for c in dict.fromkeys(map(graph.twin, scalarizer.row_free_checks))]
+        tests = [pt.all(c) for c in dict.fromkeys(map(graph.canonical, scalarizer.row_free_checks))]
         valid = [pt.switch(reduce(pt.and_, tests), 0.0, -np.inf)] if tests else []
         return replace(lay_out(name, n, root, cut, phi), causes=Causes(graph, name, array)), valid
 
@@ -180,10 +187,10 @@ class ModelReader:
             "NUTS for this model, or write the likelihood with one independent term for each row."
         )
 
+    @_deep_recursion()
     def verify(self, split: Split, thetas: np.ndarray) -> float:
         """Raise unless base + rows is the model's logp at each θ. Return the passes that it took."""
-        with _deep_recursion():
-            return Verifier(self._model, self._graph, self._arrays).verify(split, thetas)
+        return Verifier(self._model, self._graph, self._arrays).verify(split, thetas)
 
 
 def _initial_point(model: pm.Model) -> dict[str, np.ndarray]:
@@ -200,14 +207,3 @@ def _last_to_combine_rows(graph: Graph, array: Variable) -> str:
     matrix_ops = [v for v in square if hasattr(v.owner.op, "core_op")]
     reading_rows = [v for v in varying if any(longest in graph.shape(i) for i in v.owner.inputs)]
     return str((matrix_ops[:1] or reading_rows)[-1].owner.op)
-
-
-@contextmanager
-def _deep_recursion() -> Iterator[None]:
-    """A predictor summed in a Python loop makes a graph as deep as it has columns."""
-    limit = sys.getrecursionlimit()
-    sys.setrecursionlimit(max(limit, 20_000))
-    try:
-        yield
-    finally:
-        sys.setrecursionlimit(limit)

@@ -5,33 +5,29 @@ expressions in θ, so the work grows with the square of the number of parameters
 """
 
 from collections.abc import Sequence
-from functools import partial, reduce
 
 import numpy as np
 import pytensor.scalar as ps
 import pytensor.tensor as pt
-from pytensor.compile.builders import OpFromGraph
-from pytensor.compile.ops import ViewOp
 from pytensor.graph.basic import Variable
 from pytensor.raise_op import CheckAndRaise
-from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
+from pytensor.tensor.elemwise import CAReduce, Elemwise
 from pytensor.tensor.extra_ops import CumOp, Repeat
 from pytensor.tensor.reshape import JoinDims, SplitDims
-from pytensor.tensor.shape import Reshape, SpecifyShape
-from pytensor.tensor.special import LogSoftmax, Softmax
+from pytensor.tensor.shape import Reshape
 
 from pymc_tall import _compat
 from pymc_tall._errors import NotTallError
 from pymc_tall.formula import expressions as ex
 from pymc_tall.formula.assemble import assemble
 from pymc_tall.formula.derivatives import Derivative
-from pymc_tall.formula.program import Op, Program
+from pymc_tall.formula.program import Program
 from pymc_tall.formula.taylor import argument
 from pymc_tall.model.base import Parameters
-from pymc_tall.model.graph.facts import Graph, is_elementwise
-from pymc_tall.model.rules.arrays import axes_of, log_sum_exp
+from pymc_tall.model.graph.facts import Graph
+from pymc_tall.model.graph.traversal import is_elementwise
+from pymc_tall.model.rules.arithmetic import arithmetic_rule, elementwise
 from pymc_tall.model.rules.elementwise import native_rule
-from pymc_tall.model.rules.scalarize import elementwise, reduce_axes, shuffle
 
 _LINEAR = (
     *_compat.GET_ITEM, *_compat.SET_ITEM, pt.basic.Join, pt.basic.MakeVector, pt.basic.Alloc,
@@ -73,28 +69,16 @@ class _Opener:
         node, x = var.owner, var.owner.inputs[0]
         op = getattr(node.op, "core_op", node.op)
         # A failed check makes the density 0, which the sampler sees for itself.
-        if isinstance(op, (CheckAndRaise, SpecifyShape, ViewOp)) or hasattr(x.type, "dims"):
+        if isinstance(op, CheckAndRaise) or hasattr(x.type, "dims"):
             return self(x)
-        if is_elementwise(node, ps.Second):
-            return self(node.inputs[1])
-        if isinstance(op, DimShuffle):
-            return shuffle(self(x), op.new_order)
-        if isinstance(op, (Elemwise, CAReduce)):
-            if (rule := native_rule(op.scalar_op, x.dtype, var.dtype)) is None:
-                raise NotTallError(f"there is no interval rule for {op.scalar_op}")
-            if isinstance(op, Elemwise):
-                return elementwise(rule, *map(self, node.inputs))
-            return reduce_axes(partial(reduce, rule), self(x), axes_of(var)).squeeze(axes_of(var))
-        if isinstance(op, (Softmax, LogSoftmax)):
-            logs = self(x) - reduce_axes(log_sum_exp, self(x), axes_of(var))
-            return elementwise(partial(ex.make, Op.EXP), logs) if isinstance(op, Softmax) else logs
-        if isinstance(node.op, OpFromGraph):
-            return self(self._graph.inlined(var))
-        if isinstance(op, pt.math.Dot):
-            return self(x) @ self(node.inputs[1])
         solves = isinstance(op, _compat.SOLVE) and not self._graph.by_parameter(x)
         if solves or isinstance(op, _LINEAR) or (isinstance(op, CumOp) and op.mode == "add"):
             return self._linear(var)
+        is_scalar = isinstance(op, (Elemwise, CAReduce)) and not is_elementwise(node, ps.Second)
+        if is_scalar and native_rule(op.scalar_op, x.dtype, var.dtype) is None:
+            raise NotTallError(f"there is no interval rule for {op.scalar_op}")
+        if compute := arithmetic_rule(var):
+            return compute(self._graph, var, lambda x, _: self(x))
         raise NotTallError(f"there is no interval rule for {node.op}")
 
     def _linear(self, var: Variable) -> np.ndarray:

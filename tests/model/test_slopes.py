@@ -18,6 +18,9 @@ PRIORS = {
     "correlated": lambda: pm.MvNormal("v", np.ones(2), [[2, 1], [1, 2]]),
     "zero sum": lambda: pm.ZeroSumNormal("z", shape=4),
     "product": lambda: pm.Potential("q", -pt.sqr(pm.Normal("m", shape=(2, 2)) @ np.ones(2))),
+    "softmax": lambda: pm.Potential("q", pt.special.softmax(pm.Normal("m", shape=3), axis=0)[0]),
+    "log-sum-exp": lambda: pm.Potential("q", pt.logsumexp(pm.Normal("m", shape=(2, 3)), axis=1)),
+    "running product": lambda: pm.Potential("q", pt.cumprod(pm.Normal("m", shape=3))),
 }
 
 

@@ -12,9 +12,10 @@ from pytensor.tensor.elemwise import CAReduce
 from pytensor.tensor.extra_ops import CumOp
 
 from pymc_tall._errors import NotTallError
-from pymc_tall.model.checks.slips import data_behind, steps
-from pymc_tall.model.graph.facts import Graph, ancestors, is_elementwise
+from pymc_tall.model.checks.slips import arrays_behind, steps
+from pymc_tall.model.graph.facts import Graph
 from pymc_tall.model.graph.lazy import first_true
+from pymc_tall.model.graph.traversal import ancestors, is_elementwise
 from pymc_tall.model.rules.scalarize import conjuncts
 
 _SEARCHING = Lock()  # the threads of a pass may all find a bad row, and they share the graph
@@ -67,10 +68,9 @@ class Causes:
                             f"{where} breaks the likelihood's condition {node.op.msg!r}. Correct "
                             "that argument of the likelihood, not the observed values."
                         )
-            for divisor in (
-                v.owner.inputs[1] for v in order if is_elementwise(v.owner, ps.TrueDiv)
-            ):
-                is_data = not graph.by_parameter(divisor) and data_behind(graph, divisor)
+            divisors = (v.owner.inputs[1] for v in order if is_elementwise(v.owner, ps.TrueDiv))
+            for divisor in divisors:
+                is_data = not graph.by_parameter(divisor) and arrays_behind(graph, divisor)
                 if is_data and (where := self._is_zero(graph, divisor, row)):
                     return (
                         f"{where} divides by 0. Correct it, or drop the column if it is constant."
@@ -91,8 +91,7 @@ class Causes:
 
 
 def _names(graph: Graph, var: Variable) -> str:
-    leaves = (v for v in ancestors([var]) if not v.owner and not graph.by_parameter(v))
-    return ", ".join(dict.fromkeys(repr(v.name) for v in leaves if v.name))
+    return ", ".join(dict.fromkeys(repr(v.name) for v in graph.data_behind(var) if v.name))
 
 
 def _not_finite(graph: Graph, var: Variable) -> tuple[int, ...] | None:

@@ -10,6 +10,7 @@ from pymc_tall.model.split import Split
 _TRIAL_ROWS = 200  # enough to tell a step that stays in reach of the data from one that does not
 _SHRINKS = 0.25 ** np.arange(16)  # down to 1e-9, for predictors in any units
 _STRETCH = 3  # from draws into the posterior's tails
+_LENGTHS = 0.7, 1.3  # about 1, but unequal, so that errors in two parameters cannot cancel
 
 
 def logps(split: Split, thetas: np.ndarray) -> np.ndarray:
@@ -38,7 +39,7 @@ def probes(split: Split, draws: np.ndarray) -> np.ndarray:
         return point - centre
 
     rng, steps = np.random.default_rng(0), []
-    direction = rng.choice([-1, 1], len(centre)) * rng.uniform(0.7, 1.3, len(centre))
+    direction = rng.choice([-1, 1], len(centre)) * rng.uniform(*_LENGTHS, len(centre))
     for sign in (1, -1):
         step = np.zeros_like(centre)
         for where in split.parameters.slices:  # a narrow variable must not hold the others back

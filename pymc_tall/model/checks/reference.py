@@ -20,7 +20,8 @@ from pytensor.tensor.shape import SpecifyShape
 from pymc_tall._compat import SOLVE, inner_graph, without_named_dims
 
 _LONG = 1000  # longer constants become arguments, since PyTensor hashes and copies constants
-_SINGLE = ("float16", "float32")
+_SAME = 1e-4  # relative: two ways to add up a column differ by less, even in single precision
+_SINGLE = ("float16", "float32")  # the types whose rounding is large enough to need an allowance
 # The first two run in Python, to spare a compilation. The second has the rewrites against overflow.
 _MODES = {
     "plain": FAST_COMPILE.clone(optimizer="merge"),
@@ -33,9 +34,8 @@ class Reference:
     """The logp of each of a model's variables and Potentials."""
 
     def __init__(self, model: pm.Model) -> None:
-        named = model.basic_RVs + model.potentials
-        self.names, self._inputs = [var.name for var in named], model.value_vars
-        self.logps = without_named_dims(model.logp(named, sum=False))
+        self.named, self._inputs = model.basic_RVs + model.potentials, model.value_vars
+        self.logps = without_named_dims(model.logp(self.named, sum=False))
         self.variables = [
             var for var in ancestors(self.logps) if isinstance(var.type, pt.TensorType)
         ]
@@ -49,12 +49,12 @@ class Reference:
 
     def function(
         self,
-        effort: str,
+        mode: str,
         rows: Mapping[Variable, Any],
         statistics: Mapping[Variable, tuple],
         double: bool = False,
     ) -> Callable[[Mapping[str, np.ndarray]], list[np.ndarray]]:
-        """Return point → logps. ``effort`` is one of ``_MODES``.
+        """Return point → logps. ``mode`` is one of ``_MODES``.
 
         ``rows`` replace data. ``statistics`` gives the values of means and the like, on these rows
         and on all. The second is used only where PyTensor finds the first, so a wrong one shows.
@@ -70,13 +70,13 @@ class Reference:
         copier = _Copier(bool(rows), double)
         plain = copier.copy(list(statistics), arguments)
         fixed = {
-            var: pt.switch(pt.isclose(own, few, rtol=1e-4, equal_nan=True), whole, own)
-            for (var, (few, whole)), own in zip(statistics.items(), plain)
+            var: pt.switch(pt.isclose(found, few, _SAME, equal_nan=True), whole, found)
+            for (var, (few, whole)), found in zip(statistics.items(), plain)
         }
         function = pytensor.function(
             [*self._inputs, *arguments.values()],
             copier.copy(self.logps, arguments | fixed),
-            mode=_MODES[effort],
+            mode=_MODES[mode],
             on_unused_input="ignore",
         )
         return lambda point: function(*(point[var.name] for var in self._inputs), *values)
@@ -108,7 +108,7 @@ class _Copier:
         if self._resized and isinstance(op, pt.basic.Alloc):  # ``shape=`` counts the old rows
             value = pt.atleast_Nd(inputs[0], n=len(inputs) - 1)
             lengths = zip(inputs[1:], value.shape, value.type.broadcastable)
-            return [pt.alloc(value, *(asked if one else own for asked, own, one in lengths))]
+            return [pt.alloc(value, *(asked if one else given for asked, given, one in lengths))]
         if self._double and getattr(node.outputs[0], "dtype", "") in _SINGLE:
             if isinstance(op, Elemwise) and isinstance(op.scalar_op, ps.Cast):
                 return [inputs[0].astype("float64")]

@@ -8,12 +8,15 @@ from pytensor.graph.basic import Variable
 
 from pymc_tall._compat import without_named_dims
 from pymc_tall._errors import BadDataError, NotTallError, warn
-from pymc_tall.model.graph.facts import Graph, ancestors, inputs_read
+from pymc_tall.model.graph.facts import Graph
+from pymc_tall.model.graph.traversal import ancestors, inputs_read
 from pymc_tall.model.rules.summands import longest_axis
 
-MOST_PARAMETERS = 100_000
+MOST_PARAMETERS = 100_000  # set-up holds many draws of all of them in memory
 MANY_ROWS = 1000  # below this, reading all rows for each gradient is no great loss
-_TYPICAL_DRAWS = 4000
+TOLERATED = 20  # the base may read 1/20 of the rows: each gradient then still saves most of a pass
+_TYPICAL_DRAWS = 4000  # four chains of pm.sample's default length
+_COSTLY_ROWS = 10_000  # a number for each of these rows and those draws takes 0.3 GB
 
 
 class PastLimit(NotTallError):
@@ -69,7 +72,7 @@ def check_parameter_count(graph: Graph, n_rows: int) -> None:
 
 def check_reads_no_rows(graph: Graph, roots: Sequence[Variable], n_rows: int, what: str) -> None:
     """Refuse a row-free quantity that is computed from the parameters and many rows."""
-    limit = max(MANY_ROWS, n_rows // 20, 2 * graph.n_parameters)
+    limit = max(MANY_ROWS, n_rows // TOLERATED, 2 * graph.n_parameters)
 
     def is_long(var: Variable) -> bool:
         return max(graph.shape(var), default=0) >= limit
@@ -85,7 +88,7 @@ def check_reads_no_rows(graph: Graph, roots: Sequence[Variable], n_rows: int, wh
 
 def warn_of_row_deterministics(model: pm.Model, graph: Graph, n_rows: int) -> None:
     """Warn of Deterministics that would read all rows for every draw that PyMC stores."""
-    if n_rows < 10 * MANY_ROWS or not model.deterministics:
+    if n_rows < _COSTLY_ROWS or not model.deterministics:
         return
     graphs = without_named_dims(model.replace_rvs_by_values(model.deterministics))
     pairs = zip(model.deterministics, graphs)

@@ -5,7 +5,6 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
-import pytensor.tensor as pt
 from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.basic import Variable
 from pytensor.tensor.elemwise import Elemwise
@@ -15,8 +14,9 @@ from pytensor.tensor.type import TensorType
 from pymc_tall import _compat
 from pymc_tall._errors import BadDataError, NotTallError, warn
 from pymc_tall.model.checks.refusals import MANY_ROWS
-from pymc_tall.model.graph.facts import Graph, ancestors, inputs_read
+from pymc_tall.model.graph.facts import Graph
 from pymc_tall.model.graph.lazy import first_true, is_lazy
+from pymc_tall.model.graph.traversal import ancestors, inputs_read, is_product
 
 _HUGE = 2**28  # entries, or 2 GB: data alone may make a smaller square, as a kernel does
 _FEW_ENTRIES = 50  # a shorter index is written by hand, where −1 means the last entry
@@ -32,16 +32,16 @@ def steps(graph: Graph, root: Variable) -> Iterator[Variable]:
     return (var for var in ancestors([root], inputs=inputs) if var.owner)
 
 
-def data_behind(graph: Graph, *roots: Variable) -> list[Variable]:
-    """Return the arrays of data from which ``roots`` are computed."""
-    leaves = (v for v in ancestors(roots) if not v.owner and isinstance(v.type, TensorType))
-    return [v for v in leaves if not graph.by_parameter(v) and graph.size(v) > 1]
+def arrays_behind(graph: Graph, var: Variable) -> list[Variable]:
+    """Return the arrays of data from which ``var`` is computed."""
+    leaves = graph.data_behind(var)
+    return [v for v in leaves if isinstance(v.type, TensorType) and graph.size(v) > 1]
 
 
-def _listed(graph: Graph, *roots: Variable) -> str:
+def _listed(graph: Graph, var: Variable) -> str:
     shown = (
         f"{repr(v.name) if v.name else 'an unnamed array'} has the shape {graph.shape(v)}"
-        for v in data_behind(graph, *roots)
+        for v in arrays_behind(graph, var)
     )
     return ", ".join(dict.fromkeys(shown)) or "it reads no data"
 
@@ -60,13 +60,13 @@ def check_shapes(graph: Graph, name: str, logp: Variable) -> None:
     """Refuse arrays that do not fit together, or that pair each row with every other."""
     order = list(steps(graph, logp))
     for var in order:
-        if not _fits(graph, var):
+        if not fits(graph, var):
             raise misfit(graph, repr(name), var)
-    data = data_behind(graph, logp)
+    data = arrays_behind(graph, logp)
     n = max((length for v in data for length in graph.shape(v)), default=0)
-    cores = (getattr(var.owner.op, "core_op", None) for var in order)
-    if n < MANY_ROWS or any(core and not isinstance(core, pt.math.Dot) for core in cores):
+    if n < MANY_ROWS or any(hasattr(v.owner.op, "core_op") and not is_product(v) for v in order):
         return  # a square that is factorised is no slip, and has a message of its own
+    # More than half the rows on an axis counts as all, since a lag or a mask drops some.
     squares = [v for v in order if sum(2 * length > n for length in graph.shape(v)) > 1]
     is_table = any(4 * graph.size(v) > n * n for v in data)
     if not is_table and any(graph.by_parameter(v) or graph.size(v) > _HUGE for v in squares):
@@ -78,9 +78,10 @@ def check_shapes(graph: Graph, name: str, logp: Variable) -> None:
         )
 
 
-def _fits(graph: Graph, var: Variable) -> bool:
+def fits(graph: Graph, var: Variable) -> bool:
+    """Say whether the shapes of the inputs of ``var`` go together."""
     op, inputs = var.owner.op, var.owner.inputs
-    if isinstance(getattr(op, "core_op", op), pt.math.Dot):
+    if is_product(var):
         return graph.shape(inputs[0])[-1] == graph.shape(inputs[1])[-2]
     if isinstance(op, Reshape):
         return graph.size(var) == graph.size(inputs[0])
@@ -93,8 +94,8 @@ def _fits(graph: Graph, var: Variable) -> bool:
     return all(len({s[k] for s in shapes if len(s) > k} - {1}) < 2 for k in axes)
 
 
-def check_indices(graph: Graph, name: str, logp: Variable, seen: set) -> None:
-    """Refuse an index that is out of range in any row, and warn of −1. It skips those ``seen``."""
+def check_indices(graph: Graph, name: str, logp: Variable, done: set) -> None:
+    """Refuse an index that is out of range in any row, and warn of −1. It skips those ``done``."""
     for var in steps(graph, logp):
         if not isinstance(var.owner.op, _compat.GET_ITEM + _compat.SET_ITEM):
             continue
@@ -107,9 +108,10 @@ def check_indices(graph: Graph, name: str, logp: Variable, seen: set) -> None:
                 del lengths[: item.ndim]
             elif not _compat.is_new_axis(item):
                 length = lengths.pop(0)
-                is_data = is_array and item.ndim and not graph.by_parameter(item)
-                if is_data and graph.size(item) and (key := (graph.twin(item), length)) not in seen:
-                    seen.add(key)
+                if not (is_array and item.ndim) or graph.by_parameter(item) or not graph.size(item):
+                    continue
+                if (key := (graph.canonical(item), length)) not in done:
+                    done.add(key)
                     with suppress(NotTallError):  # Dask cannot compute it; the rules will say so
                         _check_index(graph, name, item, length)
 
@@ -120,7 +122,7 @@ def _check_index(graph: Graph, name: str, var: Variable, length: int) -> None:
     low, high = map(int, np.asarray(ends))
 
     def shown(where: Any) -> tuple[str, str]:
-        place, names = first_true(where), [v.name for v in data_behind(graph, var) if v.name]
+        place, names = first_true(where), [v.name for v in arrays_behind(graph, var) if v.name]
         row = place[int(np.argmax(index.shape))]
         return f"Row {row} of {name!r}", f"{names[-1] if names else 'index'} = {int(index[place])}"
 

@@ -12,12 +12,18 @@ from pytensor.graph.basic import Variable
 from pymc_tall._errors import BadDataError, NotTallError
 from pymc_tall.model.checks.probes import logps, probes
 from pymc_tall.model.checks.reference import Reference
-from pymc_tall.model.graph.facts import Graph, ancestors, inputs_read
+from pymc_tall.model.graph.facts import SMALL, Graph
+from pymc_tall.model.graph.traversal import ancestors, inputs_read
 from pymc_tall.model.split import Split
 
-_ENOUGH_ROWS = 50_000
-_LARGEST_STATISTIC = 4096  # entries; the graph remembers values up to this size
+_ENOUGH_ROWS = 50_000  # a misread graph shows on a part of the rows, and Python is slow on all
 _NEGLIGIBLE = 0.01  # in a difference of logp: it changes a ratio of densities by 1%
+_SINGLE_ERROR = 1e-6  # PyTensor keeps some constants in single precision, which is good to 1e-7
+_DOUBLE_ERROR = 1e-9  # of a sum in double precision: 1e-16 for each of 1e7 rows
+_MARGIN = 4  # on PyMC's rounding: the base rounds as PyMC does, but not always to the same side
+# Doubles near 1 are e^-36 apart. So a log-probability may be off by e^-35 over the probability,
+# which above e^-20 is nothing; and below e^-38 a probability is no such difference.
+_LOG_SPACING, _LOG_SAFE, _LOG_SMALLEST = -35.0, -20, -38
 
 
 class _Values(NamedTuple):
@@ -41,8 +47,8 @@ class Verifier:
         self._draws, self._passes = np.unique(thetas, axis=0), 0.0
         self._complaint = "PyMC's logp is unknown"
         with np.errstate(all="ignore"):
-            for few, stride, efforts in self._ways(split):
-                if self._agree(split, few, stride, efforts):
+            for few, stride, modes in self._ways(split):
+                if self._agree(split, few, stride, modes):
                     return self._passes
         raise NotTallError(
             f"{self._complaint}, so the split cannot be trusted. Use NUTS, and please report this "
@@ -50,7 +56,7 @@ class Verifier:
         )
 
     def _ways(self, split: Split) -> Iterator[tuple[Graph, int, tuple[str, ...]]]:
-        """Yield a graph on the first rows, their stride, and the efforts to try on them."""
+        """Yield a graph on the first rows, their stride, and the modes to try on them."""
         graph, lengths = self._graph, {term.rows.n for term in split.terms}
         python = ("stable", "plain") if self._reference.has_solves else ("plain", "stable")
         if (head := graph.in_memory()) is not graph:
@@ -66,13 +72,13 @@ class Verifier:
                 elif var in self._model.dim_lengths.values() and graph.value(var) == n:
                     rows[var] = np.asarray(len(range(0, n, stride)), var.dtype)
             if rows:
-                yield graph.with_rows(rows, ()), stride, python
+                yield Graph(graph.point, rows), stride, python
         yield graph, 1, (*python, "compiled")
 
     def _data(self) -> list[Variable]:
         return [v for v in self._reference.variables if not v.owner and v not in self._graph.point]
 
-    def _agree(self, split: Split, few: Graph, stride: int, efforts: Sequence[str]) -> bool:
+    def _agree(self, split: Split, few: Graph, stride: int, modes: Sequence[str]) -> bool:
         graph, rows, statistics, terms = self._graph, {}, {}, list(split.terms)
         try:
             if few is not graph:
@@ -91,37 +97,31 @@ class Verifier:
             return False
         part = replace(split, terms=terms)
         points = np.vstack([self._draws, probes(part, self._draws)])
-        ours, share = logps(part, points), part.n_rows / max(split.n_rows, 1)
-        self._passes += share
+        ours, fraction = logps(part, points), part.n_rows / max(split.n_rows, 1)
+        self._passes += fraction
 
-        def evaluate(effort: str, double: bool = False) -> _Values:
-            self._passes += share * len(points)
-            return _values(
-                self._reference, self._function(effort, rows, statistics, double), split, points
-            )
+        def evaluate(mode: str, double: bool = False) -> _Values:
+            self._passes += fraction * len(points)
+            if mode == "compiled" and not rows and not double:  # the last word is PyMC's alone
+                function = self._model.compile_logp(self._reference.named, sum=False)
+            else:
+                function = self._reference.function(mode, rows, statistics, double)
+            return _values(self._reference, function, split, points)
 
-        for effort in efforts:
+        for mode in modes:
             try:
-                theirs = evaluate(effort)
+                theirs = evaluate(mode)
                 if self._close(ours, theirs):
                     return True
                 if self._reference.is_single:  # PyMC's own rounding says how much to allow
-                    exact = evaluate(effort, double=True)
+                    exact = evaluate(mode, double=True)
                     rounding = np.nan_to_num(abs(exact.total - theirs.total), posinf=0)
-                    # The base rounds as PyMC does, but not always to the same side.
-                    slack = 4 * (rounding + np.median(rounding)) + 1e-6 * exact.size
-                    if self._close(ours, exact, slack):
+                    allowance = _MARGIN * (rounding + np.median(rounding))
+                    if self._close(ours, exact, allowance + _SINGLE_ERROR * exact.size):
                         return True
             except Exception as error:  # operations refuse other shapes, or Python, in many ways
                 self._complaint = f"PyMC's logp raises {error!r:.200}"
         return False
-
-    def _function(self, effort: str, rows: dict, statistics: dict, double: bool) -> Callable:
-        if effort == "compiled" and not rows and not double:  # the last word is PyMC's alone
-            return self._model.compile_logp(
-                self._model.basic_RVs + self._model.potentials, sum=False
-            )
-        return self._reference.function(effort, rows, statistics, double)
 
     def _statistics(self, few: Graph, rows: dict) -> dict[Variable, tuple[Any, Any]]:
         """Return the means, counts and the like that fewer rows change: on those, and on all."""
@@ -134,21 +134,21 @@ class Verifier:
             wanted = "float" in dtype or ("int" in dtype and var in of_rows)
             if not var.owner or not wanted or graph.by_parameter(var):
                 continue
-            if graph.size(var) <= _LARGEST_STATISTIC and graph.shape(var) == few.shape(var):
+            if graph.size(var) <= SMALL and graph.shape(var) == few.shape(var):
                 with suppress(NotTallError):  # a short column of data=
-                    values = few.value(var), graph.value(graph.twin(var))
+                    values = few.value(var), graph.value(graph.canonical(var))
                     if not np.array_equal(*values):
                         found[var] = values
         return found
 
-    def _close(self, ours: np.ndarray, theirs: _Values, slack: Any = 0.0) -> bool:
+    def _close(self, ours: np.ndarray, theirs: _Values, allowance: Any = 0.0) -> bool:
         """Say whether the values agree, and more closely their differences, which are what counts."""
         is_probe = np.arange(len(ours)) >= len(self._draws)
-        error, slack = ours - theirs.total, slack + is_probe * theirs.lost
-        # PyTensor keeps some constants in single precision, which is good to 1e-7.
-        fits = abs(error) <= 1e-6 * (theirs.size + 1) + slack
+        error, allowance = ours - theirs.total, allowance + is_probe * theirs.lost
+        fits = abs(error) <= _SINGLE_ERROR * (theirs.size + 1) + allowance
         first = np.isfinite(error).argmax()
-        rounding = 1e-9 * theirs.size + 1e-6 * abs(theirs.total - theirs.total[first]) + slack
+        change = abs(theirs.total - theirs.total[first])
+        rounding = _DOUBLE_ERROR * theirs.size + _SINGLE_ERROR * change + allowance
         fits &= abs(error - error[first]) <= _NEGLIGIBLE + rounding + rounding[first]
         fits &= np.isfinite(error)
         fits |= ~np.isfinite(ours) & ~np.isfinite(theirs.total)
@@ -167,11 +167,8 @@ def _values(reference: Reference, function: Callable, split: Split, points: np.n
         parts = function(split.parameters.unravel(theta))
         sums = np.array([np.sum(part, dtype=float) for part in parts])
         size = sum(np.abs(part).sum(dtype=float) for part in parts)
-        # Doubles near 1 are e^-36 apart, so below e^-38 a probability is no such difference.
-        small = np.concatenate(
-            [part[(part < -20) & (part > -38)] for part in map(np.asarray, parts)]
-        )
-        lost = np.exp(-35.0 - small).clip(max=1).sum()
-        broken = {name for name, x in zip(reference.names, sums) if not np.isfinite(x)}
+        small = [x[(x < _LOG_SAFE) & (x > _LOG_SMALLEST)] for x in map(np.asarray, parts)]
+        lost = np.exp(_LOG_SPACING - np.concatenate(small)).clip(max=1).sum()
+        broken = {var.name for var, x in zip(reference.named, sums) if not np.isfinite(x)}
         found.append((sums.sum(), size, lost, bool(broken) and broken <= terms))
     return _Values(*map(np.array, zip(*found)))

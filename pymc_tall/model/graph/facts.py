@@ -2,7 +2,6 @@
 
 from collections import ChainMap, Counter
 from collections.abc import Hashable, Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -18,13 +17,12 @@ from pytensor.tensor.random.type import RandomType
 from pytensor.tensor.shape import Shape, Shape_i, SpecifyShape
 
 from pymc_tall import _compat
-from pymc_tall._errors import NotTallError
 from pymc_tall.model.graph.lazy import drops_rows, is_lazy, lazily, needs_all_rows
-from pymc_tall.model.graph.traversal import all_inputs, ancestors, inputs_read, is_elementwise
-from pymc_tall.model.graph.varying import Varying
+from pymc_tall.model.graph.traversal import ancestors, inputs_read, is_elementwise
+from pymc_tall.model.graph.varying import Varying, told_shape
 from pymc_tall.model.rules.elementwise import as_function
 
-_SMALL = 4096  # values up to this many entries are remembered
+SMALL = 4096  # values up to this many entries are remembered: means and tables, but not columns
 HEAD = 5000  # the first remote rows, which stand for all in checks that need them in memory
 
 
@@ -51,7 +49,7 @@ class Graph:
         self._has_lazy = any(map(is_lazy, self._values.values()))
         self._shapes = {var: value.shape for var, value in (self.point | self._values).items()}
         self._inlined: dict[Apply, list[Variable]] = {}
-        self._twins: dict[Variable, Variable] = {}
+        self._canonical: dict[Variable, Variable] = {}
         self._by_structure: dict[Hashable, Variable] = {}
         self.varies = Varying(self)  # says whether a shape depends on the parameters
 
@@ -63,51 +61,46 @@ class Graph:
         """Say whether the value of ``var`` depends on the rows of ``data=``."""
         return bool(self._remote) and _inherits(var, self._is_remote)
 
-    def in_memory(self, roots: Sequence[Variable] = ()) -> "Graph":
-        """Return the graph on the first remote rows; see ``with_rows``."""
+    def in_memory(self) -> "Graph":
+        """Return the graph on the first remote rows."""
         if not self._has_lazy:
             return self
         lengths = {len(value) for value in self._remote.values() if np.ndim(value)}
         n = min((length for length in lengths if length > HEAD), default=HEAD)
 
-        def head(
-            length: int,
-        ) -> int:  # a long table, with several entries for a row, keeps them all
+        def head(length: int) -> int:
+            """A long table, with several entries for a row, keeps them all."""
             return min(length, HEAD) if length % n else length // n * HEAD
 
         heads = {
-            var: np.asarray(
-                value[: head(len(value))] if value.ndim else head(int(value)), var.dtype
-            )
-            for var, value in self._remote.items()
+            var: np.asarray(x[: head(len(x))] if x.ndim else head(int(x)), var.dtype)
+            for var, x in self._remote.items()
         }
-        return self.with_rows(heads, roots)
+        return Graph(self.point, heads)
 
-    def with_rows(self, rows: Mapping[Variable, Any], roots: Sequence[Variable]) -> "Graph":
-        """Return the graph on fewer rows. In ``roots``, means remain those of all rows."""
-        head = Graph(self.point, rows)
-        for var in ancestors(roots):
-            is_real = "float" in getattr(var, "dtype", "") and not self.by_parameter(var)
-            if is_real and self.size(var) <= _SMALL and self.shape(var) == head.shape(var):
-                with suppress(NotTallError):  # a short column
-                    head._values[var] = self.value(self.twin(var))
-        return head
+    def random_point(self, sd: float, rng: np.random.Generator) -> dict[Variable, np.ndarray]:
+        """Return a Gaussian draw around ``point``."""
+        return {v: rng.normal(a, sd, a.shape).astype(a.dtype) for v, a in self.point.items()}
+
+    def data_behind(self, var: Variable) -> list[Variable]:
+        """Return the constants and ``pm.Data`` from which ``var`` is computed."""
+        return [v for v in ancestors([var]) if not v.owner and not self.by_parameter(v)]
 
     def is_random(self, var: Variable) -> bool:
         """Say whether ``var`` changes from one evaluation to the next."""
         return any(isinstance(v.type, RandomType) for v in ancestors([var]))
 
-    def twin(self, var: Variable) -> Variable:
+    def canonical(self, var: Variable) -> Variable:
         """Return one representative for all variables that are computed in the same way."""
-        for v in ancestors([var], self._twins):
+        for v in ancestors([var], self._canonical):
             key: Hashable = v
             if isinstance(v, Constant) and isinstance(v.data, (np.ndarray, np.generic)):
-                content = v.data.tobytes() if v.data.size <= _SMALL else id(v.data)
+                content = v.data.tobytes() if v.data.size <= SMALL else id(v.data)
                 key = (v.type, v.data.shape, content)
             elif v.owner and len(inputs_read(v)) == len(v.owner.inputs):
-                key = (v.owner.op, v.index, *(self._twins[i] for i in v.owner.inputs))
-            self._twins[v] = self._by_structure.setdefault(key, v)
-        return self._twins[var]
+                key = (v.owner.op, v.index, *(self._canonical[i] for i in v.owner.inputs))
+            self._canonical[v] = self._by_structure.setdefault(key, v)
+        return self._canonical[var]
 
     def inlined(self, var: Variable) -> Variable:
         """Return the output of a wrapped graph in terms of plain operations."""
@@ -130,9 +123,9 @@ class Graph:
             if isinstance(node.op, SpecifyShape):
                 return self.shape(node.inputs[0])
             if isinstance(node.op, pt.basic.Alloc):  # from ``shape=`` or ``dims=``; real rows win
-                asked, own = self.values(node.inputs[1:]), self.shape(node.inputs[0])
-                own = (1,) * (len(asked) - len(own)) + own
-                return [a if n == 1 else n for a, n in zip(asked, own)]
+                asked, given = self.values(node.inputs[1:]), self.shape(node.inputs[0])
+                given = (1,) * (len(asked) - len(given)) + given
+                return [a if n == 1 else n for a, n in zip(asked, given)]
         elif None not in static:
             return static
         if node is None:
@@ -144,18 +137,8 @@ class Graph:
             return [1 if axis == "x" else lengths[axis] for axis in node.op.new_order]
         if isinstance(node.op, OpFromGraph):
             return self.shape(self.inlined(var))
-        shapes = [
-            tuple(pt.constant(np.int64(length)) for length in self.shape(i))
-            if hasattr(i.type, "shape")
-            else None
-            for i in node.inputs
-        ]
-        told = None
-        with suppress(Exception):  # ops may lack the method, and refuse in several ways
-            told = [pt.as_tensor(n) for n in _compat.infer_shape(node, shapes)[var.index]]
-        if told is None or var in ancestors(told, node.inputs, all_inputs):  # as for unique
-            return self.value(var, lazy=True).shape
-        return self.values(told)
+        told = told_shape(var, lambda x: [pt.constant(np.int64(n)) for n in self.shape(x)])
+        return self.value(var, lazy=True).shape if told is None else self.values(told)
 
     def size(self, var: Variable) -> int:
         """Return the number of entries of ``var``."""
@@ -184,7 +167,7 @@ class Graph:
         for var in order:
             with np.errstate(all="ignore"):
                 result = self._compute(var, [read(parent) for parent in inputs_read(var)])
-            keep = getattr(result, "size", 1) <= _SMALL and not self.by_parameter(var)
+            keep = getattr(result, "size", 1) <= SMALL and not self.by_parameter(var)
             if keep and is_lazy(result) and drops_rows(var):
                 result = np.asarray(result.compute(), var.dtype)
             (self._values if keep else live)[var] = result

@@ -2,12 +2,14 @@
 
 import numpy as np
 import pymc as pm
-import pytensor.tensor as pt
 from pytensor.graph.basic import Constant
 from pytensor.graph.traversal import ancestors
 
 from pymc_tall._compat import total_sizes, without_named_dims
 from pymc_tall.model.graph.facts import Graph
+from pymc_tall.model.graph.traversal import is_product
+
+_CENTRED = 1e-4  # centring leaves means of 1e-16 of the old ones, or 1e-7 in single precision
 
 
 def observed(model: pm.Model) -> dict[str, np.ndarray]:
@@ -26,7 +28,7 @@ def named_data(model: pm.Model) -> dict[str, np.ndarray]:
     return {var.name: Graph({}).value(var) for var in model.data_vars if var in read}
 
 
-def row_weight(model: pm.Model, name: str, n_rows: int | None) -> float:
+def row_factor(model: pm.Model, name: str, n_rows: int | None) -> float:
     """Return the factor that ``total_size=`` puts on each row. ``n_rows`` is that of ``data=``."""
     graph, rv = Graph({}), model[name]
     if rv not in model.observed_RVs or not (totals := total_sizes(rv)):
@@ -38,10 +40,6 @@ def row_weight(model: pm.Model, name: str, n_rows: int | None) -> float:
 
 def has_centred_design(model: pm.Model) -> bool:
     """Say whether the model multiplies by a constant matrix whose columns all have mean 0."""
-    nodes = (var.owner for var in ancestors(model.observed_RVs) if var.owner)
-    factors = (
-        n.inputs[0] for n in nodes if isinstance(getattr(n.op, "core_op", n.op), pt.math.Dot)
-    )
+    factors = (var.owner.inputs[0] for var in ancestors(model.observed_RVs) if is_product(var))
     matrices = (x.data for x in factors if isinstance(x, Constant) and x.ndim == 2)
-    # Centring leaves means of 1e-16 of the old ones, or 1e-7 in single precision.
-    return any((abs(x.mean(0, dtype=float)) <= 1e-4 * abs(x.max(0))).all() for x in matrices)
+    return any((abs(x.mean(0, dtype=float)) <= _CENTRED * abs(x.max(0))).all() for x in matrices)

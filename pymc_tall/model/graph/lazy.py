@@ -15,9 +15,10 @@ from pytensor.tensor.subtensor import Subtensor
 
 from pymc_tall import _compat
 from pymc_tall._errors import NotTallError
+from pymc_tall.model.graph.traversal import is_elementwise
 from pymc_tall.model.rules.elementwise import as_function
 
-_LONG = 2**20
+_LONG = 2**20  # a longer ``arange`` is made in blocks of this size, 8 MB, so that it is never whole
 _REDUCTIONS = {
     ps.Add: "sum", ps.Mul: "prod", ps.Maximum: "max", ps.Minimum: "min", ps.AND: "all", ps.OR: "any"
 }  # fmt: skip
@@ -41,6 +42,14 @@ def first_true(where: Any) -> tuple[int, ...]:
     return tuple(map(int, np.unravel_index(int(where.ravel().argmax()), where.shape)))
 
 
+def shuffle(array: Any, new_order: tuple) -> Any:
+    """Do to an array, in memory or in Dask, what a DimShuffle does."""
+    kept = [axis for axis in new_order if axis != "x"]
+    dropped = [axis for axis in range(array.ndim) if axis not in kept]
+    index = [None if axis == "x" else slice(None) for axis in new_order] + [0] * len(dropped)
+    return array.transpose(kept + dropped)[*index, ...]
+
+
 def drops_rows(var: Variable) -> bool:
     """Say whether ``var`` is a reduction or a single row, such as ``x.mean()`` or ``x[0]``."""
     return var.owner is not None and var.ndim < var.owner.inputs[0].ndim
@@ -57,15 +66,10 @@ def lazily(var: Variable, inputs: list) -> Any:
             return da.arange(*map(int, inputs), chunks=_LONG)
         return None
     x = inputs[0]
-    if isinstance(op, ViewOp) or isinstance(
-        getattr(op, "scalar_op", None), (ps.Identity, ps.Second)
-    ):
+    if isinstance(op, ViewOp) or is_elementwise(var.owner, (ps.Identity, ps.Second)):
         return x
     if isinstance(op, DimShuffle):
-        kept = [axis for axis in op.new_order if axis != "x"]
-        x = x.transpose(kept + [axis for axis in range(x.ndim) if axis not in kept])
-        index = tuple(None if axis == "x" else slice(None) for axis in op.new_order)
-        return x[index + (0,) * (x.ndim - len(kept))]
+        return shuffle(x, op.new_order)
     if isinstance(op, Elemwise):
         function = np.asarray if isinstance(op.scalar_op, ps.Cast) else as_function(op.scalar_op)
         return da.core.elemwise(partial(_quietly, function, var.dtype), *inputs, dtype=var.dtype)
@@ -75,8 +79,8 @@ def lazily(var: Variable, inputs: list) -> Any:
     if isinstance(op, Reshape) and not is_lazy(inputs[1]):
         return x.reshape(tuple(map(int, inputs[1])))
     if isinstance(op, Subtensor) and not any(map(is_lazy, inputs[1:])):
-        values = dict(zip(var.owner.inputs[1:], map(int, inputs[1:])))
-        return x[tuple(_resolved(item, values) for item in _compat.index_of(var.owner))]
+        value = dict(zip(var.owner.inputs[1:], map(int, inputs[1:]))).__getitem__
+        return x[tuple(resolved(item, value) for item in _compat.index_of(var.owner))]
     if isinstance(op, _compat.GET_ITEM) and not is_lazy(x):  # a small table, as in country[group]
         index, *others = _compat.index_of(var.owner)
         if not others and inputs[1:] and index is var.owner.inputs[1] and "int" in index.dtype:
@@ -96,7 +100,8 @@ def _quietly(function: Callable[..., np.ndarray], dtype: str, *blocks: Any) -> n
         return np.asarray(function(*blocks), dtype)
 
 
-def _resolved(item: Any, values: dict) -> Any:
+def resolved(item: Any, value: Callable[[Variable], Any]) -> Any:
+    """Return an item of an index, with values in place of its variables."""
     if isinstance(item, slice):
-        return slice(*(_resolved(part, values) for part in (item.start, item.stop, item.step)))
-    return values[item] if isinstance(item, Variable) else item
+        return slice(*(resolved(part, value) for part in (item.start, item.stop, item.step)))
+    return value(item) if isinstance(item, Variable) else item

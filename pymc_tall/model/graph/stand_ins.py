@@ -5,14 +5,15 @@ from typing import Any
 
 import numpy as np
 import pymc as pm
+import pytensor.scalar as ps
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Variable
-from pytensor.tensor.elemwise import Elemwise
 
 from pymc_tall._compat import without_named_dims
 from pymc_tall._errors import BadDataError, NotTallError, import_dask, warn
-from pymc_tall.model.checks.slips import misfit
-from pymc_tall.model.graph.facts import Graph, ancestors
+from pymc_tall.model.checks.slips import fits, misfit
+from pymc_tall.model.graph.facts import Graph
+from pymc_tall.model.graph.traversal import ancestors, is_elementwise
 
 
 class StandIns:
@@ -54,11 +55,9 @@ class StandIns:
     def check(self, graph: Graph) -> None:
         """Raise if a stand-in would be used as if it were real."""
         for var in ancestors(self._logps):
-            if var.owner and isinstance(var.owner.op, Elemwise) and graph.is_remote(var):
-                try:
-                    np.broadcast_shapes(*set(map(graph.shape, var.owner.inputs)))
-                except ValueError:
-                    raise self._mismatch(graph, var) from None
+            is_by_entry = is_elementwise(var.owner, ps.ScalarOp)
+            if is_by_entry and graph.is_remote(var) and not fits(graph, var):
+                raise self._mismatch(graph, var)
         model, lengths = self._model, {len(rows) for rows in self._short.values()}
         named, logps = model.observed_RVs + model.potentials, self._logps[len(model.free_RVs) :]
         for var, logp in zip(named, logps):
@@ -85,7 +84,7 @@ class StandIns:
             )
 
     def _mismatch(self, graph: Graph, var: Variable, name: str = "") -> BadDataError:
-        leaves = [v for v in ancestors([var]) if not v.owner and not graph.by_parameter(v)]
+        leaves = graph.data_behind(var)
         real = {v.name: len(self.columns[v]) for v in leaves if v in self.columns}
         if len(set(real.values())) > 1:
             return BadDataError(f"The columns of data differ in length: {real}. Align them.")

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import pytensor.scalar as ps
+import pytensor.tensor as pt
 from pytensor.graph.basic import Apply, Variable
 from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.shape import Shape, Shape_i
@@ -13,6 +14,12 @@ def is_elementwise(node: Apply | None, scalar_type: type | tuple[type, ...]) -> 
     """Say whether ``node`` applies a scalar operation of the given type to each entry."""
     op = node and node.op
     return isinstance(op, Elemwise) and isinstance(op.scalar_op, scalar_type)
+
+
+def is_product(var: Variable) -> bool:
+    """Say whether ``var`` is a product of matrices, or of stacks of them."""
+    op = var.owner and var.owner.op
+    return isinstance(getattr(op, "core_op", op), pt.math.Dot)
 
 
 def inputs_read(var: Variable) -> Sequence[Variable]:
@@ -32,13 +39,13 @@ def ancestors(
     roots: Sequence[Variable], known: Any = (), inputs: Callable[[Variable], Sequence] = inputs_read
 ) -> Iterator[Variable]:
     """Yield the variables that ``roots`` read, inputs first, and skip those in ``known``."""
-    seen: set[Variable] = set()
+    visited: set[Variable] = set()
     stack = [(root, False) for root in reversed(roots)]
     while stack:
         var, ready = stack.pop()
         if ready:
             yield var
-        elif var not in seen and var not in known:
-            seen.add(var)
+        elif var not in visited and var not in known:
+            visited.add(var)
             stack.append((var, True))
             stack.extend((parent, False) for parent in reversed(inputs(var)))

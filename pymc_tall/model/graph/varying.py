@@ -4,9 +4,9 @@ Everywhere else a shape is a constant, read once at the initial point. So before
 each use of a shape that varies becomes an operation that reads its array.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pytensor.scalar as ps
@@ -24,7 +24,19 @@ from pymc_tall.model.graph.traversal import all_inputs, ancestors, is_elementwis
 if TYPE_CHECKING:
     from pymc_tall.model.graph.facts import Graph
 
-_SPREADS = (0.1, 1.0, 3.0)  # of the points at which an op that cannot tell its shape is tried
+# An op that cannot tell its shape is tried near and far, since any threshold may change it.
+_SPREADS = (0, 0.1, 1.0, 3.0)
+
+
+def told_shape(var: Variable, lengths_of: Callable[[Variable], list]) -> list[Variable] | None:
+    """Return the shape of ``var`` from those of its inputs, if its op can tell without running."""
+    node = var.owner
+    shapes = [tuple(lengths_of(i)) if hasattr(i.type, "shape") else None for i in node.inputs]
+    with suppress(Exception):  # ops may lack the method, and refuse in several ways
+        told = [pt.as_tensor(n) for n in _compat.infer_shape(node, shapes)[var.index]]
+        if set(node.outputs).isdisjoint(ancestors(told, node.inputs, all_inputs)):  # not unique
+            return told
+    return None
 
 
 class VaryingShape(Op):
@@ -84,24 +96,13 @@ class Varying:
             return self(graph.inlined(var))
         if isinstance(node.op, (pt.basic.Nonzero, Unique)):
             return True
-        shapes: list[Any] = [
-            tuple(pt.lscalar() for _ in i.type.shape) if hasattr(i.type, "shape") else None
-            for i in node.inputs
-        ]
-        with suppress(Exception):  # ops may lack the method, and refuse in several ways
-            lengths = [pt.as_tensor(n) for n in _compat.infer_shape(node, shapes)[var.index]]
-            if set(node.outputs).isdisjoint(ancestors(lengths, node.inputs, all_inputs)):
-                return any(map(graph.by_parameter, lengths))
-        if any(
-            "float" not in getattr(i, "dtype", "") for i in node.inputs if graph.by_parameter(i)
-        ):
+        if (told := told_shape(var, lambda x: [pt.lscalar() for _ in x.type.shape])) is not None:
+            return any(map(graph.by_parameter, told))
+        types = (getattr(i, "dtype", "") for i in node.inputs if graph.by_parameter(i))
+        if any("float" not in dtype for dtype in types):
             return True  # a mask, a count or a slice
-        return self._is_seen_to_vary(var)
-
-    def _is_seen_to_vary(self, var: Variable) -> bool:
-        graph, rng, shapes = self._graph, np.random.default_rng(0), set()
-        for sd in (0, *_SPREADS):
-            point = {v: rng.normal(a, sd, a.shape).astype(a.dtype) for v, a in graph.point.items()}
+        rng, shapes = np.random.default_rng(0), set()
+        for sd in _SPREADS:
             with suppress(Exception):  # the user's own op, at a point that it may not allow
-                shapes.add(graph.value(var, point).shape)
+                shapes.add(graph.value(var, graph.random_point(sd, rng)).shape)
         return len(shapes) > 1

@@ -1,6 +1,6 @@
 """How the row axis passes through indexing.
 
-``a[g]`` can mean two things. If ``a`` is a table of coefficients, each row looks up its own. If ``a``
+``a[g]`` can mean two things. If ``a`` is a table of coefficients, each row looks up one. If ``a``
 itself runs over rows, as in ``mu[mask]``, the index is handed on down to the data. Both readings are
 exact, so choosing between them is only a matter of speed.
 """
@@ -18,59 +18,27 @@ from pymc_tall._errors import NotTallError
 from pymc_tall.formula import expressions as ex
 from pymc_tall.formula.expressions import Expr
 from pymc_tall.formula.program import Op
-from pymc_tall.model.graph.lazy import is_lazy, needs_all_rows
-from pymc_tall.model.rules.scalarize import (
-    Scalarizer,
-    broadcast_input,
-    elementwise,
-    rule,
-    ties_rows,
-)
+from pymc_tall.model.graph.lazy import is_lazy, needs_all_rows, resolved
+from pymc_tall.model.rules.arithmetic import elementwise, ties_rows
+from pymc_tall.model.rules.scalarize import Scalarizer, rule
 from pymc_tall.model.rules.sources import Pick
+
+# A whole table is computed for each θ, so one far larger than θ costs as much as a pass.
+_LARGEST_TABLE, _PER_PARAMETER = 1_000_000, 100
 
 
 class _Index:
     """An index, with one entry for each axis of the array: a slice or an integer array."""
 
     def __init__(self, s: Scalarizer, var: Variable) -> None:
+        self.shape = s.graph.shape(var.owner.inputs[0])
         self.entries: list[Any] = []
         self.variables: dict[int, Variable] = {}  # the graphs behind the arrays, by axis
         self.lazy: dict[int, Any] = {}  # the arrays that are in Dask, by axis
+        items, value = _compat.index_of(var.owner), partial(_value, s, var)
         # For each axis of the result: the axis that is sliced, None for a new one, or "arrays".
-        layout: list[Any] = []
-
-        def value(item: Any) -> Any:
-            if not isinstance(item, Variable):
-                return item
-            if s.graph.by_parameter(item):
-                raise ties_rows(var, "has an index that depends on the parameters")
-            entry = s.graph.value(item, lazy=True)
-            if is_lazy(entry) and entry.dtype == bool:
-                raise needs_all_rows(var)
-            return entry
-
-        for item in _compat.index_of(var.owner):
-            is_slice = isinstance(item, slice)
-            entry = (
-                slice(*map(value, (item.start, item.stop, item.step))) if is_slice else value(item)
-            )
-            if entry is None or isinstance(entry, slice):
-                layout.append(entry and len(self.entries))
-                self.entries += [entry] if entry else []
-                continue
-            layout.append("arrays")
-            if is_lazy(entry):  # rows read it through its variable; here only its shape matters
-                self.lazy[len(self.entries)] = entry
-                entry = np.broadcast_to(0, entry.shape)
-            if np.asarray(entry).dtype == bool:
-                self.entries += entry.nonzero()
-            else:
-                if isinstance(item.type, TensorType):
-                    self.variables[len(self.entries)] = item
-                self.entries.append(np.asarray(entry))
-        self.shape = s.graph.shape(var.owner.inputs[0])
-        layout += range(len(self.entries), len(self.shape))
-        self.entries += [slice(None)] * (len(self.shape) - len(self.entries))
+        layout = [self._add(resolved(item, value), item) for item in items]
+        layout += [self._add(slice(None)) for _ in self.shape[len(self.entries) :]]
 
         # NumPy's rule: the arrays' axes stand where the arrays do, or first if those are apart.
         arrays = [e for e in self.entries if isinstance(e, np.ndarray)]
@@ -80,12 +48,40 @@ class _Index:
         rest = [entry for entry in layout if entry != "arrays"]
         self.layout = rest[: self.first] + ["arrays"] * len(self.array_shape) + rest[self.first :]
 
+    def _add(self, entry: Any, item: Any = None) -> Any:
+        """Let ``entry``, the value of ``item``, index the next axes. Return its part in the layout."""
+        axis = len(self.entries)
+        if entry is None:
+            return None
+        if isinstance(entry, slice):
+            self.entries.append(entry)
+            return axis
+        if is_lazy(entry):  # rows read it through its variable; here only its shape matters
+            self.lazy[axis], entry = entry, np.broadcast_to(0, entry.shape)
+        if np.asarray(entry).dtype == bool:  # a mask is one integer array for each of its axes
+            self.entries += entry.nonzero()
+        else:
+            self.entries.append(np.asarray(entry))
+            if isinstance(item.type, TensorType):
+                self.variables[axis] = item
+        return "arrays"
+
     def apply(self, array: np.ndarray, changes: dict[int, Any]) -> np.ndarray:
         """Index ``array``, with other entries for some axes."""
         entries = [changes.get(axis, entry) for axis, entry in enumerate(self.entries)]
         taken = np.asarray(array[tuple(entries)], array.dtype)
         new_axes = tuple(k for k, entry in enumerate(self.layout) if entry is None)
         return np.expand_dims(taken, new_axes)
+
+
+def _value(s: Scalarizer, var: Variable, item: Variable) -> Any:
+    """Return the value of a variable in the index of ``var``."""
+    if s.graph.by_parameter(item):
+        raise ties_rows(var, "has an index that depends on the parameters")
+    entry = s.graph.value(item, lazy=True)
+    if is_lazy(entry) and entry.dtype == bool:
+        raise needs_all_rows(var)
+    return entry
 
 
 @rule(*_compat.GET_ITEM)
@@ -100,51 +96,49 @@ def _get(s: Scalarizer, var: Variable, axis: int, pick: Pick) -> np.ndarray:
     from_end = axis - index.first - len(index.array_shape)
     trailing = (1,) * (var.ndim - index.first - len(index.array_shape))
     positions, zeros = {}, {}
-    for own_axis, entry in enumerate(index.entries):
+    for x_axis, entry in enumerate(index.entries):
         if isinstance(entry, np.ndarray) and entry.ndim >= -from_end and entry.shape[from_end] > 1:
-            row_axis, length = entry.ndim + from_end, index.shape[own_axis]
-            if own_axis in index.variables:
-                raw = s.rows(index.variables[own_axis], row_axis, pick)
+            row_axis, length = entry.ndim + from_end, index.shape[x_axis]
+            if x_axis in index.variables:
+                raw = s.rows(index.variables[x_axis], row_axis, pick)
             else:
                 raw = s.source(var.owner.inputs[-1], entry, row_axis, pick)
-            zeros[own_axis] = np.zeros(raw.shape, int)
+            zeros[x_axis] = np.zeros(raw.shape, int)
             wrapped = elementwise(partial(_wrap_index, length=length), raw)
-            positions[own_axis] = wrapped.reshape(raw.shape + trailing)
+            positions[x_axis] = wrapped.reshape(raw.shape + trailing)
 
-    for own_axis in positions:
-        entry, length = index.entries[own_axis], index.shape[own_axis]
+    for x_axis in positions:
+        entry, length = index.entries[x_axis], index.shape[x_axis]
         if length > s.graph.n_parameters:
-            if own_axis not in index.lazy:  # a row may read several, as in ``mu[alternatives]``
+            if x_axis not in index.lazy:  # a row may read several, as in ``mu[alternatives]``
                 each = np.moveaxis(entry, from_end, -1).reshape(-1, entry.shape[from_end])
                 picks = (Pick.of(np.asarray(pick.take(e), np.int64) % length) for e in each)
-            elif entry.size == entry.shape[from_end] == length and _counts_rows(
-                s, index.variables[own_axis]
-            ):
-                picks = (own for own in [pick])
+            elif entry.size == entry.shape[from_end] == length and _counts_rows(index.lazy[x_axis]):
+                picks = (p for p in [pick])
             else:
                 continue
             try:
-                inside = np.concatenate([s.rows(x, own_axis, own) for own in picks], own_axis)
+                inside = np.concatenate([s.rows(x, x_axis, p) for p in picks], x_axis)
             except NotTallError:
                 continue
-            zeros[own_axis] = np.arange(zeros[own_axis].size).reshape(zeros[own_axis].shape)
-            others = {k: p for k, p in positions.items() if k != own_axis}
+            zeros[x_axis] = np.arange(zeros[x_axis].size).reshape(zeros[x_axis].shape)
+            others = {k: p for k, p in positions.items() if k != x_axis}
             return _select(partial(index.apply, inside), zeros, others, index.shape)
 
     if index.lazy.keys() - positions.keys():
         raise needs_all_rows(var)
-    table = s.graph.twin(x)
-    if (size := s.graph.size(table)) > max(100 * s.graph.n_parameters, 1_000_000):
+    table = s.graph.canonical(x)
+    if (size := s.graph.size(table)) > max(_PER_PARAMETER * s.graph.n_parameters, _LARGEST_TABLE):
         raise ties_rows(var, f"reads a table of {size:,} entries that does not run row by row")
     flat = index.apply(np.arange(size).reshape(index.shape), zeros).astype(object)
-    for own_axis, position in positions.items():
-        flat = position * float(np.prod(index.shape[own_axis + 1 :])) + flat
+    for x_axis, position in positions.items():
+        flat = position * float(np.prod(index.shape[x_axis + 1 :])) + flat
     return elementwise(partial(s.lookup, table), flat)
 
 
-def _counts_rows(s: Scalarizer, var: Variable) -> bool:
+def _counts_rows(index: Any) -> bool:
     """Say whether an index in Dask is 0, 1, 2 and so on, as in ``p[arange(n), y]``."""
-    numbers = s.graph.value(var, lazy=True).ravel()
+    numbers = index.ravel()
     return bool(numbers[0] == 0) and bool((np.diff(numbers) == 1).all())
 
 
@@ -187,7 +181,7 @@ def _set(s: Scalarizer, var: Variable, axis: int, pick: Pick) -> np.ndarray:
     if np.count_nonzero(origin >= 0) < len(written):
         raise ties_rows(var, "writes to a row more than once")
     origin = np.asarray(pick.take(origin))
-    values = broadcast_input(s, y, len(index.layout), target, Pick.of(origin.clip(0)))
+    values = s.rows(y, target - (len(index.layout) - y.ndim), Pick.of(origin.clip(0)))
     places = index.apply(
         np.arange(result.size).reshape(result.shape),
         {axis: slice(None) if isinstance(entry, slice) else np.zeros(1, int)},

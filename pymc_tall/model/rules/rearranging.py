@@ -7,7 +7,8 @@ from pytensor.graph.basic import Variable
 from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 
-from pymc_tall.model.graph.facts import Graph, inputs_read, is_elementwise
+from pymc_tall.model.graph.facts import Graph
+from pymc_tall.model.graph.traversal import inputs_read, is_elementwise
 
 
 def as_indexing(graph: Graph, var: Variable) -> Variable:

@@ -2,21 +2,19 @@
 
 Each variable on the way becomes an array of scalar expressions whose row axis has length 1, so NumPy
 does the transposing, summing and slicing. Which axis holds the rows is handed down from the term;
-it is never guessed from a length. An op that has no rule here is not row-wise.
+it is never guessed from a length. An op that has no rule is not row-wise.
 """
 
 from collections.abc import Callable, Hashable
 from functools import reduce
-from typing import Any
 
 import numpy as np
 import pytensor.scalar as ps
 import pytensor.tensor as pt
-from pytensor.compile.builders import OpFromGraph
 from pytensor.compile.ops import ViewOp
 from pytensor.graph.basic import Variable
 from pytensor.raise_op import CheckAndRaise
-from pytensor.tensor.elemwise import DimShuffle, Elemwise
+from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.subtensor import Subtensor
 
 from pymc_tall import _compat
@@ -25,14 +23,16 @@ from pymc_tall.formula import expressions as ex
 from pymc_tall.formula.expressions import Expr
 from pymc_tall.formula.program import Op
 from pymc_tall.model.checks.refusals import PastLimit
-from pymc_tall.model.graph.facts import Graph, ancestors, inputs_read, is_elementwise
+from pymc_tall.model.graph.facts import Graph
 from pymc_tall.model.graph.lazy import is_lazy
-from pymc_tall.model.rules.elementwise import foreign_rule, native_rule
+from pymc_tall.model.graph.traversal import ancestors, inputs_read, is_elementwise, is_product
+from pymc_tall.model.rules.arithmetic import ACROSS, arithmetic_rule, elementwise, native, ties_rows
 from pymc_tall.model.rules.sources import Pick, Source
 
-MOST_ENTRIES = 20_000  # of any one variable, in one row
-_MOST_OPERANDS = 31  # of a NumPy ufunc, beside its output
-_FEW = 64  # row-free arithmetic on this many entries may move into the row formula
+MOST_ENTRIES = 20_000  # of any one variable, in one row: each is a Python object, built one by one
+_FEW = 64  # row-free arithmetic is opened up to this size; on tables it would swell the formula
+_NEARBY = 0.1  # an sd that leaves a special initial point, yet overflows nothing
+_ROUNDING = 1e-6  # PyMC's formulas have some float32 constants
 
 # (scalarizer, variable, its row axis, the rows) -> expressions
 Rule = Callable[["Scalarizer", Variable, int, Pick], np.ndarray]
@@ -49,20 +49,6 @@ def rule(*op_types: type) -> Callable[[Rule], Rule]:
     return register
 
 
-def ties_rows(var: Variable, how: str = "works across rows") -> NotTallError:
-    """Return the error for an operation that the row axis cannot pass through."""
-    return NotTallError(f"the operation {var.owner.op} {how}")
-
-
-def elementwise(function: Callable[..., Expr], *arrays: Any) -> np.ndarray:
-    """Apply a function of expressions to each entry, with broadcasting."""
-    if len(arrays) > _MOST_OPERANDS:
-        entries = np.stack(np.broadcast_arrays(*arrays), axis=-1)
-        return reduce_axes(lambda args: function(*args), entries, (entries.ndim - 1,))[..., 0]
-    with np.errstate(all="ignore"):  # NumPy would report comparisons with a NaN constant
-        return np.asarray(np.frompyfunc(function, len(arrays), 1)(*arrays), object)
-
-
 class Scalarizer:
     """Turns the variables of one term into expressions."""
 
@@ -76,12 +62,15 @@ class Scalarizer:
         self._sources: dict[Hashable, Source] = {}
 
     def rows(self, var: Variable, axis: int, pick: Pick) -> np.ndarray:
-        """Return ``var``, with entry ``pick[i]`` of ``axis`` for row i. Length 1 broadcasts."""
+        """Return ``var``, with entry ``pick[i]`` of ``axis`` for row i.
+
+        Length 1 broadcasts, and so does a negative ``axis``: one that ``var`` lacks.
+        """
         check_fixed_shape(self.graph, var)
         shape = self.graph.shape(var)
-        if shape[axis] == 1:
+        if axis < 0 or shape[axis] == 1:
             return self.row_free(var)
-        var = self.graph.twin(var)
+        var = self.graph.canonical(var)
         if (var, axis, pick) not in self._known:
             shape = (*shape[:axis], 1, *shape[axis + 1 :])
             _check_width(var, shape)
@@ -89,22 +78,19 @@ class Scalarizer:
         return self._known[var, axis, pick]
 
     def _follow(self, var: Variable, axis: int, pick: Pick) -> np.ndarray:
-        node = var.owner
-        if not self.graph.by_parameter(var):
-            # Arithmetic on columns is done chunk by chunk, so that it needs no second copy.
-            if node and (isinstance(node.op, (DimShuffle, pt.basic.Alloc)) or self._native(var)):
-                return RULES[type(node.op)](self, var, axis, pick)
+        graph, node = self.graph, var.owner
+        # Arithmetic on columns is done chunk by chunk, so that it needs no second copy.
+        if not graph.by_parameter(var) and not _only_spreads(var) and not native(graph, var):
             try:
-                return self.source(var, self.graph.value(var, lazy=True), axis, pick)
+                return self.source(var, graph.value(var, lazy=True), axis, pick)
             except NotTallError:  # Dask cannot do it, but a rule may, row by row
-                if not any(op_type in RULES for op_type in type(node.op).__mro__):
+                if not _rule_for(var):
                     raise
-        if node is None:
+        elif node is None:
             raise NotTallError(f"the free variable {var.name!r} has a value for each row")
-        check_fixed_shape(self.graph, *inputs_read(var))
-        for op_type in type(node.op).__mro__:
-            if op_type in RULES:
-                return RULES[op_type](self, var, axis, pick)
+        check_fixed_shape(graph, *inputs_read(var))
+        if follow := _rule_for(var):
+            return follow(self, var, axis, pick)
         raise ties_rows(var, "is not known to work row by row")
 
     def source(self, var: Variable, value: np.ndarray, axis: int, pick: Pick) -> np.ndarray:
@@ -126,7 +112,7 @@ class Scalarizer:
 
     def row_free(self, var: Variable) -> np.ndarray:
         """Return ``var``, which is the same for every row."""
-        var = self.graph.twin(var)
+        var = self.graph.canonical(var)
         if var not in self._known:
             check_fixed_shape(self.graph, var)
             _check_width(var, self.graph.shape(var))
@@ -140,29 +126,25 @@ class Scalarizer:
 
     def _open(self, var: Variable) -> np.ndarray:
         """Look inside row-free arithmetic, so that the cut can choose σ over log σ and 1/σ."""
-        node = var.owner
-        if node and isinstance(node.op, DimShuffle):
-            return shuffle(self.row_free(node.inputs[0]), node.op.new_order)
-        if node and isinstance(node.op, pt.basic.Alloc):
-            return self.row_free(node.inputs[0])
-        if is_elementwise(node, ps.Second):
-            return self.row_free(node.inputs[1])
+        graph, node = self.graph, var.owner
         if node and isinstance(node.op, Subtensor) and (entry := self._entry(var)):
             return np.array(entry, object)
-        if self.graph.size(var) <= _FEW and (function := self._native(var)):
-            return elementwise(function, *map(self.row_free, node.inputs))
-        return self.coefficients(var)
+        is_small = graph.size(var) <= _FEW and native(graph, var)
+        is_cheap = is_small or _only_spreads(var) or is_elementwise(node, ps.Second)
+        if is_cheap and (compute := arithmetic_rule(var)):
+            return compute(graph, var, lambda x, _: self.row_free(x))
+        leaves = [ex.make(ex.COEFFICIENT, payload=(var, k)) for k in range(graph.size(var))]
+        return np.array(leaves, object).reshape(graph.shape(var))
 
     def lookup(self, table: Variable, position: Expr) -> Expr:
         """Return the entry of a row-free variable that a row's data names."""
-        if is_elementwise(table.owner, ps.Exp):
-            self.has_log_tables = True
-            if self._log_tables:
-                return ex.make(
-                    Op.EXP, self.lookup(self.graph.twin(table.owner.inputs[0]), position)
-                )
-        if table.owner and isinstance(table.owner.op, ViewOp):  # as a transform leaves behind
-            return self.lookup(self.graph.twin(table.owner.inputs[0]), position)
+        node = table.owner
+        is_exponential = is_elementwise(node, ps.Exp)
+        self.has_log_tables |= is_exponential
+        is_view = node and isinstance(node.op, ViewOp)  # as a transform leaves behind
+        if is_view or (is_exponential and self._log_tables):
+            inner = self.lookup(self.graph.canonical(node.inputs[0]), position)
+            return inner if is_view else ex.make(Op.EXP, inner)
         return ex.make(ex.LOOKUP, position, payload=table)
 
     def _entry(self, var: Variable) -> Expr | None:
@@ -174,22 +156,31 @@ class Scalarizer:
         if not all(-n <= k < n for k, n in zip(place, graph.shape(x))):
             raise IndexError(f"{x} has the shape {graph.shape(x)}, and no entry {place}")
         flat = int(np.ravel_multi_index(place, graph.shape(x), mode="wrap"))
-        return ex.make(ex.COEFFICIENT, payload=(graph.twin(x), flat))
+        return ex.make(ex.COEFFICIENT, payload=(graph.canonical(x), flat))
 
-    def coefficients(self, var: Variable) -> np.ndarray:
-        """Return the entries of a row-free variable as leaves."""
-        leaves = [ex.make(ex.COEFFICIENT, payload=(var, k)) for k in range(self.graph.size(var))]
-        return np.array(leaves, object).reshape(self.graph.shape(var))
 
-    def _native(self, var: Variable) -> Callable[..., Expr] | None:
-        if not is_elementwise(var.owner, ps.ScalarOp):
-            return None
-        # Narrow integers wrap around, which float64 arithmetic would not reproduce.
-        if var.dtype in ("int8", "int16") or var.dtype.startswith("uint"):
-            wraps = (ps.Add, ps.Sub, ps.Mul, ps.Neg, ps.Pow, ps.Sqr, ps.Cast)
-            if is_elementwise(var.owner, wraps) and not self.graph.by_parameter(var):
-                return None
-        return native_rule(var.owner.op.scalar_op, var.owner.inputs[0].dtype, var.dtype)
+def _only_spreads(var: Variable) -> bool:
+    """Say whether ``var`` only transposes or broadcasts its input."""
+    return var.owner is not None and isinstance(var.owner.op, (DimShuffle, pt.basic.Alloc))
+
+
+def _rule_for(var: Variable) -> Rule | None:
+    """Return the op's entry in ``RULES``, or else its arithmetic, with the row axis handed down."""
+    for op_type in type(var.owner.op).__mro__:
+        if op_type in RULES and not is_product(var):  # which may be a Blockwise, as solves are
+            return RULES[op_type]
+    if (compute := arithmetic_rule(var)) is None:
+        return None
+
+    def follow(s: Scalarizer, var: Variable, axis: int, pick: Pick) -> np.ndarray:
+        def read(x: Variable, moved: dict) -> np.ndarray:
+            if (x_axis := moved.get(axis, axis - (var.ndim - x.ndim))) is ACROSS:
+                raise ties_rows(var)
+            return s.rows(x, x_axis, pick)
+
+        return compute(s.graph, var, read)
+
+    return follow
 
 
 def check_fixed_shape(graph: Graph, *variables: Variable) -> None:
@@ -206,55 +197,6 @@ def _check_width(var: Variable, shape: tuple[int, ...]) -> None:
         )
 
 
-def shuffle(array: np.ndarray, new_order: tuple) -> np.ndarray:
-    """Do to ``array`` what a DimShuffle does."""
-    kept = [axis for axis in new_order if axis != "x"]
-    dropped = [axis for axis in range(array.ndim) if axis not in kept]
-    shape = [1 if axis == "x" else array.shape[axis] for axis in new_order]
-    return array.transpose(kept + dropped).reshape(shape)
-
-
-def reduce_axes(function: Callable[[list[Expr]], Expr], array: np.ndarray, axes: tuple) -> Any:
-    """Combine the entries along ``axes``, which stay, with length 1."""
-    shape = [1 if axis in axes else length for axis, length in enumerate(array.shape)]
-    rest = [axis for axis in range(array.ndim) if axis not in axes]
-    groups = array.transpose(rest + list(axes)).reshape(int(np.prod(shape)), -1)
-    return np.array([function(list(group)) for group in groups], object).reshape(shape)
-
-
-@rule(Elemwise)
-def _elemwise(s: Scalarizer, var: Variable, axis: int, pick: Pick) -> np.ndarray:
-    node = var.owner
-    if is_elementwise(node, ps.Second):
-        return s.rows(node.inputs[1], axis, pick)
-    function = s._native(var) or foreign_rule(node.op.scalar_op, len(node.inputs))
-    if function is None:
-        raise ties_rows(var, "cannot be computed row by row")
-    return elementwise(function, *(s.rows(i, axis, pick) for i in node.inputs))
-
-
-@rule(DimShuffle)
-def _dimshuffle(s: Scalarizer, var: Variable, axis: int, pick: Pick) -> np.ndarray:
-    order = var.owner.op.new_order
-    return shuffle(s.rows(var.owner.inputs[0], order[axis], pick), order)
-
-
-@rule(pt.basic.Alloc)
-def _alloc(s: Scalarizer, var: Variable, axis: int, pick: Pick) -> np.ndarray:
-    return broadcast_input(s, var.owner.inputs[0], var.ndim, axis, pick)
-
-
-def broadcast_input(s: Scalarizer, var: Variable, ndim: int, axis: int, pick: Pick) -> np.ndarray:
-    """Return an input that is broadcast to ``ndim`` axes, of which ``axis`` holds the rows."""
-    own_axis = axis - (ndim - var.ndim)
-    return s.row_free(var) if own_axis < 0 else s.rows(var, own_axis, pick)
-
-
-@rule(OpFromGraph)
-def _wrapped_graph(s: Scalarizer, var: Variable, axis: int, pick: Pick) -> np.ndarray:
-    return s.rows(s.graph.inlined(var), axis, pick)
-
-
 @rule(CheckAndRaise)
 def _check(s: Scalarizer, var: Variable, axis: int, pick: Pick) -> np.ndarray:
     """PyMC tests all rows at once and gives −inf; so does a test of each row by itself."""
@@ -265,9 +207,9 @@ def _check(s: Scalarizer, var: Variable, axis: int, pick: Pick) -> np.ndarray:
         if length not in shape:
             s.row_free_checks.append(condition)
         elif not _is_identity(graph, condition):
-            own_axis = axis if shape[axis : axis + 1] == (length,) else shape.index(length)
+            tested_axis = axis if shape[axis : axis + 1] == (length,) else shape.index(length)
             try:  # any axis of this length will do, since every entry is tested in some row
-                holds = reduce(ex.multiply, s.rows(condition, own_axis, pick).flat)
+                holds = reduce(ex.multiply, s.rows(condition, tested_axis, pick).flat)
             except NotTallError:
                 holds = None
             if holds is ex.ONE or (holds is not None and pick == Pick.of(range(length))):
@@ -302,7 +244,6 @@ def _is_identity(graph: Graph, condition: Variable) -> bool:
     ]
     if not gaps or not is_elementwise(condition.owner, ps.OR):
         return False
-    rng, graph = np.random.default_rng(0), graph.in_memory()
-    point = {v: (a + rng.normal(0, 0.1, a.shape)).astype(a.dtype) for v, a in graph.point.items()}
-    gap = graph.value(gaps[-1], point)
-    return not np.any(gap > 1e-6)  # PyMC's formulas have some float32 constants
+    graph = graph.in_memory()
+    gap = graph.value(gaps[-1], graph.random_point(_NEARBY, np.random.default_rng(0)))
+    return not np.any(gap > _ROUNDING)

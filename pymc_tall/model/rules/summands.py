@@ -5,11 +5,11 @@ import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pytensor.compile.ops import ViewOp
 from pytensor.graph.basic import Variable
-from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.shape import SpecifyShape
 
-from pymc_tall.model.graph.facts import Graph, ancestors, is_elementwise
+from pymc_tall.model.graph.facts import Graph
+from pymc_tall.model.graph.traversal import ancestors, is_elementwise, is_product
 
 
 def longest_axis(graph: Graph, var: Variable) -> int:
@@ -36,7 +36,7 @@ def summands(graph: Graph, var: Variable) -> list[Variable]:
 
     if isinstance(op, (pt.math.Sum, DimShuffle, SpecifyShape, ViewOp, pt.basic.Alloc)):
         return summands(graph, inputs[0])
-    if isinstance(op.core_op if isinstance(op, Blockwise) else op, pt.math.Dot):
+    if is_product(var):
         return [inputs[0] * inputs[1].mT]
     if is_elementwise(node, ps.Add):
         return [array for part in inputs for array in summands(graph, part)]

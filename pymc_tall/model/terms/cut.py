@@ -21,7 +21,7 @@ class Slot(NamedTuple):
     position: Expr | None = None
 
 
-# A sum of weight × slot. Weights are data. The constant part is the weight of Slot(ONE).
+# A sum of multiplier × slot. Multipliers are data. The constant part is the multiplier of Slot(ONE).
 LinearForm = dict[Slot, Expr]
 OFFSET = Slot(ONE)
 
@@ -72,7 +72,7 @@ def _is_linear(expr: Expr, linear: dict[Expr, int]) -> bool:
 
 
 def _is_factor(expr: Expr) -> bool:
-    """Whether it can join the weights (data) or the coefficients (row-free)."""
+    """Whether it can join the multipliers (data) or the coefficients (row-free)."""
     return not (expr.by_row and expr.by_parameter)
 
 
@@ -87,7 +87,7 @@ def linear_form(root: Expr) -> LinearForm:
         elif expr.op == ex.LOOKUP:
             forms[expr] = {Slot(ONE, expr.payload, expr.args[0]): ONE}
         elif expr.op == Op.NEG:
-            forms[expr] = {slot: -weight for slot, weight in forms[expr.args[0]].items()}
+            forms[expr] = {slot: -multiplier for slot, multiplier in forms[expr.args[0]].items()}
         elif expr.op in (Op.MUL, Op.DIV):
             a, b = expr.args if _is_factor(expr.args[1]) else expr.args[::-1]
             forms[expr] = _scale(
@@ -99,16 +99,16 @@ def linear_form(root: Expr) -> LinearForm:
                 slot: _combine(expr, first.get(slot, ZERO), second.get(slot, ZERO))
                 for slot in first | second
             }
-    return {slot: weight for slot, weight in forms[root].items() if weight is not ZERO}
+    return {slot: multiplier for slot, multiplier in forms[root].items() if multiplier is not ZERO}
 
 
 def _scale(form: LinearForm, by: Expr, operation: Callable[[Expr, Expr], Expr]) -> LinearForm:
     if not by.by_parameter:
-        return {slot: operation(weight, by) for slot, weight in form.items()}
+        return {slot: operation(multiplier, by) for slot, multiplier in form.items()}
     scaled: LinearForm = {}
-    for slot, weight in form.items():
+    for slot, multiplier in form.items():
         folded = slot._replace(factor=operation(slot.factor, by))
-        scaled[folded] = scaled.get(folded, ZERO) + weight
+        scaled[folded] = scaled.get(folded, ZERO) + multiplier
     return scaled
 
 

@@ -24,9 +24,10 @@ from pymc_tall.model.terms.term import Term
 from pymc_tall.rows.memory import MemoryRows
 from pymc_tall.rows.source import Rows
 
-MOST_PREDICTORS = 32
-MOST_DENSE_COEFFICIENTS = 1000
+MOST_PREDICTORS = 32  # a row's third derivatives grow with the cube of their number
+MOST_DENSE_COEFFICIENTS = 1000  # their Hessian costs each row the square of their number
 _CHUNK_ENTRIES = 2**18  # a chunk's columns should stay in the cache
+_CHUNK_ROWS = 2048, 32768  # enough to hide Python's overhead, few enough to divide among threads
 
 _TO_PYTENSOR: dict[Op | str, Callable] = {
     Op.ADD: pt.add, Op.SUB: pt.sub, Op.MUL: pt.mul, Op.DIV: pt.true_div, Op.NEG: pt.neg,
@@ -48,9 +49,6 @@ class Coefficients:
         self._entries: dict[tuple[Variable, int], int] = {}  # (variable, flat position) → place
         self._scalars: dict[Expr, Variable] = {}
 
-    def __len__(self) -> int:
-        return len(self._entries)
-
     def place(self, slot: Slot) -> int:
         """Return where in φ the slot's coefficient is, or where its table starts."""
         if slot.table is None:
@@ -58,8 +56,8 @@ class Coefficients:
             return self._entries.setdefault(entry, len(self._entries))
         table = slot.table
         if slot.factor is not ex.ONE:
-            table = self._graph.twin(table * self._scalar(slot.factor))
-        key = pt.as_tensor(table), -1  # a table's entries must be together, so it has its own keys
+            table = self._graph.canonical(table * self._scalar(slot.factor))
+        key = pt.as_tensor(table), -1  # a table's entries must be together, so it has separate keys
         if key not in self._entries:
             for k in range(self._graph.size(table)):
                 self._entries[table, -1 - k] = len(self._entries)
@@ -74,7 +72,7 @@ class Coefficients:
         if expr.op in (Op.MUL, Op.DIV) and expr.args[0].by_parameter:
             var, position = self._folded(expr.args[0])
             product = _TO_PYTENSOR[expr.op](var, self._scalar(expr.args[1]))
-            return self._graph.twin(product), position
+            return self._graph.canonical(product), position
         return self._scalar(expr), 0
 
     def _scalar(self, expr: Expr) -> Variable:
@@ -126,9 +124,9 @@ def lay_out(name: str, n: int, root: Expr, cut: Sequence[Expr], phi: Coefficient
     forms = [linear_form(predictor) for predictor in cut]
     offsets = [form.pop(OFFSET, ex.ZERO) for form in forms]
     f = ex.substitute([root], {p: argument(j) + offsets[j] for j, p in enumerate(cut)})[0]
-    slots = [(j, slot, weight) for j, form in enumerate(forms) for slot, weight in form.items()]
-    dense = [(j, weight, phi.place(slot)) for j, slot, weight in slots if slot.position is None]
-    indexed = [(j, w, s.position + phi.place(s)) for j, s, w in slots if s.position is not None]
+    slots = [(j, slot, m) for j, form in enumerate(forms) for slot, m in form.items()]
+    dense = [(j, m, phi.place(s)) for j, s, m in slots if s.position is None]
+    indexed = [(j, m, s.position + phi.place(s)) for j, s, m in slots if s.position is not None]
     if (n_dense := len({place for _, _, place in dense})) > MOST_DENSE_COEFFICIENTS:
         raise PastLimit(
             f"it has {n_dense:,} coefficients that every row reads, and the limit is "
@@ -136,12 +134,9 @@ def lay_out(name: str, n: int, root: Expr, cut: Sequence[Expr], phi: Coefficient
         )
 
     # All that depends on the data alone is a column: the first ones are read, the rest derived.
-    in_formula = [
-        e
-        for e in ex.walk([f], stop=lambda e: not e.by_parameter)
-        if e.by_row and not e.by_parameter
-    ]
-    wanted = list(dict.fromkeys(in_formula + [weight for _, weight, _ in dense + indexed]))
+    parts = ex.walk([f], stop=lambda e: not e.by_parameter)
+    in_formula = [e for e in parts if e.by_row and not e.by_parameter]
+    wanted = list(dict.fromkeys(in_formula + [m for _, m, _ in dense + indexed]))
     indices = [index for _, _, index in indexed]
     read: dict[Source, list[int]] = {}
     for leaf in ex.walk(wanted + indices):
@@ -157,11 +152,11 @@ def lay_out(name: str, n: int, root: Expr, cut: Sequence[Expr], phi: Coefficient
     def table(rows: list[tuple], width: int) -> np.ndarray:
         return np.array(rows, np.int64).reshape(-1, width)
 
-    chunk_size = int(np.clip(_CHUNK_ENTRIES // (len(column) + len(cut) ** 2), 2048, 32768))
+    chunk_size = int(np.clip(_CHUNK_ENTRIES // (len(column) + len(cut) ** 2), *_CHUNK_ROWS))
     design = Design(
         len(cut),
-        table([(j, column[weight], place) for j, weight, place in dense], 3),
-        table([(j, column[weight]) for j, weight, _ in indexed], 2),
+        table([(j, column[multiplier], place) for j, multiplier, place in dense], 3),
+        table([(j, column[multiplier]) for j, multiplier, _ in indexed], 2),
     )
     whole = [len(ks) == source.array.shape[1] for source, ks in read.items()]
     needed = [column[e] for e in ex.walk(in_formula + derived + indices) if e.op == ex.DATA]

@@ -7,11 +7,11 @@ import numpy as np
 
 from pymc_tall.kernels.predictors import Design, add_products
 
-_NARROWEST = 8
+_NARROWEST = 8  # a shorter row is less than a cache line, and cheap to transpose
 
 
 class Matrix(NamedTuple):
-    """One of a term's arrays whose columns serve only as the weights of dense slots."""
+    """One of a term's arrays whose columns serve only as the multipliers of dense slots."""
 
     source: int  # its place among the arrays
     slots: np.ndarray  # as in ``Design.dense``, with columns counted within the array
@@ -28,9 +28,9 @@ class Matrix(NamedTuple):
         columns = sum(widths[:source]) + np.arange(widths[source])
         if not whole[source] or np.isin(columns, [*needed, *design.indexed[:, 1]]).any():
             return None
-        own = np.isin(design.dense[:, 1], columns)
-        slots = design.dense[own] - [0, columns[0], 0]
-        return cls(source, slots, design._replace(dense=design.dense[~own]))
+        is_inside = np.isin(design.dense[:, 1], columns)
+        slots = design.dense[is_inside] - [0, columns[0], 0]
+        return cls(source, slots, design._replace(dense=design.dense[~is_inside]))
 
     @staticmethod
     def is_packed(rows: np.ndarray) -> bool:
@@ -38,7 +38,7 @@ class Matrix(NamedTuple):
         return rows.flags.c_contiguous and rows.dtype == np.float64
 
     def add(self, rows: np.ndarray, phis: np.ndarray, etas: np.ndarray) -> None:
-        """Add the array's share to η, which is (φ, predictors, rows)."""
+        """Add the array's part to η, which is (φ, predictors, rows)."""
         vectors = np.zeros((*etas.shape[:2], rows.shape[1]))
         predictor, column, coefficient = self.slots.T
         np.add.at(np.moveaxis(vectors, 0, -1), (predictor, column), phis.T[coefficient])

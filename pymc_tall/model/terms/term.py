@@ -128,12 +128,10 @@ class Term:
                 place = f"column {column} of " if array.shape[1] > 1 else ""
                 found = "NaN" if np.isnan(array[k, column]) else array[k, column]
                 everywhere = len(array) > 1 and np.isnan(array[:, column]).all()
-                hint = "So do its neighbours: was it scaled by a mean over a NaN? " * int(
-                    everywhere
-                )
+                hint = "So do its neighbours: was it scaled by a mean over a NaN? "
                 return BadDataError(
                     f"{where} reads {found} from {place}{repr(name) if name else 'a predictor'}. "
-                    f"{hint}"
+                    f"{hint if everywhere else ''}"
                     "Drop such rows (DataFrame.dropna) or fill them in, then build the model again."
                 )
         if cause := self.causes.invalid(self._number(chunk, k)):
