@@ -12,7 +12,8 @@ import xarray as xr
 from pymc_tall._errors import BadDataError
 from pymc_tall.rows import shuffles
 
-_BLOCK_BYTES = 2**26
+_BLOCK_BYTES = 2**26  # enough to hide Dask's cost for a task, and little for each thread to hold
+_FEWEST_COLUMNS = 8  # a narrow array counts as this wide, since it is read together with others
 
 
 class _Mapped:
@@ -45,7 +46,7 @@ def _as_dask(source: Any) -> da.Array:
     if is_mapped and whole.mode != "c":  # "c" keeps changes out of the file
         source = _Mapped(source, whole)
     stored = (getattr(source, "chunks", None) or (1,))[0]  # as in Zarr
-    rows = _BLOCK_BYTES // (8 * max(int(np.prod(source.shape[1:])), 8))
+    rows = _BLOCK_BYTES // (8 * max(int(np.prod(source.shape[1:])), _FEWEST_COLUMNS))
     chunks = (max(rows // stored, 1) * stored, *source.shape[1:])
     return da.from_array(source, chunks, name=False, asarray=False)  # blocks keep their masks
 

@@ -9,7 +9,8 @@ from numba.extending import intrinsic
 
 from pymc_tall._jit import jit
 
-_AHEAD = 4096  # bytes of rows that are on their way from memory at any time
+_AHEAD = 4096  # bytes on their way from memory: enough to hide its latency, yet stay in the cache
+_CACHE_LINE = 64  # bytes that a processor loads at once
 
 
 @intrinsic
@@ -28,8 +29,8 @@ def _prefetch(typing_context: Any, address: Any) -> Any:
 @jit
 def _gather(array: np.ndarray, positions: np.ndarray, out: np.ndarray) -> None:
     width, (row_stride, stride) = array.shape[1], array.strides
-    jump = max(64 // max(abs(stride), 1), 1)  # the columns that share a cache line
-    ahead, last = _AHEAD // max(8 * width, 64) + 1, len(positions) - 1
+    jump = max(_CACHE_LINE // max(abs(stride), 1), 1)  # the columns that share a cache line
+    ahead, last = _AHEAD // max(8 * width, _CACHE_LINE) + 1, len(positions) - 1
     for i in range(len(positions)):
         coming = np.intp(array.ctypes.data) + positions[min(i + ahead, last)] * row_stride
         j = 0

@@ -14,6 +14,11 @@ from pymc_tall.rows.source import Chunk, Weights
 from pymc_tall.rows.weighted import WeightedRows
 
 _MOST_THREADS = 8  # beyond this, memory bandwidth and the GIL are the limit
+_FEWEST_CHUNKS = 4  # fewer do not repay the start of a pool of threads
+_ROUND_UP = 1 + 1e-6  # float32 must not round weights down
+FETCH_COST = 4  # a row at random misses the cache, and takes as long as this many in a pass
+# A long pass streams wide rows, of more than a cache line, far faster than they can be fetched.
+_LONG_PASS, _WIDE, _WIDE_FETCH_COST = 40_000, 8, 8
 
 
 class MemoryRows:
@@ -25,9 +30,9 @@ class MemoryRows:
         self, arrays: Sequence[np.ndarray], n: int, chunk_size: int, first: int | None = None
     ) -> None:
         self.arrays, self.n, self.chunk_size = list(arrays), n, chunk_size
-        # A long pass streams wide rows far faster than they can be fetched one by one.
-        wide = sum(array.shape[1] for array in self.arrays) > 8
-        self.pass_cost = max(n / 8, min(n / 4, 10_000)) if wide else n / 4
+        self.pass_cost = n / FETCH_COST
+        if n > _LONG_PASS and sum(array.shape[1] for array in self.arrays) > _WIDE:
+            self.pass_cost = max(n / _WIDE_FETCH_COST, _LONG_PASS / FETCH_COST)
         self._first = first or 0
         # A block is read in a Dask task, and Dask keeps the other cores busy.
         self._threads = min(os.cpu_count() or 1, _MOST_THREADS) if first is None else 1
@@ -56,7 +61,7 @@ class MemoryRows:
                 return function(Chunk(positions, [array[rows] for array in self.arrays]))
 
         starts = range(0, self.n, self.chunk_size)
-        if len(starts) < 4 or self._threads == 1:
+        if len(starts) < _FEWEST_CHUNKS or self._threads == 1:
             yield from map(visit, starts)
             return
         # A pool for each pass: no thread is alive when PyMC forks.
@@ -71,21 +76,15 @@ class MemoryRows:
         self, function: Callable[[Chunk], tuple[Any, Weights]], n_strata: int
     ) -> tuple[Any, WeightedRows]:
         """Make one pass. Return the sum of the first results, and keep the weights."""
+        total: Any = None
         for k, (part, weights) in enumerate(self._map(function)):
             if k == 0:
-                entries = len(weights.values)
-                total, whole = (
-                    part,
-                    Weights(
-                        np.empty((entries, self.n), "f4"), np.empty((entries - 1, self.n), "i4")
-                    ),
-                )
-            else:
-                total = total + part
+                values = np.empty((len(weights.values), self.n), "f4")
+                strata = np.empty((len(weights.strata), self.n), "i4")
+            total = total + part if k else part
             rows = slice(k * self.chunk_size, (k + 1) * self.chunk_size)
-            whole.values[:, rows] = weights.values * (1 + 1e-6)  # float32 must not round them down
-            whole.strata[:, rows] = weights.strata
-        return total, WeightedRows(self, whole, n_strata)
+            values[:, rows], strata[:, rows] = weights.values * _ROUND_UP, weights.strata
+        return total, WeightedRows(self, Weights(values, strata), n_strata)
 
     def forget(self) -> None:
         """Do nothing: no row is fetched ahead."""

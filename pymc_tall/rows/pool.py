@@ -7,29 +7,30 @@ import numpy as np
 # (rows wanted from each stratum, rng) → arrays of independent draws, sorted by stratum
 Fetch = Callable[[np.ndarray, np.random.Generator], list[np.ndarray]]
 
-_SPARE = 32  # rows for each stratum, beyond its share
+_SPARE = 32  # more rows for each stratum, or the rare ones would run out first and force a pass
 
 
 class Pool:
     """Independent draws for each stratum. A row is handed out once, and then it is gone."""
 
     def __init__(self, totals: np.ndarray, capacity: int) -> None:
-        self._shares, self._capacity = totals / (totals.sum() or 1), capacity
+        self._proportions, self._capacity = totals / (totals.sum() or 1), capacity
         self.clear()
 
     def clear(self) -> None:
         """Drop all rows, and what was learned of the demand for them."""
         self._arrays: list[np.ndarray] = []
-        self._used, self._next, self._ends = np.zeros((3, len(self._shares)), int)
+        self._used, self._next, self._ends = np.zeros((3, len(self._proportions)), int)
 
     def draw(self, strata: np.ndarray, fetch: Fetch, rng: np.random.Generator) -> list[np.ndarray]:
         """Hand out one row from each of ``strata``."""
-        wanted = np.bincount(strata, minlength=len(self._shares))
+        wanted = np.bincount(strata, minlength=len(self._proportions))
         self._used += wanted
         if (self._next + wanted > self._ends).any() or not self._arrays:
-            # Leftovers are dropped unseen, which biases nothing.
-            shares = (self._shares + self._used / max(self._used.sum(), 1)) / 2
-            counts = (self._capacity * shares + _SPARE).astype(int) * (self._shares > 0) + wanted
+            # Leftovers are dropped unread, which biases nothing.
+            proportions = (self._proportions + self._used / max(self._used.sum(), 1)) / 2
+            ahead = (self._capacity * proportions + _SPARE).astype(int)
+            counts = ahead * (self._proportions > 0) + wanted
             self._arrays = []
             self._arrays, self._ends = fetch(counts, rng), counts.cumsum()
             self._next = self._ends - counts

@@ -16,14 +16,16 @@ from typing import Any
 
 import cloudpickle
 
+_MOST_WAITING = 64  # every chain may ask at once, and is served in turn
+
 
 class Relay:
     """Calls ``function`` in this process, from any copy of itself, for as long as it lives."""
 
     def __init__(self, function: Callable) -> None:
         self._function: Callable | None = function
-        self._owner, self._key = os.getpid(), secrets.token_bytes(32)
-        listener = Listener(authkey=self._key, backlog=64)
+        self._owner, self._key = os.getpid(), secrets.token_bytes()
+        listener = Listener(authkey=self._key, backlog=_MOST_WAITING)
         self._address = listener.address
         threading.Thread(target=_serve, args=(listener, function), daemon=True).start()
         weakref.finalize(self, _stop, self._owner, self._address, self._key).atexit = False

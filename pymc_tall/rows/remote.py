@@ -1,6 +1,6 @@
 """Rows in Dask arrays. A pass is one task for each block, on whatever scheduler Dask would use.
 
-Nothing is kept for each row. A row's weights are computed again, in its own block, when random
+Nothing is kept for each row. A row's weights are computed again, in its block, when random
 rows are fetched. So a lost worker loses nothing, and memory does not grow with the rows.
 """
 
@@ -18,13 +18,13 @@ from dask.system import CPU_COUNT
 from threadpoolctl import threadpool_limits
 
 from pymc_tall._errors import BadDataError
-from pymc_tall.rows.memory import MemoryRows
+from pymc_tall.rows.memory import FETCH_COST, MemoryRows
 from pymc_tall.rows.pool import Pool
 from pymc_tall.rows.relay import Relay
 from pymc_tall.rows.shuffles import REMEDY
 from pymc_tall.rows.source import Chunk, Weights
 
-_POOL_BYTES = 2**25
+_POOL_BYTES = 2**25  # of random rows fetched ahead: each chain holds its own, so it must be small
 
 
 class DaskRows:
@@ -46,7 +46,8 @@ class DaskRows:
         self._checksums = _Checksums(names)
         self._run = Relay(partial(_run, self._blocks, self._checksums))
         self.n, self.chunk_size, self.refills = n, chunk_size, 0
-        self.pass_cost = min(n / 4, _POOL_BYTES / (16 + 8 * sum(a.shape[1] for a in arrays)))
+        row_bytes = 8 * (2 + sum(a.shape[1] for a in arrays))  # with its position and weight
+        self.pass_cost = min(n / FETCH_COST, _POOL_BYTES / row_bytes)
         self._pools: WeakSet[Pool] = WeakSet()
         self._uniform = self.new_pool(np.ones(1))
 
@@ -84,16 +85,18 @@ class DaskRows:
         """Fetch the rows at ``positions``. It reads every block that holds one."""
         blocks = self._starts.searchsorted(positions, side="right") - 1
         within = positions - self._starts[blocks]
-        return Chunk(positions, self.collect(blocks, lambda own: partial(_take, within[own])))
+        return Chunk(
+            positions, self.collect(blocks, lambda numbers: partial(_take, within[numbers]))
+        )
 
     def collect(self, blocks: np.ndarray, task: Callable[[np.ndarray], Callable]) -> list:
         """Return arrays whose row k comes from block ``blocks[k]``.
 
-        ``task(own)`` is the function that returns the rows number ``own`` from their block.
+        ``task(numbers)`` is the function that returns the rows with these numbers from their block.
         """
         order = blocks.argsort(kind="stable")
         present, firsts = np.unique(blocks[order], return_index=True)
-        tasks = {b: task(own) for b, own in zip(present, np.split(order, firsts[1:]))}
+        tasks = {b: task(numbers) for b, numbers in zip(present, np.split(order, firsts[1:]))}
         back = order.argsort()
         return [np.concatenate(parts)[back] for parts in zip(*self._run(tasks))]
 
@@ -137,8 +140,8 @@ class DaskWeighted:
 
     def draw(self, strata: np.ndarray, rng: np.random.Generator) -> tuple[Chunk, Weights]:
         """Draw one row from each of ``strata``, with replacement."""
-        values, own_strata, positions, *arrays = self._pool.draw(strata, self._fetch, rng)
-        return Chunk(positions, arrays), Weights(values.T, own_strata.T)
+        values, row_strata, positions, *arrays = self._pool.draw(strata, self._fetch, rng)
+        return Chunk(positions, arrays), Weights(values.T, row_strata.T)
 
     def _fetch(self, counts: np.ndarray, rng: np.random.Generator) -> list[np.ndarray]:
         """Draw a block for each row, in proportion to its weight; then the row within the block."""
@@ -149,8 +152,10 @@ class DaskWeighted:
             [rng.choice(len(chances), counts[b], p=chances[:, b]) for b in np.flatnonzero(counts)]
         )
 
-        def task(own: np.ndarray) -> Callable:
-            return partial(_draw, self._function, n_strata, strata[own], int(rng.integers(2**63)))
+        def task(numbers: np.ndarray) -> Callable:
+            return partial(
+                _draw, self._function, n_strata, strata[numbers], int(rng.integers(2**63))
+            )
 
         return self._rows.collect(blocks, task)
 

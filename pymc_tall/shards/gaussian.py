@@ -18,19 +18,19 @@ def product(precisions: np.ndarray, shifts: np.ndarray) -> tuple[np.ndarray, np.
     return covariance @ shifts.sum(axis=0), covariance
 
 
-def normal(
-    mean: np.ndarray, covariance: np.ndarray, n: int, rng: np.random.Generator
+def from_product(
+    precisions: np.ndarray, shifts: np.ndarray, n: int, rng: np.random.Generator
 ) -> np.ndarray:
-    """Draw from a Gaussian, whatever the scales of its coordinates."""
-    return rng.multivariate_normal(mean, covariance, n, method="cholesky")
+    """Draw from a product of Gaussians, whatever the scales of its coordinates."""
+    return rng.multivariate_normal(*product(precisions, shifts), n, method="cholesky")
 
 
 def consensus(draws: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Average the shards' draws, weighted by their precisions (Scott et al. 2016)."""
+    """Average the shards' draws, in proportion to their precisions (Scott et al. 2016)."""
     precisions, shifts = natural(draws)
     return (draws @ precisions).sum(axis=0) @ product(precisions, shifts)[1]
 
 
 def parametric(draws: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Draw from the product of the shards' Gaussian fits (Neiswanger, Wang & Xing 2014)."""
-    return normal(*product(*natural(draws)), draws.shape[1], rng)
+    return from_product(*natural(draws), draws.shape[1], rng)

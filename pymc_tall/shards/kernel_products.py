@@ -12,8 +12,12 @@ from scipy.spatial.distance import cdist
 
 from pymc_tall.shards.gaussian import natural, product
 
-_MOST_KERNELS = 4000
-_PROPOSALS = 3  # for each draw
+_MOST_KERNELS = 4000  # for each shard, since every proposal meets every kernel
+_BLOCK = 200  # proposals at a time, so that their distances to the kernels take a few MB
+_PROPOSALS = 3  # for each draw, so that few draws repeat
+_FIRST_VARIANCE, _DF = 2, 10  # a proposal must be wider than its target, in the tails too
+_ROUNDS, _TRIALS = 2, 1000  # a rough fit of the proposal will do, since Metropolis–Hastings follows
+_SHRINKAGE = 0.2  # towards the Gaussian product, lest a few lucky trials make the proposal narrow
 
 
 def nonparametric(draws: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -27,10 +31,10 @@ def semiparametric(draws: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 
 
 def _kernel_sum(
-    z: np.ndarray, atoms: np.ndarray, bandwidth: float, log_weights: float
+    z: np.ndarray, atoms: np.ndarray, bandwidth: float, log_heights: float
 ) -> np.ndarray:
-    parts = np.array_split(z, len(z) // 200 + 1)
-    logs = (log_weights - cdist(part, atoms, "sqeuclidean") / (2 * bandwidth**2) for part in parts)
+    parts = np.array_split(z, len(z) // _BLOCK + 1)
+    logs = (log_heights - cdist(part, atoms, "sqeuclidean") / (2 * bandwidth**2) for part in parts)
     return np.concatenate([special.logsumexp(part, axis=1) for part in logs])
 
 
@@ -59,16 +63,17 @@ def _sample_product(draws: np.ndarray, estimate: Callable, rng: np.random.Genera
             total += estimate(z, white, bandwidth)
         return u, total
 
-    proposal = stats.multivariate_t(np.zeros(d), 2 * np.eye(d), df=10)
-    for _ in range(2):  # move the proposal to where the product is
-        u, logs = log_ratios(proposal, 1000)
-        weights = special.softmax(logs)
-        spread = np.atleast_2d(np.cov(u.T, aweights=weights, ddof=0))
-        proposal = stats.multivariate_t(weights @ u, 0.8 * spread + 0.2 * np.eye(d), df=10)
+    proposal = stats.multivariate_t(np.zeros(d), _FIRST_VARIANCE * np.eye(d), df=_DF)
+    for _ in range(_ROUNDS):  # move the proposal to where the product is
+        u, logs = log_ratios(proposal, _TRIALS)
+        chances = special.softmax(logs)
+        spread = np.atleast_2d(np.cov(u.T, aweights=chances, ddof=0))
+        spread = (1 - _SHRINKAGE) * spread + _SHRINKAGE * np.eye(d)
+        proposal = stats.multivariate_t(chances @ u, spread, df=_DF)
 
     u, logs = log_ratios(proposal, _PROPOSALS * n)
     current, chain = rng.choice(len(u), p=special.softmax(logs)), []
-    for k, slack in enumerate(rng.standard_exponential(len(u))):
-        current = k if logs[k] + slack > logs[current] else current
+    for k, threshold in enumerate(rng.standard_exponential(len(u))):
+        current = k if logs[k] + threshold > logs[current] else current
         chain.append(current)
     return mean + u[chain[::_PROPOSALS]] @ root.T

@@ -1,13 +1,13 @@
 """Expectation propagation over shards (Vehtari, Gelman et al. 2014; Xu et al. 2014).
 
-Each shard has a Gaussian site, which stands for its likelihood and its share of the prior.
+Each shard has a Gaussian site, which stands for its likelihood and its part of the prior.
 """
 
 from collections.abc import Callable
 
 import numpy as np
 
-from pymc_tall.shards.gaussian import natural, normal, product
+from pymc_tall.shards.gaussian import from_product, natural
 
 # After one full step, these average the rounds, and so their Monte Carlo noise.
 DAMPINGS = (1, 1 / 2, 1 / 3)
@@ -30,7 +30,7 @@ def propagate(
         while not _proper(sites[0] + damping * changes[0]):
             damping /= 2
         sites = (sites[0] + damping * changes[0], sites[1] + damping * changes[1])
-    return normal(*product(*sites), draws.shape[1], rng)
+    return from_product(*sites, draws.shape[1], rng)
 
 
 def _proper(precisions: np.ndarray) -> bool:

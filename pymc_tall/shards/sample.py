@@ -14,7 +14,7 @@ from pymc_tall.kernels.propose.adaptation import blas_threads
 from pymc_tall.model.reader import ModelReader
 from pymc_tall.model.split import Split
 from pymc_tall.proxy.likelihood import Likelihood
-from pymc_tall.shards import centres, doubts, gaussian, kernel_products
+from pymc_tall.shards import centres, concerns, gaussian, kernel_products
 from pymc_tall.shards.propagation import propagate
 from pymc_tall.shards.result import as_result
 from pymc_tall.shards.runs import Runs
@@ -30,7 +30,8 @@ _PRODUCTS = {
 _CENTRES = {"median": centres.median, "wasp": centres.wasp}
 _MOST_PARAMETERS = 500  # each shard's covariance is estimated from its draws
 _FEWEST_DRAWS = 4000  # for those estimates, however few the user wants
-_CHECKED_DRAWS = 40
+_DRAWS_PER_PARAMETER = 20  # so that the noise in a covariance is small beside its eigenvalues
+_CHECKED_DRAWS = 40  # each costs a gradient of all rows, and a bias shows in far fewer than all
 
 
 def sample_shards(
@@ -104,10 +105,10 @@ def sample_shards(
         reader.warn_of_row_deterministics()
         _check(split, shards)
         d = len(split.parameters.initial)
-        shape = chains, max(draws, -(-max(_FEWEST_DRAWS, 20 * d) // chains))
+        shape = chains, max(draws, -(-max(_FEWEST_DRAWS, _DRAWS_PER_PARAMETER * d) // chains))
         runs = Runs(split, shards, combine in _CENTRES, shape, rng, progressbar)
         first = runs.sample(np.zeros((shards, d, d)), np.zeros((shards, d)))
-        problems = list(doubts.about_shards(runs.latest, runs.likelihood_power))
+        problems = list(concerns.about_shards(runs.latest, runs.likelihood_power))
         if combine == "ep":
             thetas = propagate(first, runs.sample, rng)
         else:
@@ -115,7 +116,7 @@ def sample_shards(
         some = thetas[:: len(thetas) // _CHECKED_DRAWS]
         reader.verify(split, some[[0, -1]])
         if combine != "median":  # which is not meant to be the posterior
-            problems += doubts.about_result(thetas, some, split.gradients(some))
+            problems += concerns.about_result(thetas, some, split.gradients(some))
     if problems:
         warn(
             f"The shards disagree too much to be combined by {combine!r}: {'; '.join(problems)}. "

@@ -107,7 +107,9 @@ def test_the_median_of_gaussians():
     inner = optimize.minimize(lambda w: distances(w), np.full(6, 1 / 6), tol=1e-10).x
     expected = 1 / np.sqrt(gram.diagonal() - 2 * gram @ inner + inner @ gram @ inner)
     expected *= expected > expected.sum() / 12
-    np.testing.assert_allclose(centres.median_weights(draws), expected / expected.sum(), atol=0.01)
+    np.testing.assert_allclose(
+        centres.median_proportions(draws), expected / expected.sum(), atol=0.01
+    )
     assert expected[-1] == 0
 
 
