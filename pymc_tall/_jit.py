@@ -59,6 +59,15 @@ def dot(a: np.ndarray, b: np.ndarray) -> float:
     return total
 
 
+@compiler(nogil=True, fastmath={"reassoc"})
+def total(a: np.ndarray) -> float:
+    """Return the sum, in SIMD lanes."""
+    result = 0.0
+    for i in range(len(a)):
+        result += a[i]
+    return result
+
+
 @inner_jit
 def add_scaled(out: np.ndarray, factor: float, a: np.ndarray) -> None:
     """Add ``factor * a`` to ``out``."""

@@ -14,7 +14,7 @@ from pymc_tall.rows.source import Chunk
 
 _BUFFER_ROWS = 16_384  # enough to spread Python's cost, and few enough to stay in the cache
 _MOST_BATCHES = 2048  # so that a short run does not draw many more than it uses
-_NO_BATCHES = Minibatches(*NO_ROWS, 0)
+_NO_BATCHES = Minibatches(*NO_ROWS[1:5], 0)
 
 
 class StochasticGradient:

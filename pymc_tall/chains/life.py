@@ -1,5 +1,6 @@
 """The life of a chain, which is the same for every method: start, tune, draw."""
 
+import math
 from typing import Any, Protocol
 
 import numpy as np
@@ -7,9 +8,11 @@ import numpy as np
 from pymc_tall.chains.watch import Watch
 from pymc_tall.fit.result import Setup
 from pymc_tall.kernels.propose.adaptation import steps_needed
+from pymc_tall.rows.memory import THREADS
 
 # The steps a draw are tuned on windows of draws that double. One noisy window may not raise them far.
 _FIRST_WINDOW, _LONGEST_WINDOW, _MOST_GROWTH = 50, 300, 4
+_WATCHED = 10_000  # parameters at most, so that a window stays small
 
 
 class Chain(Protocol):
@@ -33,6 +36,8 @@ class Recipe:
     tuned = True  # whether tuning chooses the proposal's size
     correlation = 0.45  # between draws, that tuning aims at: an ESS near 1,500 from 4 × 1,000
     first_steps, fewest_steps, most_steps = 1, 1, 1000  # in a draw; more would seem like a hang
+    tuning_draws = math.inf  # after so many, tuning is done, and its other draws stand still
+    threads = THREADS  # that a chain may use
 
     def chain(self, theta: np.ndarray, rng: np.random.Generator) -> Chain:
         """Return a chain at θ."""
@@ -77,6 +82,7 @@ class Life:
             0 if steps else _FIRST_WINDOW,
         )
         self._window: list[np.ndarray] = []
+        self._draws = 0
 
     def stop_tuning(self) -> None:
         """Freeze all settings."""
@@ -85,6 +91,13 @@ class Life:
 
     def draw(self) -> tuple[np.ndarray, dict[str, Any]]:
         """Return the next θ, in the model's own coordinates, and its stats."""
+        if self._tuning and self._draws >= self._recipe.tuning_draws:
+            return self._last[0], self._last[1] | {"rows_read": 0, "full_passes": 0, "n_steps": 0}
+        self._last: tuple[np.ndarray, dict[str, Any]] = self._advance()
+        self._draws += 1
+        return self._last
+
+    def _advance(self) -> tuple[np.ndarray, dict[str, Any]]:
         recipe, before = self._recipe, self._chain.theta
         stats, theta = self._chain.advance(self._steps), self._chain.theta
         if passes := recipe.refills() - self._refilled:
@@ -94,13 +107,13 @@ class Life:
         moved = before is not theta and not np.array_equal(before, theta)
         stats["warning"] = None if self._tuning else self._watch.warning(moved, stats)
         if self._tuning and self._watch.needs_restart(moved):
-            self._chain = recipe.dispersed(self._rng)
+            self._chain, self._draws = recipe.dispersed(self._rng), 0
         elif self._tuning and self._window_length:
             self._tune_steps(theta)
         return recipe.setup.fit.to_model(theta), stats
 
     def _tune_steps(self, theta: np.ndarray) -> None:
-        self._window.append(theta)
+        self._window.append(theta[:: 1 + len(theta) // _WATCHED].copy())
         if len(self._window) == self._window_length:
             recipe = self._recipe
             needed = steps_needed(np.array(self._window), self._steps, recipe.correlation)

@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pymc_tall.chains.full_pass import SPLIT_TUNING, split_proposal
 from pymc_tall.chains.gradient import StochasticGradient
 from pymc_tall.chains.life import Recipe
 from pymc_tall.fit.first_stage import choose_effort, choose_power
 from pymc_tall.fit.result import Setup
 from pymc_tall.kernels.accept.acceptance import AcceptanceTest, Move
+from pymc_tall.kernels.propose.basis import Basis
 from pymc_tall.kernels.propose.langevin import Langevin
 from pymc_tall.kernels.propose.metric import Metric
 from pymc_tall.kernels.propose.proposal import Effort, Hamiltonian, Proposal, State
@@ -62,10 +64,10 @@ class MetropolisChain:
         return self.point.state.theta
 
     def propose(self) -> tuple[Move | None, dict[str, Any]]:
-        """Return a move, or None if it is to an impossible point; and the proposal's stats."""
+        """Return a move, or None if it stays put or is impossible; and the proposal's stats."""
         state, log_hastings, evaluations, stats = self.proposal.propose(self.point.state, self._rng)
         self.residuals.rows_read += evaluations * self._exact_rows
-        if not math.isfinite(state.logp + log_hastings):
+        if state is self.point.state or not math.isfinite(state.logp + log_hastings):
             return None, stats
         proposed = self.residuals.point(state)
         return Move(self.point, proposed, proposed.known - self.point.known + log_hastings), stats
@@ -106,7 +108,12 @@ class MetropolisRecipe(Recipe):
     def __init__(self, setup: Setup, method: Method, rng: np.random.Generator) -> None:
         self.setup, self._method, self.tuned = setup, method, method.scale is None
         self._effort, self._power = Effort(), 1.0
-        if method.proposal == "hmc":
+        self._is_split = isinstance(setup.fit.pilot.metric, Basis)
+        if self._is_split:  # among so many parameters, a lower power would widen none
+            effort, self.tuning_draws = setup.fit.pilot.effort, SPLIT_TUNING
+            self._effort = effort._replace(target=method.target or effort.target)
+            self.first_steps = effort.repeats
+        elif method.proposal == "hmc":
             effort, self.most_steps = choose_effort(setup, rng), _MOST_HMC_STEPS
             self._effort = effort._replace(target=method.target or effort.target)
             self._power = choose_power(setup, rng)
@@ -128,6 +135,8 @@ class MetropolisRecipe(Recipe):
     def _new_proposal(self, residuals: Residuals, rng: np.random.Generator) -> Proposal:
         pilot, density = self.setup.fit.pilot, residuals.density
         method, d = self._method, pilot.thetas.shape[1]
+        if self._is_split:
+            return split_proposal(self.setup, self._effort, 1)
         if method.proposal == "hmc":
             window = max(_FIRST_WINDOW, 3 * d)  # a dense metric needs more draws than parameters
             return Hamiltonian(density, pilot.metric, pilot.step_size, window, self._effort)
@@ -149,6 +158,8 @@ class MetropolisRecipe(Recipe):
 
     def details(self) -> list[tuple[str, str]]:
         """Return the proposal's line of the plan."""
+        if self._is_split:
+            return [("proposal", "split HMC on the proxy posterior")]
         if self._method.proposal != "hmc":
             return [("proposal", self._method.proposal.replace("_", " "))]
         power = f"at the power {self._power:.3f}"

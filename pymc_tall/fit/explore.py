@@ -21,6 +21,12 @@ _FIRST_DAMPING, _DAMPING_GROWTH = 0.01, 100  # from hardly felt to overwhelming 
 _MOST_MISFITS = 2000  # more rows than this are a sign of a poor anchor, not of poor rows
 # A pilot's draws: enough to whiten the dense coefficients, and to see a few hundred groups correlate.
 _FEWEST_DRAWS, _MOST_DRAWS, _DRAWS_A_DENSE, _DRAWS_A_GROUP = 400, 4000, 20, 4
+# Leaving the trust region costs a pass. It may cost this many rows a draw, and be this frequent.
+_ESCAPE_ROWS, _MOST_ESCAPES = 30, 0.003
+
+
+class NoProxyError(RuntimeError):
+    """Every pilot went astray."""
 
 
 class Needs(NamedTuple):
@@ -30,6 +36,7 @@ class Needs(NamedTuple):
     cubic: bool = True  # with a cubic for indexed coefficients
     bounds: bool = True  # bounds and exact rows
     recentre: bool = True  # chains may use other coordinates than the model's
+    full_passes: bool = False  # chains may read all rows at each gradient, where that is cheaper
 
 
 class Job(NamedTuple):
@@ -67,6 +74,11 @@ class Job(NamedTuple):
         return int(np.clip(wanted, _FEWEST_DRAWS, _MOST_DRAWS))
 
     @property
+    def escape(self) -> float:
+        """The chance with which a draw may fall outside the trust region."""
+        return min(_MOST_ESCAPES, _ESCAPE_ROWS / max(self.model.n_rows, 1))
+
+    @property
     def small_error(self) -> float:
         """An error in the log-density, spread over the coefficients, that hardly moves any."""
         return 1 + 0.02 * len(self.is_dense)
@@ -95,9 +107,9 @@ def explore(job: Job, setup: Setup, trusted: Pilot | None = None) -> tuple[Setup
             return setup.with_pilot(new), error
         # The proxy is improper, or blind to a wall.
         setup = without_misfits(job, setup, new, error) or _restrained(setup)
-    raise RuntimeError(
+    raise NoProxyError(
         "Set-up found no proxy that fits this posterior: every pilot run strayed from the rows' "
-        "likelihood. Check that every parameter has a proper prior, or use NUTS."
+        "likelihood. Check that every parameter has a proper prior, or use ExactMH with its defaults."
     )
 
 

@@ -1,6 +1,7 @@
 """Find rows that a proxy cannot stand for, where no single row's bound gives them away."""
 
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -39,18 +40,20 @@ def _gross(term: Term, anchor: np.ndarray, phis: np.ndarray, limit: float, chunk
     return [chunk.positions[0] + np.flatnonzero(~(np.array(residuals) > -limit).all(axis=0))]
 
 
-def light_tailed(proxy: Proxy, phis: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+def light_tailed(
+    proxy: Proxy, phis: np.ndarray, rng: np.random.Generator, places: Any = slice(None)
+) -> np.ndarray:
     """Mark the coefficients along which the proxy falls far faster than the truth.
 
     Among many rows with few events, each residual is tiny and their sum is not. Proposals would
-    miss the tail, and R-hat would not tell. ``phis`` are draws from the proxy posterior.
+    miss the tail, and R-hat would not tell. ``phis`` are a pilot's draws of φ[places].
     """
-    gains = np.zeros((2, phis.shape[1]))  # the sums of the residuals, 4 sds up and down
+    gains = np.zeros((2, len(proxy.region.anchor)))  # the sums of the residuals, 4 sds up and down
     at_probe = proxy.kind.point_factors(np.array(PROBE_SDS))
     for term, rows in zip(proxy.terms, proxy.weighted or []):
         suspects = np.flatnonzero(rows.totals * at_probe > _HEAVIER_TAIL)
         if 0 in suspects:
-            gains += _dense_gains(proxy, term, rows, phis - phis.mean(axis=0), rng)
+            gains += _dense_gains(proxy, term, rows, phis - phis.mean(axis=0), places, rng)
         if suspects.any():
             gains += _group_gains(proxy, term, rows, suspects[suspects > 0], rng)
     return (gains > _HEAVIER_TAIL).any(axis=0)
@@ -66,12 +69,14 @@ def _at_probes(proxy: Proxy, term: Term, batch: Batch, shift: np.ndarray) -> np.
 
 
 def _dense_gains(
-    proxy: Proxy, term: Term, rows: Weighted, h: np.ndarray, rng: np.random.Generator
+    proxy: Proxy, term: Term, rows: Weighted, h: np.ndarray, places: Any, rng: np.random.Generator
 ) -> np.ndarray:
     chunk, weights = rows.draw(np.zeros(_DENSE_ROWS, int), rng)
-    batch, gains = term.batch(chunk), np.zeros((2, h.shape[1]))
+    batch, gains = term.batch(chunk), np.zeros((2, len(proxy.region.anchor)))
+    direction, numbers = gains[0].copy(), np.arange(gains.shape[1])[places]
     for k in np.unique(term.design.dense[:, 2]):
-        direction = h[:, k] @ h / (len(h) * h[:, k].std())  # the others go along with it
+        draws = h[:, numbers.searchsorted(k)]
+        direction[places] = draws @ h / (len(h) * draws.std())  # the others go along with it
         shift = along(term.design, batch, direction[None])[:, 0]
         sums = _at_probes(proxy, term, batch, shift) * rows.totals[0] / weights.values[0]
         gains[:, k] = sums.mean(axis=1) - 2 * sums.std(axis=1) / _DENSE_ROWS**0.5  # at the least

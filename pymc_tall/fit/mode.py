@@ -44,6 +44,11 @@ class ModeSearch:
         self._base, self._likelihood, self._rng = split.base, likelihood, rng
         self._initial = split.parameters.initial
         self.prior, self.several_modes = split.base.prior, False
+        if State.at(self.prior, self._initial).logp == -np.inf:
+            raise ValueError(
+                "The priors, or a term of few rows, have no finite log-density at the model's "
+                "initial point. Run model.debug() to see which, and give it a valid initval or data."
+            )
         self.subsample = split.base.density(
             Polynomial.zero(likelihood.size), likelihood.subsample()
         )
@@ -57,11 +62,6 @@ class ModeSearch:
         """Return the best mode found, and note whether the starts found several."""
         if near is not None:
             return self._newton(self._likelihood, near)
-        if State.at(self.prior, self._initial).logp == -np.inf:
-            raise ValueError(
-                "The priors, or a term of few rows, have no finite log-density at the model's "
-                "initial point. Run model.debug() to see which, and give it a valid initval or data."
-            )
         starts = self._starts(
             _STARTS if len(self._initial) <= _MOST_CHEAP_PARAMETERS else _DEAR_STARTS
         )

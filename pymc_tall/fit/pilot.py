@@ -1,6 +1,6 @@
 """A short run of NUTS on the proxy posterior. It finds the anchor, the region and the metric."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,11 +21,12 @@ class Pilot(NamedTuple):
 
     thetas: np.ndarray
     phis: np.ndarray
-    metric: Metric
+    metric: Any  # a ``Metric`` for NUTS, or a ``Basis`` for split HMC
     step_size: float
     diverged: bool = False
     n_steps: float = 0.0  # leapfrog steps a draw
     effort: Effort = Effort()
+    evaluations: int = 0  # of the density, tuning included
 
 
 def begin(density: Density, theta: np.ndarray, rng: np.random.Generator) -> Pilot:
@@ -41,7 +42,7 @@ class _Rationed:
         self._proposal, self._depth = proposal, proposal.effort.max_depth
         rows = exact_row_count(proposal.density) + 1
         self._ration = int(np.clip(_ROWS_A_DRAW / rows, _FEWEST_STEPS, _MOST_STEPS))
-        self._saved = _ADVANCE * self._ration
+        self._saved, self.spent = _ADVANCE * self._ration, 0
 
     def propose(self, state: State, rng: np.random.Generator) -> Proposed:
         self._saved += self._ration
@@ -49,7 +50,10 @@ class _Rationed:
         self._proposal.effort = self._proposal.effort._replace(max_depth=depth)
         proposed = self._proposal.propose(state, rng)
         self._proposal.effort = self._proposal.effort._replace(max_depth=self._depth)
-        self._saved -= proposed.evaluations
+        self._saved, self.spent = (
+            self._saved - proposed.evaluations,
+            self.spent + proposed.evaluations,
+        )
         return proposed
 
 
@@ -68,6 +72,9 @@ def run_pilot(density: Density, last: Pilot, draws: int, rng: np.random.Generato
         proposal.tune(state, True)
     proposal.stop_tuning()
     pilot = draw(proposal, state, draws, rng)
+    pilot = pilot._replace(
+        evaluations=last.evaluations + rationed.spent + round(draws * pilot.n_steps)
+    )
     suspect = pilot.n_steps >= _FEWEST_STEPS and exact_row_count(density) and not last.effort.jumps
     if suspect and has_jump(density, pilot.thetas[:: draws // 4]):
         restart = pilot._replace(thetas=pilot.thetas[-1:], effort=ACROSS_JUMPS)

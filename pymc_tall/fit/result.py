@@ -6,7 +6,7 @@ import numpy as np
 
 from pymc_tall.fit.pilot import Pilot
 from pymc_tall.kernels.density import Density
-from pymc_tall.kernels.recentring import UNCHANGED, Recentring, rescaled
+from pymc_tall.kernels.recentring import UNCHANGED, Recentring
 from pymc_tall.model.split import Split
 from pymc_tall.proxy.proxy import Proxy
 
@@ -17,15 +17,16 @@ class Fit(NamedTuple):
     pilot: Pilot
     recentring: Recentring = UNCHANGED  # the coordinates of the density, the pilot and the chains
     several_modes: bool = False
+    way: str = ""  # why every draw reads all rows, or those of the small groups, if it does
     passes: float = 0.0  # that it took
 
     def to_model(self, theta: np.ndarray) -> np.ndarray:
         """Return a chain's θ in the model's own coordinates."""
-        return rescaled(self.recentring, theta, theta, 1.0)
+        return self.recentring.to_model(theta)
 
     def from_model(self, theta: np.ndarray) -> np.ndarray:
         """Return the model's θ in a chain's coordinates."""
-        return rescaled(self.recentring, theta, theta, -1.0)
+        return self.recentring.from_model(theta)
 
 
 class Setup(NamedTuple):

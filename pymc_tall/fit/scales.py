@@ -4,11 +4,10 @@ import numpy as np
 
 from pymc_tall.kernels.density import Density, add_base, coefficients_at
 from pymc_tall.kernels.propose.proposal import State
-from pymc_tall.kernels.recentring import Recentring
+from pymc_tall.kernels.recentring import UNCHANGED, Recentring, Run
 from pymc_tall.model.split import Split
 
 _MOST_SCALES = 50  # in one variable; each is probed by itself
-_EXPONENT_STEPS = 16  # children that have the same exponent need only one exponential
 _NUDGE = 0.1  # small on the unconstrained scale, yet far above rounding
 _EXACT = 1e-4  # a change that is undone to this fraction is undone; models may be float32
 
@@ -51,7 +50,7 @@ def _bends(ends: list[np.ndarray], middle: np.ndarray) -> bool:
 
 
 def fit_recentring(model: Split, posterior: Density, draws: np.ndarray) -> Recentring:
-    """Pair each log-scale with the parameters that it multiplies, and choose their exponents."""
+    """Pair each log-scale with the parameters that it multiplies."""
     prior, blocks = model.base.prior, model.parameters.slices
     is_scale = find_scales(model, np.random.default_rng(0))
     theta, parents = draws[-1], np.full(len(is_scale), -1)
@@ -59,17 +58,17 @@ def fit_recentring(model: Split, posterior: Density, draws: np.ndarray) -> Recen
         parents[_multiplied_by(prior, blocks, theta, parent) & ~is_scale] = parent
     children = np.flatnonzero(parents >= 0)
     if not len(children):
-        return Recentring(children, children, np.empty(0))
-    # The exponent is the rows' share of a parameter's precision; that is its gradient's variance.
+        return UNCHANGED
+    # The rows' part in a parameter's precision grows with the scale. The precision is its
+    # gradient's variance.
     total = np.var([State.at(posterior, x).gradient[children] for x in draws[::2]], axis=0)
     shifted = State.at(prior, theta + _NUDGE**2 * (parents >= 0)).gradient
     of_prior = (State.at(prior, theta).gradient - shifted)[children] / _NUDGE**2
-    exponents = (
-        np.round(_EXPONENT_STEPS * np.nan_to_num(1 - of_prior / total).clip(0, 1)) / _EXPONENT_STEPS
-    )
-    order = np.lexsort([exponents, parents[children]])
-    order = order[exponents[order] > 0]
-    return Recentring(children[order], parents[children][order], exponents[order])
+    parts = np.zeros(len(theta))
+    parts[children] = np.nan_to_num(1 - of_prior / total).clip(0, 1)
+    pairs = ((p, block) for p in np.unique(parents[children]) for block in blocks)
+    runs = [Run(p, block.start, 2.0, (parts * (parents == p))[block]) for p, block in pairs]  # hτ²
+    return Recentring.of([run for run in runs if run.parts.any()], draws.mean(axis=0), 0 * theta)
 
 
 def _multiplied_by(prior: Density, blocks: list[slice], theta: np.ndarray, t: int) -> np.ndarray:

@@ -4,19 +4,17 @@ Each stage takes a ``Setup`` and returns a better one. The seed is fixed, so tha
 alone fixes the draws.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
-from pymc_tall.fit.explore import Job, Needs, afresh, expanded_at, explore, without_misfits
+from pymc_tall.fit.explore import Job, afresh, expanded_at, explore, without_misfits
 from pymc_tall.fit.identification import check_conditioning, check_proper
 from pymc_tall.fit.misfits import light_tailed
 from pymc_tall.fit.mode import ModeSearch
 from pymc_tall.fit.pilot import begin
 from pymc_tall.fit.result import Fit, Setup
 from pymc_tall.fit.scales import fit_recentring
-from pymc_tall.model.split import Split
 from pymc_tall.proxy.expansion import Expansion
 from pymc_tall.proxy.kinds import NO_PROXY, QUADRATIC, WITH_CUBIC, Kind
 from pymc_tall.proxy.proxy import Proxy
@@ -25,23 +23,14 @@ from pymc_tall.proxy.survey import survey, widened
 
 _MOST_MOVES, _MOST_SURVEYS = 7, 4  # a proxy that needs more will not settle
 _MANY_EXACT = 200  # merged rows, beyond which they cost more than the rest of a gradient
-# Leaving the trust region costs a pass. It may cost this many rows a draw, and be this frequent.
-_ESCAPE_ROWS, _MOST_ESCAPES = 30, 0.003
 MOST_WIDENING = 0.5  # of the proposals' tails; see ``first_stage.choose_power``
 
 
-def set_up(
-    model: Split,
-    needs: Needs,
-    temperature: float,
-    report: Callable[[str], None] = lambda stage: None,
-    earlier: Fit | None = None,
-) -> Setup:
+def on_proxy(job: Job, earlier: Fit | None = None) -> Setup:
     """Build the proxy and the fit. An ``earlier`` fit, on other rows, saves the search for a mode."""
-    job = Job.of(model, needs, temperature, report)
     setup = find_mode(job, earlier)
     setup = move_anchor(job, setup)
-    if needs.bounds:
+    if job.needs.bounds:
         setup = bound_rows(job, setup)
         setup = cover_tails(job, setup)
     setup = as_needed(job, setup)
@@ -87,7 +76,7 @@ def recentre(job: Job, setup: Setup) -> Fit | None:
     """Return a fit in coordinates that straighten the ridges of a hierarchy, if there are any."""
     thetas = setup.fit.pilot.thetas
     recentring = fit_recentring(job.model, setup.density(), thetas)
-    if not len(recentring.children):
+    if not len(recentring.runs):
         return None
     return afresh(
         job, setup._replace(fit=setup.fit._replace(recentring=recentring)), thetas[-1]
@@ -128,7 +117,7 @@ def as_needed(job: Job, setup: Setup) -> Setup:
 
 
 def _region(job: Job, setup: Setup) -> Region:
-    pilot, escape = setup.fit.pilot, min(_MOST_ESCAPES, _ESCAPE_ROWS / max(job.model.n_rows, 1))
+    pilot, escape = setup.fit.pilot, job.escape
     lowest_power = 1 - MOST_WIDENING / np.sqrt(pilot.thetas.shape[1])
     return Region.around(pilot.phis, job.is_dense, escape, lowest_power**-0.5)
 

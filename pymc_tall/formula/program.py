@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numba
 import numpy as np
 
-from pymc_tall._jit import compiler, jit
+from pymc_tall._jit import compiler, inner_jit, jit
 from pymc_tall.formula.loops import apply_to_intervals, apply_to_numbers
 from pymc_tall.formula.operations import Op
 from pymc_tall.formula.ranges import hull
@@ -46,31 +46,48 @@ def _foreign(key: int, instruction: np.ndarray, registers: np.ndarray, size: int
         _call_foreign(key, instruction, registers, size)
 
 
+@inner_jit
+def run_block(
+    program: Program,
+    r: np.ndarray,
+    columns: np.ndarray,
+    start: int,
+    size: int,
+    arguments: np.ndarray,
+    outputs: np.ndarray,
+    at: int,
+) -> None:
+    """Run on ``size`` rows, from ``start`` in the columns and from ``at`` in the last two arrays."""
+    code = program.code
+    for k in range(len(code)):
+        op, to, a, number = code[k, 0], code[k, 1], code[k, 2], program.numbers[k]
+        if op == Op.CONSTANT:
+            for i in range(size):
+                r[to, i] = number
+        elif op == Op.COLUMN or op == Op.ARGUMENT:
+            source = (
+                columns[int(number), start:] if op == Op.COLUMN else arguments[int(number), at:]
+            )
+            for i in range(size):
+                r[to, i] = source[i]
+        elif op == Op.OUTPUT:
+            target = outputs[int(number), at:]
+            for i in range(size):
+                target[i] = r[a, i]
+        elif op == Op.FOREIGN:
+            _foreign(int(number), code[k], r, size)
+        else:
+            apply_to_numbers(op, r, to, a, code[k, 3], code[k, 4], size)
+
+
 @jit
 def run(program: Program, columns: np.ndarray, arguments: np.ndarray) -> np.ndarray:
     """Return the outputs of ``program``. All three arrays have one column for each row."""
-    n_rows, code = columns.shape[1], program.code
+    n_rows = columns.shape[1]
     outputs = np.empty((program.n_outputs, n_rows))
     r = np.empty((program.n_registers, min(n_rows, BLOCK)))
     for start in range(0, n_rows, BLOCK):
-        size = min(BLOCK, n_rows - start)
-        for k in range(len(code)):
-            op, to, a, number = code[k, 0], code[k, 1], code[k, 2], program.numbers[k]
-            if op == Op.CONSTANT:
-                for i in range(size):
-                    r[to, i] = number
-            elif op == Op.COLUMN or op == Op.ARGUMENT:
-                source = (columns if op == Op.COLUMN else arguments)[int(number), start:]
-                for i in range(size):
-                    r[to, i] = source[i]
-            elif op == Op.OUTPUT:
-                target = outputs[int(number), start:]
-                for i in range(size):
-                    target[i] = r[a, i]
-            elif op == Op.FOREIGN:
-                _foreign(int(number), code[k], r, size)
-            else:
-                apply_to_numbers(op, r, to, a, code[k, 3], code[k, 4], size)
+        run_block(program, r, columns, start, min(BLOCK, n_rows - start), arguments, outputs, start)
     return outputs
 
 

@@ -92,9 +92,9 @@ class Formula:
         return [self._f]
 
     @_built_once
-    def gradient(self) -> list[Expr]:
-        """η → f, then its derivative in each predictor."""
-        return [self._f, *map(self._partial, range(self.n_predictors))]
+    def gradient(self, with_value: bool = True) -> list[Expr]:
+        """η → f, or 0 in its place, then its derivative in each predictor."""
+        return [self._f if with_value else ex.ZERO, *map(self._partial, range(self.n_predictors))]
 
     @_built_once
     def comparisons(self) -> list[Expr]:

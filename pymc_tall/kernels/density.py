@@ -14,9 +14,8 @@ from numba.experimental import structref
 from numba.typed import List
 
 from pymc_tall._jit import add_scaled, assign, dot, inline_jit, inner_jit, jit
-from pymc_tall.formula.program import Program, run
-from pymc_tall.kernels.predictors import Batch, Design, add_gradient, predictors
-from pymc_tall.kernels.recentring import Recentring, pull_back, rescaled
+from pymc_tall.kernels.exact_rows import ExactRows, add_rows
+from pymc_tall.kernels.recentring import Recentring, factors, pull_back, rescaled
 
 _IN, _OUT = types.float64[::1], types.float64[:]
 # (θ, constants) -> φ
@@ -51,15 +50,6 @@ class Polynomial(NamedTuple):
         zeros, none, no_matrix = np.zeros(size), np.empty(0), np.empty((0, 0))
         hessian = np.zeros(size + 1, np.uint32), np.empty(0, np.uint32), none
         return cls(zeros, zeros, *hessian, zeros, none, no_matrix, none, no_matrix, no_matrix)
-
-
-class ExactRows(NamedTuple):
-    """Rows of one term that are read at every evaluation, each ``counts`` times over."""
-
-    gradient: Program  # outputs the log-likelihood, then its derivative in each predictor
-    design: Design
-    batch: Batch
-    counts: np.ndarray
 
 
 @structref.register
@@ -164,21 +154,31 @@ def proxy(p: Polynomial, phi: np.ndarray, gradient: np.ndarray) -> tuple[float, 
     return value, value + change
 
 
-@inline_jit
-def add_rows(rows: ExactRows, phi: np.ndarray, gradient: np.ndarray) -> float:
-    """Return the rows' log-likelihood, and add its gradient in φ to ``gradient``."""
-    outputs = run(rows.gradient, rows.batch.columns, predictors(rows.design, rows.batch, phi))
-    for j in range(1, len(outputs)):
-        for i in range(outputs.shape[1]):
-            outputs[j, i] *= rows.counts[i]
-    add_gradient(rows.design, rows.batch, outputs[1:], gradient)
-    return dot(outputs[0], rows.counts)
+@jit
+def add_exact_part(
+    density: Density, phi: np.ndarray, gradient: np.ndarray, part: int, parts: int, with_value: bool
+) -> float:
+    """Do ``add_rows`` for one of some equal parts of the exact rows."""
+    value = 0.0
+    for t in range(1, len(density.exact)):
+        rows = density.exact[t]
+        n = len(rows.counts)
+        value += add_rows(
+            rows, phi, gradient, n * part // parts, n * (part + 1) // parts, with_value
+        )
+    return value
+
+
+@jit
+def write_proxy(density: Density, phi: np.ndarray, gradient: np.ndarray) -> float:
+    """Return the proxy as proposals see it, and write its gradient in φ."""
+    return proxy(density.polynomial, phi, gradient)[1]
 
 
 @jit
 def coefficients_at(density: Density, theta: np.ndarray) -> np.ndarray:
     """Return φ(θ), or NaNs if the model's graph raised."""
-    theta = rescaled(density.recentring, theta, theta, 1.0)
+    theta = rescaled(density.recentring, theta, factors(density.recentring, theta))
     computed = density.coefficients(theta, density.constants)[0]
     phi = np.empty(len(density.anchor))
     for k in range(len(phi)):
@@ -191,14 +191,16 @@ def add_base(
     density: Density, theta: np.ndarray, phi_gradient: np.ndarray, gradient: np.ndarray
 ) -> float:
     """Return the base; write the gradient in θ of base + phi_gradient·φ, times the power."""
-    theta = rescaled(density.recentring, theta, theta, 1.0)
+    r = density.recentring
+    by = factors(r, theta)
+    theta = rescaled(r, theta, by)
     value, in_theta = density.base(theta, phi_gradient, density.constants)
     if len(value) == 0:  # the model's graph raised
         return -math.inf
     assign(gradient, in_theta)
-    pulled_back, log_jacobian = pull_back(density.recentring, theta, gradient)
+    log_jacobian, power = pull_back(r, theta, by, gradient), density.power
     for k in range(len(gradient)):
-        gradient[k] = density.power * pulled_back[k]
+        gradient[k] *= power
     return value[0] + log_jacobian
 
 
@@ -206,8 +208,8 @@ def add_base(
 def add_proxy_and_exact_rows(density: Density, phi: np.ndarray, gradient: np.ndarray) -> float:
     """Return all that proposals see of the rows, and write its gradient in φ."""
     value = proxy(density.polynomial, phi, gradient)[1]
-    for t in range(1, len(density.exact)):
-        value += add_rows(density.exact[t], phi, gradient)
+    if len(density.exact) > 1:  # the casts keep numba from compiling a copy for these constants
+        value += add_exact_part(density, phi, gradient, np.int64(0), np.int64(1), np.bool_(True))
     return value
 
 

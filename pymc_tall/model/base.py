@@ -122,9 +122,11 @@ class Base:
 _NO_INDICES = np.empty((0, 0), np.int64)
 NO_ROWS = ExactRows(
     assemble([]),
+    assemble([]),
     Design(0, _NO_INDICES, _NO_INDICES),
-    Batch(np.empty((0, 0)), _NO_INDICES),
+    Batch(np.empty((0, 0)), np.empty((0, 0), np.int32)),
     np.empty(0),
+    np.ones(1, bool),
 )
 
 

@@ -25,7 +25,7 @@ from pymc_tall.model.graph.facts import Graph
 from pymc_tall.model.graph.stand_ins import StandIns
 from pymc_tall.model.graph.traversal import ancestors
 from pymc_tall.model.rules import arrays, indexing  # noqa: F401 (they register their rules)
-from pymc_tall.model.rules.rearranging import flattened
+from pymc_tall.model.rules.rearranging import flattened, with_fewer_rows
 from pymc_tall.model.rules.scalarize import Scalarizer, check_fixed_shape
 from pymc_tall.model.rules.sources import Pick
 from pymc_tall.model.rules.summands import longest_axis, summands
@@ -87,8 +87,12 @@ class ModelReader:
             sums += [(var.name, array) for array in summands(graph, logp)]
         lengths = [longest_axis(graph, array) for _, array in sums]
         n_rows = self._n_rows = max(lengths, default=0)
-        refusals.check_parameter_count(graph, n_rows)
-        refusals.check_reads_no_rows(graph, base, n_rows, "a prior")
+        refusals.check_parameter_count(graph)
+        # The prior of a missing value picks its own rows out of the likelihood's arguments.
+        base = [with_fewer_rows(graph, logp) for logp in base]
+        is_imputed = (rv.name.endswith("_unobserved") for rv in self._model.free_RVs)
+        priors = [logp for logp, imputed in zip(base, is_imputed) if not imputed]
+        refusals.check_reads_no_rows(graph, priors, n_rows, "a prior")
 
         self._arrays: list[Variable] = []  # behind the terms
         phi, terms, small = Coefficients(graph), [], []
@@ -96,10 +100,11 @@ class ModelReader:
             term, rest = None, [array]
             remote = graph.is_remote(array)  # then it is never small, however few its rows
             if remote or length >= max(FEWEST_ROWS, min(_FEW_ROWS, n_rows // _MINOR)):
+                must_split = remote or length >= max(_FEW_ROWS, n_rows // refusals.TOLERATED)
                 try:
-                    term, rest = self._term(name, array, phi)
+                    term, rest = self._term(name, array, phi, must_split)
                 except NotTallError as error:
-                    if remote or length >= max(_FEW_ROWS, n_rows // refusals.TOLERATED):
+                    if must_split:
                         raise self._not_a_sum(name, error) from None
             base += rest
             refusals.check_reads_no_rows(graph, rest + phi.pieces(), n_rows, repr(name))
@@ -127,12 +132,16 @@ class ModelReader:
         return slopes_program(self._graph, self._parameters, *self._row_free)
 
     def _term(
-        self, name: str, array: Variable, phi: Coefficients
+        self, name: str, array: Variable, phi: Coefficients, latent: bool
     ) -> tuple[Term | None, list[Variable]]:
-        """Return the term for the entries of ``array``, and what it leaves to the base."""
+        """Return the term for the entries of ``array``, and what it leaves to the base.
+
+        With ``latent``, a row may read a variable that has an entry for each row.
+        """
         graph, shape = self._graph, self._graph.shape(array)
         short = max(shape, default=1) < FEWEST_ROWS and not graph.is_remote(array)
-        if short and longest_axis(graph, array) <= graph.n_parameters:
+        is_prior = short or not graph.data_behind(array)
+        if is_prior and longest_axis(graph, array) <= graph.n_parameters:
             return None, [array]  # a prior on many parameters, written as a Potential
         if not graph.by_parameter(array):
             return None, [array.sum(dtype="float64")]
@@ -140,12 +149,12 @@ class ModelReader:
         if graph.size(array) == 1:
             raise NotTallError(f"the operation {_last_to_combine_rows(graph, array)} ties them")
         try:
-            n, scalarizer, root, cut = self._one_row(array)
+            n, scalarizer, root, cut = self._one_row(array, latent)
         except NotTallError as error:
             if graph.size(array) == max(shape):
                 raise
             try:  # a wide table: perhaps each entry can be a row
-                n, scalarizer, root, cut = self._one_row(flattened(graph, array))
+                n, scalarizer, root, cut = self._one_row(flattened(graph, array), latent)
             except NotTallError:
                 raise error from None
         if not cut:
@@ -155,7 +164,9 @@ class ModelReader:
         valid = [pt.switch(reduce(pt.and_, tests), 0.0, -np.inf)] if tests else []
         return replace(lay_out(name, n, root, cut, phi), causes=Causes(graph, name, array)), valid
 
-    def _one_row(self, array: Variable) -> tuple[int, Scalarizer, ex.Expr, list[ex.Expr]]:
+    def _one_row(
+        self, array: Variable, latent: bool
+    ) -> tuple[int, Scalarizer, ex.Expr, list[ex.Expr]]:
         """Take the longest axis for the rows, and return what one of them adds, with its cut."""
         shape = self._graph.shape(array)
         n = max(shape)
@@ -167,11 +178,11 @@ class ModelReader:
         def logarithms(root: ex.Expr) -> int:
             return sum(e.op == Op.LOG and e.by_parameter for e in ex.walk([root]))
 
-        plain = read(Scalarizer(self._graph))
+        plain = read(Scalarizer(self._graph, latent))
         if plain[1].has_log_tables:
             # A formula that takes the log of a rate is far nearer to a quadratic in that log.
             with suppress(NotTallError):
-                logs = read(Scalarizer(self._graph, log_tables=True))
+                logs = read(Scalarizer(self._graph, latent, log_tables=True))
                 if len(logs[3]) <= len(plain[3]) and logarithms(logs[2]) < logarithms(plain[2]):
                     return logs
         return plain

@@ -110,9 +110,7 @@ class Likelihood:
         total = Expansion.zero(self.size)
         left_out = left_out or [np.empty(0, int)] * len(self.terms)
         for term, batch, rows in zip(self.terms, self.batches, left_out):
-            total += term.rows.sum(
-                partial(_expand, term, phi, _kink_widths(term, batch, phi), rows)
-            )
+            total += term.rows.sum(partial(_expand, term, phi, kink_widths(term, batch, phi), rows))
         return total * self.tempering
 
 
@@ -137,16 +135,24 @@ def _expand(
     eta = predictors(term.design, batch, phi)
     if np.isfinite(phi).all() and not np.isfinite(eta).all():
         raise term.bad_row(chunk, int(np.isfinite(eta).all(axis=0).argmin()))
-    derivatives = run(term.formula.expansion(), batch.columns, eta)
-    if widths is not None:
-        _smooth(term, batch, eta, widths, derivatives)
+    derivatives = smooth_derivatives(term, batch, eta, widths)
     derivatives[:, within(chunk, left_out)] = 0
-    if not np.isfinite(derivatives[1:].sum()):
-        derivatives[1:][~np.isfinite(derivatives[1:])] = 0
     return expand(term, batch, derivatives, len(phi))
 
 
-def _kink_widths(term: Term, batch: Batch, phi: np.ndarray) -> np.ndarray | None:
+def smooth_derivatives(
+    term: Term, batch: Batch, eta: np.ndarray, widths: np.ndarray | None
+) -> np.ndarray:
+    """Return the outputs of ``Formula.expansion``, with kinks smoothed and no slope infinite."""
+    derivatives = run(term.formula.expansion(), batch.columns, eta)
+    if widths is not None:
+        _smooth(term, batch, eta, widths, derivatives)
+    if not np.isfinite(derivatives[1:].sum()):
+        derivatives[1:][~np.isfinite(derivatives[1:])] = 0
+    return derivatives
+
+
+def kink_widths(term: Term, batch: Batch, phi: np.ndarray) -> np.ndarray | None:
     """Return how far to smooth each predictor, or None if all rows take the same branches."""
     eta = predictors(term.design, batch, phi)
     sides = run(term.formula.comparisons(), batch.columns, eta)

@@ -105,6 +105,24 @@ class Region:
             np.flatnonzero(~moves),
         )
 
+    def within(self, anchor: np.ndarray, places: np.ndarray) -> "Region":
+        """Return this region of φ[places] as one of φ. Only exact rows read the other coefficients."""
+
+        def spread(array: np.ndarray, rest: float | np.ndarray = 0.0) -> np.ndarray:
+            whole = np.zeros((*array.shape[:-1], len(anchor))) + rest
+            whole[..., places] = array if array.shape[-1] else 0
+            return whole
+
+        limits = np.append(self.limits[0], spread(self.limits[1:]))
+        matrices = map(spread, (self.whitening, self.loadings, self.sd, self.least_precision))
+        return Region(
+            spread(self.anchor, anchor),
+            *matrices,
+            limits,
+            spread(self.watched),
+            places[self.frozen],
+        )
+
     def locate(self, phi: np.ndarray) -> Position:
         """Return the position of φ."""
         h = phi - self.anchor

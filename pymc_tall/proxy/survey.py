@@ -176,7 +176,18 @@ def _probe(boxes: Boxes, rows: np.ndarray, region: Region, kind: Kind) -> np.nda
 def merge(batches: list[Batch]) -> tuple[Batch, np.ndarray]:
     """Join batches, and return each distinct row once, with its count."""
     whole = Batch(*(np.concatenate(arrays, axis=1) for arrays in zip(*batches)))
-    table = np.ascontiguousarray(np.vstack(whole).T)
-    as_bytes = table.view(f"V{table.shape[1] * table.itemsize}").ravel()
-    _, first, counts = np.unique(as_bytes, return_index=True, return_counts=True)
-    return whole.select(first), counts
+    # Sorted by its longest table, a pass reads that from end to end. Within a group, a hash puts
+    # identical rows side by side.
+    key, rng = np.zeros(whole.columns.shape[1]), np.random.default_rng(0)
+    for column in (*whole.columns, *whole.indices):
+        key += rng.random() * np.nan_to_num(column, posinf=0, neginf=0)
+    key %= 1
+    if whole.indices.size:
+        key += whole.indices[np.ptp(whole.indices, axis=1).argmax()]
+    order = key.argsort()
+    is_new = np.arange(len(order)) == 0
+    for column in (*whole.columns, *whole.indices):
+        ordered = column[order]
+        is_new[1:] |= ordered[1:] != ordered[:-1]
+    firsts = np.flatnonzero(is_new)
+    return whole.select(order[firsts]), np.diff(firsts, append=len(order))

@@ -1,19 +1,21 @@
 """Rows held in memory, as views of the user's own arrays."""
 
 import operator
-import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import reduce
 from typing import Any
 
+import numba
 import numpy as np
 
 from pymc_tall.rows.gather import gather
 from pymc_tall.rows.source import Chunk, Weights
 from pymc_tall.rows.weighted import WeightedRows
 
-_MOST_THREADS = 8  # beyond this, memory bandwidth and the GIL are the limit
+# numba's setting follows the cores that we may use, and NUMBA_NUM_THREADS caps it. Beyond 8, memory
+# bandwidth and the GIL are the limit.
+THREADS = min(numba.config.NUMBA_NUM_THREADS, 8)
 _FEWEST_CHUNKS = 4  # fewer do not repay the start of a pool of threads
 _ROUND_UP = 1 + 1e-6  # float32 must not round weights down
 FETCH_COST = 4  # a row at random misses the cache, and takes as long as this many in a pass
@@ -35,7 +37,7 @@ class MemoryRows:
             self.pass_cost = max(n / _WIDE_FETCH_COST, _LONG_PASS / FETCH_COST)
         self._first = first or 0
         # A block is read in a Dask task, and Dask keeps the other cores busy.
-        self._threads = min(os.cpu_count() or 1, _MOST_THREADS) if first is None else 1
+        self._threads = THREADS if first is None else 1
 
     def take(self, positions: np.ndarray) -> Chunk:
         """Fetch the rows at ``positions``, counted from the start of these arrays."""

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pymc_tall.chains.metropolis import Method, MetropolisRecipe
-from pymc_tall.fit.explore import Needs
-from pymc_tall.fit.setup import set_up
+from pymc_tall.fit.explore import Job, Needs
+from pymc_tall.fit.ways import set_up
 from pymc_tall.kernels.accept.poisson import PoissonTest
 from pymc_tall.model.split import Split
 
@@ -41,7 +41,9 @@ def sample_shard(
     rng, thetas = np.random.default_rng(seed), np.empty((*shape, len(target.shift)))
     rows_read = np.zeros(shape, np.int64)
     with np.errstate(all="ignore"):
-        setup = set_up(replace(split, base=base, terms=terms), Needs(), 1 / target.likelihood_power)
+        setup = set_up(
+            Job.of(replace(split, base=base, terms=terms), Needs(), 1 / target.likelihood_power)
+        )
         recipe = MetropolisRecipe(setup, Method(partial(PoissonTest, screen=False)), rng)
         for c in range(shape[0]):
             chain = recipe.dispersed(rng)

@@ -16,13 +16,15 @@ from pymc_tall._errors import warn
 from pymc_tall._interrupts import interruptible
 from pymc_tall._progress import spinner
 from pymc_tall.chains.life import Life, Recipe
-from pymc_tall.fit.explore import Needs
+from pymc_tall.fit.explore import Job, Needs
+from pymc_tall.fit.groups.setup import on_groups
 from pymc_tall.fit.result import Setup
-from pymc_tall.fit.setup import set_up
+from pymc_tall.fit.ways import may_read_all, set_up
 from pymc_tall.kernels.propose.adaptation import blas_threads
 from pymc_tall.model.graph.snapshot import Snapshot
 from pymc_tall.model.reader import ModelReader
 from pymc_tall.model.split import Split
+from pymc_tall.rows.memory import THREADS
 from pymc_tall.steps import arguments
 from pymc_tall.steps.forecast import SEVERAL_MODES, Trial, describe, little_gain, trial_run
 from pymc_tall.steps.handover import Handover
@@ -98,14 +100,16 @@ class TallStep(Step):
             split = reader.split()
             reader.warn_of_row_deterministics()
             self._inspect(reader, split)
-            setup = set_up(split, self._needs, temperature, report)
+            job = Job.of(split, self._needs, temperature, report)
+            setup = set_up(job)
             report("checking the split against the model")
             ends = map(setup.fit.to_model, setup.fit.pilot.thetas[[0, -1]])
             checked = reader.verify(split, np.array(list(ends)))
-            report("making a trial run")
-            fixed = np.random.default_rng(0)
-            self._recipe: Recipe = self._new_recipe(setup, fixed)
-            trial = self._trial(fixed)
+            trial = self._try(job, setup)
+            if may_read_all(job) and (reason := self._why_read_all(trial)):
+                checked += trial.passes
+                trial = self._try(job, setup := on_groups(job, reason, may_mix=False))
+        self.default_tune_steps = int(min(self.default_tune_steps, self._recipe.tuning_draws))
         guarantee, assumes, departs = self._claims
         self._plan = Plan(
             rows=split.n_rows,
@@ -118,6 +122,9 @@ class TallStep(Step):
             _details=(*describe(setup), *self._recipe.details()),
             _fine_print=(("assumes", assumes), ("departs", departs)),
         )
+        blocks = split.parameters.slices
+        self._sizes = {rv.name: b.stop - b.start for rv, b in zip(model.free_RVs, blocks)}
+        self._threads = THREADS
         self._constant = {
             "total_rows": self._plan.rows,
             "setup_seconds": self._plan.seconds,
@@ -140,7 +147,8 @@ class TallStep(Step):
         if (asked := sample_arguments()) and asked["random_seed_list"] is not self._reviewed:
             self._reviewed = asked["random_seed_list"]
             self._check_model()
-            review(asked, type(self).__name__, self._plan.rows)
+            review(asked, type(self).__name__, self._plan.rows, self._sizes)
+            self._threads = max(THREADS // min(asked["cores"], asked["chains"]), 1)  # idle cores
         return self._vars
 
     @property
@@ -153,6 +161,16 @@ class TallStep(Step):
 
     def _new_recipe(self, setup: Setup, rng: np.random.Generator) -> Recipe:
         raise NotImplementedError
+
+    def _try(self, job: Job, setup: Setup) -> Trial:
+        job.report("making a trial run")
+        fixed = np.random.default_rng(0)
+        self._recipe: Recipe = self._new_recipe(setup, fixed)
+        return self._trial(fixed)
+
+    def _why_read_all(self, trial: Trial) -> str | None:
+        """Return why full passes would do better than the proxy that was tried, if they would."""
+        return None
 
     def _trial(self, rng: np.random.Generator) -> Trial:
         """Run a chain briefly. That also loads every kernel, once, before PyMC forks."""
@@ -208,6 +226,7 @@ class TallStep(Step):
         with interruptible(wait=True), np.errstate(all="ignore"):
             parameters = self._recipe.setup.model.parameters
             if self._life is None:
+                self._recipe.threads = self._threads
                 start = None if self._disperse else parameters.ravel(point)
                 self._life = Life(
                     self._recipe, type(self).__name__, self.rng, start, self._fixed_steps

@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 from pymc_tall.chains.metropolis import Method
+from pymc_tall.fit.explore import Needs
 from pymc_tall.kernels.accept.confidence import ConfidenceTest
 from pymc_tall.kernels.accept.poisson import PoissonTest
 from pymc_tall.steps import arguments
@@ -48,6 +49,8 @@ class ConfidenceMH(MetropolisStep):
     >>> with model:  # doctest: +SKIP
     ...     idata = pm.sample(step=ConfidenceMH())
     """
+
+    _needs = Needs(full_passes=True)
 
     def __init__(
         self, vars: Any = None, *, delta: float = 0.01, bound: str = "betting", **shared: Any

@@ -45,6 +45,8 @@ class ExactMH(MetropolisStep):
     ...     idata = pm.sample(step=ExactMH())
     """
 
+    _needs = Needs(full_passes=True)
+
     def _method(self, proposal: str) -> Method:
         return Method(partial(PoissonTest, screen=proposal != "hmc"), noisy=True)
 

@@ -43,7 +43,7 @@ def trial_run(chain: Any, steps_per_draw: int, n_rows: int) -> Trial:
 
 def describe(setup: Setup) -> list[tuple[str, str]]:
     """Return the lines of the plan that all methods share."""
-    split, proxy, _ = setup
+    split, proxy = setup.model, setup.proxy
     lines = [
         ("term", f"{t.name}: {t.rows.n:,} rows, {t.design.n_predictors} predictor(s) a row")
         for t in split.terms
@@ -53,6 +53,7 @@ def describe(setup: Setup) -> list[tuple[str, str]]:
     return [
         *lines,
         ("base", f"priors of {len(split.parameters.initial):,} parameters{small}"),
+        ("way", setup.fit.way or "a proxy, and tests on a few rows"),
         ("proxy", f"{proxy.kind.name}; {split.base.n_coefficients:,} coefficients"),
         ("exact rows", f"{proxy.n_exact:,}, merged into {proxy.n_merged:,}"),
         ("bounds", bounded),
@@ -68,7 +69,7 @@ def little_gain(setup: Setup, trial: Trial) -> str | None:
             "posterior is right, but plain NUTS, pm.sample(), does the same with less set-up."
         )
     passes = trial.rows_per_draw / n
-    if passes < _COSTLY:
+    if passes < _COSTLY or setup.fit.way:
         return None
     if unbounded := [op for term in proxy.terms for op in term.formula.unbounded_ops]:
         cause = f"there is no interval rule for {', '.join(unbounded)}, so the rows have no bounds"

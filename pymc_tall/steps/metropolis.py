@@ -4,6 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from pymc_tall.chains.full_pass import FullPassRecipe
+from pymc_tall.chains.life import Recipe
 from pymc_tall.chains.metropolis import Method, MetropolisRecipe
 from pymc_tall.fit.result import Setup
 from pymc_tall.steps import arguments
@@ -12,6 +14,7 @@ from pymc_tall.steps.forecast import Trial
 
 ASSUMES_BOUNDS = "that the bounds hold; each row that is read is checked against its own"
 _POOR_ACCEPTANCE = 0.5  # a sound proxy gives over 0.7
+_FEWEST_GRADIENTS = 4  # that a draw takes with full passes
 _LUCK = 0.4  # the sd of one decision, to allow for the luck of a short trial
 
 
@@ -37,7 +40,10 @@ class MetropolisStep(TallStep):
         if proposal == "hmc" and (proxy is None or proposal_scale is not None):
             proposal = "random_walk"
         # A fixed scale is in the model's coordinates.
-        self._needs = self._needs._replace(taylor=taylor, recentre=proposal_scale is None)
+        full_passes = self._needs.full_passes and proposal == "hmc"
+        self._needs = self._needs._replace(
+            taylor=taylor, recentre=proposal_scale is None, full_passes=full_passes
+        )
         self._chosen = self._method(proposal)._replace(
             proposal=proposal, scale=proposal_scale, target=target_accept
         )
@@ -49,16 +55,38 @@ class MetropolisStep(TallStep):
     def _method(self, proposal: str) -> Method:
         raise NotImplementedError
 
-    def _new_recipe(self, setup: Setup, rng: np.random.Generator) -> MetropolisRecipe:
+    def _new_recipe(self, setup: Setup, rng: np.random.Generator) -> Recipe:
+        if setup.proxy.n_exact == setup.proxy.n_rows and setup.fit.way:
+            return FullPassRecipe(setup, self._chosen.target)
         return MetropolisRecipe(setup, self._chosen, rng)
 
-    def _warning(self, trial: Trial) -> str | None:
+    def _fits_badly(self, trial: Trial) -> bool:
         at_best = (trial.acceptance + _LUCK / trial.steps**0.5) / self._chosen.acceptance
-        if self._chosen.proposal == "hmc" and (
-            at_best < _POOR_ACCEPTANCE or self._recipe.setup.proxy.damping
-        ):
+        if self._chosen.proposal != "hmc" or isinstance(self._recipe, FullPassRecipe):
+            return False
+        return at_best < _POOR_ACCEPTANCE or self._recipe.setup.proxy.damping > 0
+
+    def _why_read_all(self, trial: Trial) -> str | None:
+        proxy = self._recipe.setup.proxy
+        if isinstance(self._recipe, FullPassRecipe) or not proxy.n_rows:
+            return None
+        if self._fits_badly(trial):
+            return "the proxy fits this posterior badly"
+        passes = (
+            trial.rows_per_draw
+            / (self._fixed_steps or 1)
+            / proxy.n_rows
+            / max(trial.acceptance, _LUCK)
+        )
+        if passes > _FEWEST_GRADIENTS and not self._recipe.setup.fit.pilot.effort.jumps:
+            return f"with a proxy, a draw would cost {passes:.0f} passes"
+        return None
+
+    def _warning(self, trial: Trial) -> str | None:
+        if self._fits_badly(trial):
             return (
                 f"The proxy fits this posterior badly: a trial run accepted {trial.acceptance:.0%} "
-                "of its proposals. Chains will mix slowly and may miss the tails. Use NUTS."
+                "of its proposals. Chains will mix slowly and may miss the tails. Use ExactMH "
+                "with its defaults and the rows in memory, or NUTS."
             )
         return super()._warning(trial)

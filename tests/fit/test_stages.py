@@ -91,6 +91,6 @@ def test_recentre_centres_only_the_groups_with_many_rows():
         )
     job = Job.of(ModelReader(model).split(), Needs())
     recentring = setup.recentre(job, explore.explore(job, setup.find_mode(job))[0]).recentring
-    exponents = np.bincount(recentring.children, recentring.exponents, 13)[1:]
+    exponents = recentring.parts
     assert exponents[:6].max() < 0.4
     assert exponents[6:].min() > 0.9

@@ -29,12 +29,12 @@ class DualAveraging:
         self._target, self._gamma = target, gamma
         self._count, self._shortfall = 0, 0.0
 
-    def update(self, acceptance: float) -> None:
+    def update(self, acceptance: float, largest: float = 1e80) -> None:
         """Take in one step's acceptance probability."""
         self._count += 1
         self._shortfall += (self._target - acceptance - self._shortfall) / (self._count + 10)
         log_size = self._centre - math.sqrt(self._count) / self._gamma * self._shortfall
-        self.current = math.exp(min(max(log_size, -200), 200))  # no overflow
+        self.current = math.exp(min(max(log_size, -200), math.log(largest)))  # no overflow
         newest = (self._count + 5) ** -0.75  # the first updates are wild, and tuning may end there
         self.averaged = self.averaged ** (1 - newest) * self.current**newest
 

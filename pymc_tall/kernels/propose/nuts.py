@@ -14,7 +14,7 @@ from pymc_tall.kernels.density import Density, log_density
 from pymc_tall.kernels.propose.metric import Metric, colour, whiten_gradient
 
 MAX_DEPTH = 10  # as in Stan and PyMC
-_DIVERGENCE = 1000.0  # an energy error beyond this ends the trajectory
+DIVERGENCE = 1000.0  # an energy error beyond this ends the trajectory
 # What is kept of the open subtree of each size: its first momentum, the one before, the sum before.
 _FIRST, _PREVIOUS, _SUM_BEFORE = range(3)
 
@@ -99,7 +99,7 @@ def nuts(
             n_steps += 1
 
             energy = 0.5 * dot(p, p) - value
-            diverging = not abs(energy - start_energy) < _DIVERGENCE
+            diverging = not abs(energy - start_energy) < DIVERGENCE
             if diverging:
                 break
             acceptance += math.exp(min(0.0, start_energy - energy))

@@ -57,6 +57,7 @@ class Effort(NamedTuple):
     max_depth: int = MAX_DEPTH
     caution: float = 1.0  # the step size after tuning, over the one that tuning found
     target: float = TARGET_ACCEPTANCE  # of leapfrog steps, that tuning aims at
+    turns: float = 1.0  # the length of split HMC's trajectories, over the usual
     jumps: bool = False  # whether the density has them; its gradient then says little of its scale
 
 

@@ -12,7 +12,7 @@ from pymc_tall.model.graph.facts import Graph
 from pymc_tall.model.graph.traversal import ancestors, inputs_read
 from pymc_tall.model.rules.summands import longest_axis
 
-MOST_PARAMETERS = 100_000  # set-up holds many draws of all of them in memory
+MOST_PARAMETERS = 1_000_000  # set-up holds about a hundred vectors of them
 MANY_ROWS = 1000  # below this, reading all rows for each gradient is no great loss
 TOLERATED = 20  # the base may read 1/20 of the rows: each gradient then still saves most of a pass
 _TYPICAL_DRAWS = 4000  # four chains of pm.sample's default length
@@ -24,8 +24,10 @@ class PastLimit(NotTallError):
 
 
 def check_variables(model: pm.Model) -> None:
-    """Refuse imputed observations, discrete parameters and a model with nothing to sample."""
-    free = {rv.name for rv in model.free_RVs}
+    """Refuse discrete parameters, imputed ones too, and a model with nothing to sample."""
+    free = {
+        rv.name for rv in model.free_RVs if model.rvs_to_values[rv] in model.discrete_value_vars
+    }
     for rv in model.observed_RVs:
         name = rv.name.removesuffix("_observed")
         if f"{name}_unobserved" in free:
@@ -34,9 +36,9 @@ def check_variables(model: pm.Model) -> None:
             joined = Graph(marks).value(model[name])
             rows = joined.reshape(len(joined), -1).any(axis=1)
             raise BadDataError(
-                f"{name!r} is missing (NaN) in {rows.sum():,} rows, first in row {rows.argmax()}, so "
-                "PyMC has imputed a parameter for each. Drop those rows (DataFrame.dropna) and "
-                "build the model again, or use NUTS to impute them."
+                f"{name!r} is missing (NaN) in {rows.sum():,} rows, first in row {rows.argmax()}, "
+                "so PyMC has imputed a discrete parameter for each. Drop those rows "
+                "(DataFrame.dropna) and build the model again, or sum those values out."
             )
     if not model.free_RVs:
         raise ValueError("The model has no free variables to sample.")
@@ -56,18 +58,14 @@ def check_not_random(graph: Graph, name: str, logp: Variable) -> None:
         )
 
 
-def check_parameter_count(graph: Graph, n_rows: int) -> None:
-    """Refuse a model whose parameters are too many, outright or for its rows."""
-    largest = max(graph.point, key=graph.size)
-    has = f"The model has {graph.n_parameters:,} parameters ({graph.size(largest):,} in {largest})"
-    if n_rows >= MANY_ROWS and graph.size(largest) >= n_rows:
-        raise NotTallError(
-            f"{has} for {n_rows:,} rows. With a latent variable for each row, every draw must visit "
-            "every row. Integrate it out (a negative binomial in place of a Poisson with noise, "
-            "say), or use NUTS."
-        )
+def check_parameter_count(graph: Graph) -> None:
+    """Refuse a model whose parameters are too many."""
     if graph.n_parameters > MOST_PARAMETERS:
-        raise NotTallError(f"{has}, and the limit is {MOST_PARAMETERS:,}. Use NUTS.")
+        largest = max(graph.point, key=graph.size)
+        raise NotTallError(
+            f"The model has {graph.n_parameters:,} parameters ({graph.size(largest):,} in {largest}), "
+            f"and the limit is {MOST_PARAMETERS:,}. Use NUTS."
+        )
 
 
 def check_reads_no_rows(graph: Graph, roots: Sequence[Variable], n_rows: int, what: str) -> None:

@@ -169,6 +169,8 @@ def _set(s: Scalarizer, var: Variable, axis: int, pick: Pick) -> np.ndarray:
     (x, y), index = var.owner.inputs[:2], _Index(s, var)
     result = s.rows(x, axis, pick).copy()
     entry, length = index.entries[axis], index.shape[axis]
+    if len(index.entries) > 1 and all(np.ndim(e) == 1 for e in index.entries):
+        return _set_cells(s, var, index, axis, pick, result)
     if isinstance(entry, slice):
         target, written = index.layout.index(axis), np.arange(length)[entry]
     elif entry.ndim == len(index.array_shape) == 1 and sum(map(np.ndim, index.entries)) == 1:
@@ -193,4 +195,27 @@ def _set(s: Scalarizer, var: Variable, axis: int, pick: Pick) -> np.ndarray:
         old = result.flat[place]
         new = value if var.owner.op.set_instead_of_inc else old + value
         result.flat[place] = ex.choose(is_written, new, old)
+    return result
+
+
+def _set_cells(
+    s: Scalarizer, var: Variable, index: _Index, axis: int, pick: Pick, result: np.ndarray
+) -> np.ndarray:
+    """Write to single cells of a matrix, as PyMC does to join missing and observed values."""
+    (x, y), cells = var.owner.inputs[:2], np.broadcast_arrays(*index.entries)
+    origins = np.full(index.shape, -1)
+    origins[*cells] = np.arange(len(cells[0]))
+    if np.count_nonzero(origins >= 0) < len(cells[0]):
+        raise ties_rows(var, "writes to a cell more than once")
+    for place in np.ndindex(result.shape):
+        origin = np.asarray(pick.take(origins[*place[:axis], :, *place[axis + 1 :]]))
+        if origin.max() >= 0:
+            value = s.rows(y, y.ndim - 1, Pick.of(origin.clip(0))).item()
+            new = value if var.owner.op.set_instead_of_inc else result[place] + value
+            is_written = (
+                ex.ONE
+                if origin.min() >= 0
+                else s.source(x, origin >= 0, 0, Pick.of(range(len(origin)))).item()
+            )
+            result[place] = ex.choose(is_written, new, result[place])
     return result

@@ -6,7 +6,7 @@ it is never guessed from a length. An op that has no rule is not row-wise.
 """
 
 from collections.abc import Callable, Hashable
-from functools import reduce
+from functools import partial, reduce
 
 import numpy as np
 import pytensor.scalar as ps
@@ -31,6 +31,7 @@ from pymc_tall.model.rules.sources import Pick, Source
 
 MOST_ENTRIES = 20_000  # of any one variable, in one row: each is a Python object, built one by one
 _FEW = 64  # row-free arithmetic is opened up to this size; on tables it would swell the formula
+_TABLE = 2  # times the parameters: a transform may add an entry, or two tables be joined
 _NEARBY = 0.1  # an sd that leaves a special initial point, yet overflows nothing
 _ROUNDING = 1e-6  # PyMC's formulas have some float32 constants
 
@@ -52,9 +53,12 @@ def rule(*op_types: type) -> Callable[[Rule], Rule]:
 class Scalarizer:
     """Turns the variables of one term into expressions."""
 
-    def __init__(self, graph: Graph, log_tables: bool = False) -> None:
-        """With ``log_tables``, rows look up the logarithms of a table that is an exponential."""
-        self.graph, self._log_tables = graph, log_tables
+    def __init__(self, graph: Graph, latent: bool = False, log_tables: bool = False) -> None:
+        """With ``latent``, a variable with an entry for each row is a table of effects.
+
+        With ``log_tables``, rows look up the logarithms of a table that is an exponential.
+        """
+        self.graph, self._latent, self._log_tables = graph, latent, log_tables
         self.has_log_tables = False
         self.origins: dict[Expr, tuple[Variable, int]] = {}  # where row-free expressions came from
         self.row_free_checks: list[Variable] = []  # conditions that the base must enforce
@@ -74,8 +78,30 @@ class Scalarizer:
         if (var, axis, pick) not in self._known:
             shape = (*shape[:axis], 1, *shape[axis + 1 :])
             _check_width(var, shape)
-            self._known[var, axis, pick] = np.broadcast_to(self._follow(var, axis, pick), shape)
+            try:
+                entries = self._follow(var, axis, pick)
+            except NotTallError:
+                if not (self._latent and self._is_table(var)):
+                    raise
+                entries = self._look_up(var, axis, pick)
+            self._known[var, axis, pick] = np.broadcast_to(entries, shape)
         return self._known[var, axis, pick]
+
+    def _is_table(self, var: Variable) -> bool:
+        """Say whether all parts of ``var`` are about as small as θ, so the base can compute it."""
+        graph = self.graph
+        parts = (v for v in ancestors([var]) if hasattr(v.type, "shape"))
+        is_small = all(graph.size(v) <= _TABLE * graph.n_parameters for v in parts)
+        return is_small and graph.by_parameter(var) and not graph.is_remote(var)
+
+    def _look_up(self, var: Variable, axis: int, pick: Pick) -> np.ndarray:
+        """Let each row look up its entries of a table: they are effects with one row."""
+        shape = self.graph.shape(var)
+        position = self.source(pt.constant(0), np.arange(shape[axis]), 0, pick).item()
+        firsts = np.arange(self.graph.size(var)).reshape(shape).take([0], axis).astype(object)
+        return elementwise(
+            partial(self.lookup, var), firsts + position * float(np.prod(shape[axis + 1 :]))
+        )
 
     def _follow(self, var: Variable, axis: int, pick: Pick) -> np.ndarray:
         graph, node = self.graph, var.owner

@@ -25,6 +25,7 @@ from pymc_tall.rows.source import Rows
 
 MOST_PREDICTORS = 32  # a row's third derivatives grow with the cube of their number
 MOST_DENSE_COEFFICIENTS = 1000  # their Hessian costs each row the square of their number
+_WHOLE = -1  # in place of a position: a table, whose entries must be together
 _CHUNK_ENTRIES = 2**18  # a chunk's columns should stay in the cache
 _CHUNK_ROWS = 2048, 32768  # enough to hide Python's overhead, few enough to divide among threads
 
@@ -40,20 +41,21 @@ class Coefficients:
         self._graph = graph
         self.origins: dict[Expr, tuple[Variable, int]] = {}
         self._entries: dict[tuple[Variable, int], int] = {}  # (variable, flat position) → place
+        self._size = 0
         self._scalars: dict[Expr, Variable] = {}
 
     def place(self, slot: Slot) -> int:
         """Return where in φ the slot's coefficient is, or where its table starts."""
         if slot.table is None:
-            entry = self._folded(slot.factor)
-            return self._entries.setdefault(entry, len(self._entries))
+            return self._placed(self._folded(slot.factor), 1)
         table = slot.table
         if slot.factor is not ex.ONE:
             table = self._graph.canonical(table * self._scalar(slot.factor))
-        key = pt.as_tensor(table), -1  # a table's entries must be together, so it has separate keys
+        return self._placed((pt.as_tensor(table), _WHOLE), self._graph.size(table))
+
+    def _placed(self, key: tuple[Variable, int], count: int) -> int:
         if key not in self._entries:
-            for k in range(self._graph.size(table)):
-                self._entries[table, -1 - k] = len(self._entries)
+            self._entries[key], self._size = self._size, self._size + count
         return self._entries[key]
 
     def _folded(self, expr: Expr) -> tuple[Variable, int]:
@@ -86,9 +88,9 @@ class Coefficients:
     def pieces(self) -> list[Variable]:
         """Return the vectors that make up φ."""
         pieces = []
-        for var, entries in groupby(self._entries, key=lambda entry: entry[0]):
-            positions = [max(k, -1 - k) for _, k in entries]
-            whole = positions == list(range(self._graph.size(var)))
+        for (var, is_table), entries in groupby(self._entries, lambda e: (e[0], e[1] == _WHOLE)):
+            positions = [k for _, k in entries]
+            whole = is_table or positions == list(range(self._graph.size(var)))
             flat = var.astype("float64").ravel()
             pieces.append(flat if whole else flat[np.array(positions)])
         return pieces

@@ -7,7 +7,7 @@ import numpy as np
 from pymc_tall._errors import BadDataError
 from pymc_tall.formula.program import Program, run
 from pymc_tall.formula.taylor import Formula
-from pymc_tall.kernels.density import ExactRows, add_rows
+from pymc_tall.kernels.exact_rows import ExactRows, add_rows
 from pymc_tall.kernels.predictors import Batch, Design, predictors
 from pymc_tall.model.checks.causes import Causes
 from pymc_tall.model.terms.matrix import Matrix
@@ -56,7 +56,7 @@ class Term:
                 f"groups{self._shown(chunk, k)}. Correct the index, or give the variable that it "
                 "indexes more entries."
             )
-        return Batch(columns, indices.astype(np.int64))
+        return Batch(columns, indices.astype(np.int32))
 
     def predict(self, chunk: Chunk, phis: np.ndarray) -> tuple[Batch, np.ndarray]:
         """Return a batch for the formula alone, and η at each φ as (φ, predictors, rows)."""
@@ -95,14 +95,16 @@ class Term:
             batch, sums = self.batch(chunk), np.zeros(phis.shape)
             rows = self.as_exact(batch, np.ones(len(chunk.positions)))
             for phi, gradient in zip(phis, sums):
-                add_rows(rows, phi, gradient)
+                add_rows(rows, phi, gradient, 0, len(rows.counts), False)
             return sums
 
         return self.rows.sum(add_up)
 
-    def as_exact(self, batch: Batch, weights: np.ndarray) -> ExactRows:
+    def as_exact(self, batch: Batch, counts: np.ndarray) -> ExactRows:
         """Return rows in the form in which a density reads them."""
-        return ExactRows(self.formula.gradient(), self.design, batch, weights)
+        is_one = np.array([(column == 1).all() for column in (*batch.columns, counts)])
+        programs = self.formula.gradient(), self.formula.gradient(False)
+        return ExactRows(*programs, self.design, batch, counts, is_one)
 
     def _number(self, chunk: Chunk, k: int) -> int:
         row = chunk.positions[k]

@@ -1,0 +1,161 @@
+"""Get to the posterior's mass. The joint mode is far from it: there a scale is 0, or far too large.
+
+Each round fits coordinates and a basis, and then climbs the density averaged over two mirrored
+draws of the effects' noise. That is variational inference with one fixed pair of draws.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from pymc_tall.fit.groups.curvature import curvature_at, rows_curvature
+from pymc_tall.fit.groups.structure import Structure
+from pymc_tall.fit.groups.whitening import sparse_basis, with_directions, with_shared
+from pymc_tall.kernels.density import Polynomial
+from pymc_tall.kernels.exact_rows import ExactRows
+from pymc_tall.kernels.optimise import guess_scale, maximise
+from pymc_tall.kernels.propose.basis import Basis
+from pymc_tall.kernels.recentring import UNCHANGED, Recentring
+from pymc_tall.kernels.threaded import Threaded
+from pymc_tall.model.split import Split
+from pymc_tall.model.terms.term import Term
+from pymc_tall.rows.memory import THREADS
+
+_MOST_ROUNDS, _CLIMB_STEPS = 20, 15  # a better basis soon does more than further steps
+_NO_GAIN = 0.05  # in the log-density, which is a third of an sd
+_SETTLED = 2.0  # in sds: a round that moves no shared parameter further is the last
+_FAMILY = 2.0  # a family of effects must move this many times less, on average
+_FIRST_SD = 0.1  # of an effect, before anything is known
+# Directions may take about as long as the rows, and on small models a fifth of a millisecond.
+_ENTRIES_A_ROW, _FREE_ENTRIES, _FEWEST_DIRECTIONS, _MOST_DIRECTIONS = 2, 200_000, 4, 150
+
+
+@dataclass
+class Target:
+    """The density to fit: base + exact rows + polynomial. It counts the rows that it reads."""
+
+    model: Split
+    exact: list[tuple[Term, ExactRows]]
+    polynomial: Polynomial
+    rows_read: int = 0
+
+    @property
+    def n_rows(self) -> int:
+        """The rows that one evaluation reads."""
+        return sum(len(rows.counts) for _, rows in self.exact)
+
+    def density(self, recentring: Recentring, threads: int = THREADS) -> Threaded:
+        """Return it in the given coordinates."""
+        p = self.polynomial
+        density = self.model.base.density(p, [rows for _, rows in self.exact], 1.0, recentring)
+        return Threaded(
+            density, len(p.anchor), bool(len(p.curvatures) or p.gradient.any()), threads
+        )
+
+    def count(self, density: Threaded) -> None:
+        """Note the evaluations of a density that is done with."""
+        self.rows_read += density.evaluations * self.n_rows
+
+    def curvature(self, theta: np.ndarray) -> sparse.csr_array:
+        """Return minus the Hessian in φ, for the indexed coefficients at least."""
+        p, phi = self.polynomial, self.model.coefficients(theta[None])[0]
+        of_proxy = sparse.csr_array((p.curvatures, p.neighbours, p.starts), (len(phi), len(phi)))
+        return sum((rows_curvature(term, rows, phi) for term, rows in self.exact), -of_proxy)
+
+
+class Start(NamedTuple):
+    """Where the posterior lies. The centre and the draw are in the model's own coordinates."""
+
+    centre: np.ndarray
+    draw: np.ndarray
+    sds: np.ndarray  # of each effect given all else, and of each shared parameter
+    dense: np.ndarray  # a root of the shared parameters' covariance
+    recentring: Recentring = UNCHANGED
+    basis: Basis | None = None
+
+    @classmethod
+    def cold(
+        cls, target: Target, structure: Structure, theta: np.ndarray, rng: np.random.Generator
+    ) -> "Start":
+        """Begin at a point where the density is finite."""
+        shared, sds = structure.shared, np.full(len(theta), _FIRST_SD)
+        with target.density(UNCHANGED) as density:
+
+            def of_shared(values: np.ndarray) -> tuple[float, np.ndarray]:
+                point = theta.copy()
+                point[shared] = values
+                value, gradient = density(point)
+                return value, gradient[shared]
+
+            sds[shared] = guess_scale(of_shared, theta[shared], rng)
+        target.count(density)
+        return cls(theta, theta, sds, np.diag(sds[shared]))
+
+
+def find_start(
+    target: Target,
+    structure: Structure,
+    start: Start,
+    rng: np.random.Generator,
+    report: Callable[[str], None],
+) -> Start:
+    """Go on from ``start`` until the shared parameters settle."""
+    signs = rng.choice([-1.0, 1.0], len(start.centre)) * structure.is_effect
+    for number in range(_MOST_ROUNDS):
+        report(f"fitting the groups, round {number + 1}")
+        start, moved = _round(target, structure, start, signs, rng)
+        if moved < _SETTLED and number:
+            break
+    return start
+
+
+def _round(
+    target: Target, structure: Structure, start: Start, signs: np.ndarray, rng: np.random.Generator
+) -> tuple[Start, float]:
+    """Return a better start, and how many sds the parameters moved."""
+    centre, shared = start.centre, structure.shared
+    precision, recentring = curvature_at(
+        structure, start.draw, start.sds, target.curvature(start.draw)
+    )
+    basis = sparse_basis(structure, precision, centre, start.dense)
+    room = max(_ENTRIES_A_ROW * target.n_rows, _FREE_ENTRIES) // len(centre)
+    with target.density(recentring) as density:
+
+        def gradient(theta: np.ndarray) -> np.ndarray:
+            return density(theta, with_value=False)[1]
+
+        noise = _possible(density, centre, basis.colour(signs))
+        most = int(np.clip(room, _FEWEST_DIRECTIONS, _MOST_DIRECTIONS))
+        basis = with_directions(basis, gradient, centre + noise, most, rng)
+
+        def averaged(theta: np.ndarray, with_value: bool = False) -> tuple[float, np.ndarray]:
+            up, down = (density(theta + sign * noise, with_value) for sign in (1, -1))
+            return (up[0] + down[0]) / 2, (up[1] + down[1]) / 2
+
+        def objective(white: np.ndarray) -> tuple[float, np.ndarray]:
+            value, slope = averaged(centre + basis.colour(white), True)
+            return value, basis.whiten_gradient(slope)
+
+        basis = with_shared(basis, gradient, centre + noise, lambda theta: averaged(theta)[1])
+        white = maximise(objective, 0 * centre, np.ones(len(centre)), _CLIMB_STEPS, _NO_GAIN)[0]
+    target.count(density)
+    basis = basis._replace(centre=centre + basis.colour(white))
+    sds = precision.diagonal() ** -0.5
+    sds[shared] = np.linalg.norm(basis.dense, axis=1)
+    centre, draw = (recentring.to_model(w) for w in (basis.centre, basis.centre + noise))
+    # Among so many, a few effects may move far by chance; a whole family must not.
+    moves = [
+        *np.abs(white[shared]),
+        *(_FAMILY * np.mean(white[f] ** 2) ** 0.5 for f in structure.families),
+    ]
+    return Start(centre, draw, sds, basis.dense, recentring, basis), max(moves)
+
+
+def _possible(density: Threaded, centre: np.ndarray, noise: np.ndarray) -> np.ndarray:
+    """Shrink the noise until the density is finite on both sides of the centre."""
+    while noise.any() and min(density(centre + sign * noise)[0] for sign in (1, -1)) == -np.inf:
+        noise = np.nan_to_num(noise) / 4 * (np.abs(noise).max() > 1e-9)
+    return noise

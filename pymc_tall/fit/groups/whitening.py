@@ -1,0 +1,162 @@
+"""Build a ``Basis``: from the effects' sparse precision, and then from the true gradient.
+
+Each part takes out what the one before has left. The sparse matrix undoes nesting, Lanczos's
+directions the trade between the means of crossed factors, and the responses that with the intercept.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+from scipy import linalg, sparse
+from scipy.sparse.linalg import LinearOperator, cg
+
+from pymc_tall.fit.groups.structure import Structure
+from pymc_tall.kernels.propose.basis import Basis
+
+Gradient = Callable[[np.ndarray], np.ndarray]
+
+_NESTED = 0.4  # an effect follows a coarser one that holds this share of its ties to that family
+_LEAST_NORM = 1e-6  # of an effect's precision, that is taken to be left once others follow it
+_BAND = (0.6, 1.6)  # eigenvalues in it cost the integrator less than a direction would
+_LANCZOS_LOOK = 12  # steps between looks at the eigenvalues
+_LANCZOS_ENTRIES = 2**25  # of its vectors, or 270 MB
+_SMALLEST_EIGENVALUE = 1e-5  # below it, differences of gradients are noise
+_STEP = 0.05  # of a difference, in sds
+_FOLLOWED = 0.03  # of a shared direction's precision: effects that take less away need not follow
+_MOST_CG_STEPS, _CG_TOLERANCE = 12, 2e-3  # its square is small beside what an intercept keeps
+_MOST_GROWTH = 1000  # of a shared direction in one fit, where the curvature at a point is near 0
+
+
+def sparse_basis(
+    structure: Structure, precision: sparse.csr_array, centre: np.ndarray, dense: np.ndarray
+) -> Basis:
+    """Return a basis in which a coarse effect moves with the finer ones that it holds offsetting it.
+
+    This is Gram–Schmidt in the inner product of the precision, keeping only ties of nesting.
+    """
+    d = len(centre)
+    done: list[tuple] = []
+    for family in structure.families:
+        rows = sparse.csr_array(
+            (np.ones(len(family)), family, np.arange(len(family) + 1)), (len(family), d)
+        )
+        product = rows @ precision
+        first = product.multiply(rows).sum(axis=1)
+        for finer, as_columns in done:
+            if (ties := _nested(product @ as_columns)).nnz:
+                rows = rows - ties @ finer
+                product = rows @ precision
+        norms = np.abs(product.multiply(rows).sum(axis=1))
+        rows = sparse.csr_array(
+            sparse.diags_array(np.maximum(norms, _LEAST_NORM * first) ** -0.5) @ rows
+        )
+        done.append((rows, sparse.csr_array(rows.T)))
+    empty = sparse.csr_array((len(structure.shared), d))
+    order = np.concatenate([*structure.families, structure.shared]).argsort()
+    transposed = sparse.vstack([*(rows for rows, _ in done), empty], format="csr")[order]
+    effects = (
+        1.0 * structure.is_effect,
+        np.empty((0, d)),
+        np.empty(0),
+        sparse.csr_array(transposed.T),
+    )
+    return Basis(
+        centre,
+        *effects,
+        transposed,
+        structure.shared,
+        dense,
+        np.empty((0, len(dense))),
+        np.empty((0, d)),
+    )
+
+
+def _nested(ties: sparse.csr_array) -> sparse.csr_array:
+    squares = ties.data**2
+    totals = np.bincount(ties.indices, squares, ties.shape[1])
+    ties.data[squares < _NESTED * totals[ties.indices]] = 0
+    ties.eliminate_zeros()
+    return ties
+
+
+def _effects_curvature(basis: Basis, gradient: Gradient, theta: np.ndarray) -> Callable:
+    """Return the product with the whitened precision of the effects, at a pass each."""
+    at_theta, is_effect = gradient(theta), basis.scale > 0
+
+    def product(x: np.ndarray) -> np.ndarray:
+        step = _STEP / max(float(np.linalg.norm(x)), 1e-100)
+        change = at_theta - gradient(theta + basis.colour(step * x))
+        return np.nan_to_num(basis.whiten_gradient(change) / step * is_effect, posinf=0, neginf=0)
+
+    return product
+
+
+def with_directions(
+    basis: Basis, gradient: Gradient, theta: np.ndarray, most: int, rng: np.random.Generator
+) -> Basis:
+    """Add up to ``most`` eigenvectors of the effects' precision that are far from 1, by Lanczos."""
+    product, d = _effects_curvature(basis, gradient, theta), len(theta)
+    steps = min(max(min(3 * most, _LANCZOS_ENTRIES // d), _LANCZOS_LOOK), d - len(basis.shared))
+    if not steps:
+        return basis
+    vectors, projected, new = np.empty((steps, d)), np.zeros((steps, steps)), np.zeros(d)
+    for k in range(steps):
+        new += 1e-6 * (rng.random(d) - 0.5) * basis.scale  # a start, also where a subspace closes
+        for _ in range(2):  # once is not enough in floating point
+            new -= vectors[:k] @ new @ vectors[:k]
+        vectors[k] = new / np.linalg.norm(new)
+        new = product(vectors[k])
+        projected[k, : k + 1] = vectors[: k + 1] @ new
+        if (k + 1) % _LANCZOS_LOOK == 0 or k + 1 == steps:
+            values, mixes = np.linalg.eigh(projected[: k + 1, : k + 1])
+            outside = np.flatnonzero((values < _BAND[0]) | (values > _BAND[1]))
+            if 3 * len(outside) <= k + 1:  # most steps now find the bulk
+                break
+    values = np.abs(values[outside]).clip(_SMALLEST_EIGENVALUE)
+    kept = np.argsort(-np.abs(np.log(values)))[:most]
+    return basis._replace(
+        directions=mixes[:, outside[kept]].T @ vectors[: k + 1], stretches=values[kept] ** -0.5
+    )
+
+
+def with_shared(basis: Basis, gradient: Gradient, theta: np.ndarray, averaged: Gradient) -> Basis:
+    """Fit the dense matrix, and the effects' responses to it, starting from the matrix in ``basis``.
+
+    ``averaged`` is the gradient near the centre, averaged over the effects' noise.
+    """
+    g, d = len(basis.shared), len(theta)
+    if not g:
+        return basis
+
+    def products(basis: Basis, step: float) -> np.ndarray:
+        """Return the whitened precision's rows for the shared parameters."""
+        rows = np.zeros((g, d))
+        for row, place in zip(rows, basis.shared):
+            row[place] = step
+            move = basis.colour(row)
+            change = averaged(basis.centre - move) - averaged(basis.centre + move)
+            row[:] = basis.whiten_gradient(change) / (2 * step)
+        return np.nan_to_num(rows, posinf=0, neginf=0)
+
+    rows = products(basis, _STEP)
+    whitening = _inverse_root(rows[:, basis.shared])
+    rows[:, basis.shared] = 0
+    taken, mixes = np.linalg.eigh(whitening.T @ (rows @ rows.T) @ whitening)
+    mixes = mixes[:, taken > _FOLLOWED]
+    operator = LinearOperator((d, d), _effects_curvature(basis, gradient, theta), dtype=float)
+    responses = (whitening @ mixes).T @ rows
+    for row in responses:
+        solved = cg(operator, row, rtol=_CG_TOLERANCE, maxiter=_MOST_CG_STEPS)[0]
+        # Where the precision is not positive, conjugate gradients can end anywhere.
+        row[:] = -basis.colour(solved if 0 < solved @ row < 2 else 0 * row)
+    dense = basis.dense @ whitening
+    leads = np.ascontiguousarray(linalg.solve(dense.T, mixes).T)
+    basis = basis._replace(dense=dense, leads=leads, responses=responses)
+    # Differences over a whole sd give a kinked or skewed density its average curvature.
+    return basis._replace(dense=dense @ _inverse_root(products(basis, 1.0)[:, basis.shared]))
+
+
+def _inverse_root(precision: np.ndarray) -> np.ndarray:
+    values, vectors = np.linalg.eigh(precision + precision.T)
+    values = np.abs(values / 2)
+    return vectors * np.where(values > 0, values**-0.5, 1).clip(0, _MOST_GROWTH)

@@ -1,0 +1,52 @@
+"""Choose between a proxy and full passes, before any pass is spent on the wrong one."""
+
+from pymc_tall._errors import NotTallError
+from pymc_tall.fit.explore import Job, NoProxyError
+from pymc_tall.fit.groups.rows import LARGE_GROUP
+from pymc_tall.fit.groups.setup import on_groups
+from pymc_tall.fit.result import Setup
+from pymc_tall.fit.setup import on_proxy
+from pymc_tall.model.split import Split
+from pymc_tall.rows.memory import MemoryRows
+
+_MANY_EFFECTS = 50  # fewer cost a proxy little, however small their groups
+_FEW_ROWS = 100  # for each parameter: the residuals are then too large to subsample
+_MOST_FOR_A_PROXY = 100_000  # parameters; a pilot keeps hundreds of draws of them
+_MOST_FETCHED = 2**30  # bytes of data= that may be brought into memory
+_LATENT = 2  # rows for each effect, below which every row would be exact
+
+
+def set_up(job: Job) -> Setup:
+    """Set up in the way that the rows for each effect show to be cheaper."""
+    n, d = job.model.n_rows, len(job.model.parameters.initial)
+    effects, reason = min(int((~job.is_dense).sum()), d), ""
+    if effects >= _MANY_EFFECTS and n < LARGE_GROUP * effects or d > _MOST_FOR_A_PROXY:
+        reason = f"there are {n / max(effects, 1):,.0f} rows for each of {effects:,} effects"
+    elif n < _FEW_ROWS * d:
+        reason = f"there are only {n / d:,.0f} rows for each parameter"
+    if n and reason and may_read_all(job):
+        return on_groups(job, reason)
+    if d > _MOST_FOR_A_PROXY or (effects > LARGE_GROUP and n < _LATENT * effects):
+        remedy = "Use ConfidenceMH or ExactMH, with their default proposal and proxy"
+        if job.needs.full_passes:
+            remedy = "The rows of data= are too many for that. Put them in the model, in memory"
+        raise NotTallError(
+            f"The model has {d:,} parameters for {n:,} rows, so every draw must visit "
+            f"every row. {remedy}."
+        )
+    try:
+        return on_proxy(job)
+    except NoProxyError:
+        if not may_read_all(job):
+            raise
+    return on_groups(job, "no proxy fits this posterior", may_mix=False)
+
+
+def may_read_all(job: Job) -> bool:
+    """Say whether the method allows full passes, and the rows fit in memory."""
+    return job.needs.full_passes and _bytes_to_fetch(job.model) <= _MOST_FETCHED
+
+
+def _bytes_to_fetch(model: Split) -> int:
+    remote = (term for term in model.terms if not isinstance(term.rows, MemoryRows))
+    return sum(8 * term.rows.n * (term.n_read + term.derive.n_outputs) for term in remote)
