@@ -43,6 +43,10 @@ def compiler(**options: Any) -> Callable:
 jit = compiler(nogil=True)
 # For kernels that only other kernels call. Leaving out the wrappers shortens the first compilation.
 inner_jit = compiler(no_cpython_wrapper=True, no_cfunc_wrapper=True)
+# For those that run on each block of rows, and make no array. Counting references to their arrays
+# would take as long as their arithmetic, and make threads wait for each other.
+BARE = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+bare_jit = compiler(**BARE)
 # For functions of numbers. A loop runs in SIMD lanes only if all that it calls is inside it.
 SCALAR = {"forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 scalar_jit = compiler(**SCALAR)
@@ -50,7 +54,7 @@ scalar_jit = compiler(**SCALAR)
 inline_jit = compiler(nogil=True, inline="always")
 
 
-@compiler(nogil=True, fastmath={"reassoc", "contract"})
+@compiler(nogil=True, _nrt=False, fastmath={"reassoc", "contract"})
 def dot(a: np.ndarray, b: np.ndarray) -> float:
     """Return a·b. Unlike BLAS, the result does not depend on a number of threads."""
     total = 0.0
@@ -68,7 +72,7 @@ def total(a: np.ndarray) -> float:
     return result
 
 
-@inner_jit
+@bare_jit
 def add_scaled(out: np.ndarray, factor: float, a: np.ndarray) -> None:
     """Add ``factor * a`` to ``out``."""
     for i in range(len(out)):

@@ -1,6 +1,6 @@
 """Turn scalar expressions into a program for the kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -9,8 +9,12 @@ from pymc_tall.formula.operations import Op
 from pymc_tall.formula.program import Program
 
 
-def assemble(outputs: Sequence[Expr]) -> Program:
-    """Order the operations, and give each a register that is used again once it is free."""
+def assemble(outputs: Sequence[Expr], same: Collection[Expr] | None = None) -> Program:
+    """Order the operations, and give each a register that is used again once it is free.
+
+    Arguments that are the ``same`` in all rows, and all that follows from them and from constants,
+    come first and keep their registers.
+    """
     steps: list[tuple[Op | str, tuple[Expr, ...], float, Expr | None]] = []
     positions: dict[Expr, list[int]] = {}
     for position, output in enumerate(outputs):
@@ -19,7 +23,15 @@ def assemble(outputs: Sequence[Expr]) -> Program:
         steps.append((expr.op, expr.args, float(expr.payload or 0), expr))
         steps += [(Op.OUTPUT, (expr,), position, None) for position in positions.get(expr, [])]
 
-    last_use = {arg: k for k, (_, args, _, _) in enumerate(steps) for arg in args}
+    once: set[Expr | None] = set()
+    for op, args, _, result in steps if same is not None else ():
+        if result and (result in (same or ()) or op == Op.CONSTANT or args and once >= set(args)):
+            once.add(result)
+    steps.sort(key=lambda step: step[3] not in once)
+
+    last_use = {
+        arg: k for k, (_, args, _, _) in enumerate(steps) for arg in args if arg not in once
+    }
     code = np.zeros((len(steps), 6), np.int64)
     registers: dict[Expr, int] = {}
     free: list[int] = []
@@ -33,6 +45,6 @@ def assemble(outputs: Sequence[Expr]) -> Program:
                 free.append(n_registers)
                 n_registers += 1
             code[k, 1] = registers[result] = free.pop()
-        free += [registers[arg] for arg in dict.fromkeys(args) if last_use[arg] == k]
+        free += [registers[arg] for arg in dict.fromkeys(args) if last_use.get(arg) == k]
     numbers = np.array([number for _, _, number, _ in steps], float)
-    return Program(code, numbers, n_registers, len(outputs))
+    return Program(code, numbers, n_registers, len(outputs), len(once))

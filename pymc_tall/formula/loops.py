@@ -9,7 +9,7 @@ from typing import Any
 
 import numba
 
-from pymc_tall._jit import SCALAR
+from pymc_tall._jit import BARE, SCALAR
 from pymc_tall.formula.operations import Op
 from pymc_tall.formula.ranges import hull
 
@@ -57,9 +57,7 @@ def _dispatcher(*registers: str) -> Any:
             call=call,
         )
     exec(source + "\n    raise NotImplementedError('an unknown operation')", names)
-    return numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)(
-        names["apply"]
-    )
+    return numba.njit(error_model="numpy", **BARE)(names["apply"])
 
 
 apply_to_numbers, apply_to_intervals = _dispatcher("r"), _dispatcher("lo", "hi")

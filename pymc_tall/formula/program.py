@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numba
 import numpy as np
 
-from pymc_tall._jit import compiler, inner_jit, jit
+from pymc_tall._jit import bare_jit, compiler, jit
 from pymc_tall.formula.loops import apply_to_intervals, apply_to_numbers
 from pymc_tall.formula.operations import Op
 from pymc_tall.formula.ranges import hull
@@ -27,6 +27,7 @@ class Program(NamedTuple):
     numbers: np.ndarray  # for each instruction: its constant, column or foreign key
     n_registers: int
     n_outputs: int
+    n_once: int = 0  # so many first instructions give the same in every block of rows
 
 
 # What stands behind Op.FOREIGN in this process, by key: a function, its inputs' count, its name.
@@ -40,13 +41,13 @@ def _call_foreign(key: int, instruction: np.ndarray, registers: np.ndarray, size
         registers[instruction[1], :size] = function(*inputs)
 
 
-@compiler()
+@compiler(_nrt=True)
 def _foreign(key: int, instruction: np.ndarray, registers: np.ndarray, size: int) -> None:
     with numba.objmode():
         _call_foreign(key, instruction, registers, size)
 
 
-@inner_jit
+@bare_jit
 def run_block(
     program: Program,
     r: np.ndarray,
@@ -56,10 +57,11 @@ def run_block(
     arguments: np.ndarray,
     outputs: np.ndarray,
     at: int,
+    is_first: bool,
 ) -> None:
     """Run on ``size`` rows, from ``start`` in the columns and from ``at`` in the last two arrays."""
     code = program.code
-    for k in range(len(code)):
+    for k in range(0 if is_first else program.n_once, len(code)):
         op, to, a, number = code[k, 0], code[k, 1], code[k, 2], program.numbers[k]
         if op == Op.CONSTANT:
             for i in range(size):
@@ -87,7 +89,8 @@ def run(program: Program, columns: np.ndarray, arguments: np.ndarray) -> np.ndar
     outputs = np.empty((program.n_outputs, n_rows))
     r = np.empty((program.n_registers, min(n_rows, BLOCK)))
     for start in range(0, n_rows, BLOCK):
-        run_block(program, r, columns, start, min(BLOCK, n_rows - start), arguments, outputs, start)
+        size = min(BLOCK, n_rows - start)
+        run_block(program, r, columns, start, size, arguments, outputs, start, start == 0)
     return outputs
 
 

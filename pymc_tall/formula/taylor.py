@@ -92,9 +92,21 @@ class Formula:
         return [self._f]
 
     @_built_once
-    def gradient(self, with_value: bool = True) -> list[Expr]:
-        """η → f, or 0 in its place, then its derivative in each predictor."""
-        return [self._f if with_value else ex.ZERO, *map(self._partial, range(self.n_predictors))]
+    def gradient(self) -> list[Expr]:
+        """η → f, then its derivative in each predictor."""
+        return [self._f, *map(self._partial, range(self.n_predictors))]
+
+    def sweeps(self, same: tuple[int, ...]) -> tuple[Program, Program]:
+        """Return ``gradient``, with f and with 0 for it, where some predictors are the ``same``."""
+        with _BUILDING:
+            if (key := ("sweep", same, True)) not in self._programs:
+                slopes, fixed = (
+                    [*map(self._partial, range(self.n_predictors))],
+                    set(map(argument, same)),
+                )
+                self._programs["sweep", same, False] = assemble([ex.ZERO, *slopes], fixed)
+                self._programs[key] = assemble([self._f, *slopes], fixed)
+        return self._programs[key], self._programs["sweep", same, False]
 
     @_built_once
     def comparisons(self) -> list[Expr]:

@@ -8,9 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pymc_tall._jit import add_scaled, dot, jit
+from pymc_tall._jit import add_scaled, bare_jit, dot, inner_jit, jit
 from pymc_tall.formula.program import BLOCK, Program, run_block
 from pymc_tall.kernels.predictors import Batch, Design
+
+_LINE = 8  # numbers in a line of the cache
 
 
 class ExactRows(NamedTuple):
@@ -29,28 +31,52 @@ def add_rows(
     rows: ExactRows, phi: np.ndarray, gradient: np.ndarray, first: int, last: int, with_value: bool
 ) -> float:
     """Return the log-likelihood of a range of the rows, and add its gradient in φ to ``gradient``."""
-    program, value = rows.gradient if with_value else rows.slopes, 0.0
+    program, k = rows.gradient if with_value else rows.slopes, rows.design.n_predictors
+    space = _aligned(2 * k + 3 + program.n_registers, min(BLOCK, last - first))
+    return _sweep(rows, program, phi, gradient, first, last, space)
+
+
+@inner_jit
+def _aligned(height: int, width: int) -> np.ndarray:
+    """Return a matrix whose rows start on cache lines, so that no SIMD load straddles two."""
+    width += -width % _LINE
+    memory = np.empty(height * width + _LINE)
+    skip = -np.intp(memory.ctypes.data // 8) % _LINE
+    return memory[skip : skip + height * width].reshape(height, width)
+
+
+@bare_jit
+def _sweep(
+    rows: ExactRows,
+    program: Program,
+    phi: np.ndarray,
+    gradient: np.ndarray,
+    first: int,
+    last: int,
+    space: np.ndarray,
+) -> float:
     (columns, indices), (k, dense, indexed), is_one = rows.batch, rows.design, rows.is_one
-    width = min(BLOCK, last - first)
-    r, eta, outputs = (
-        np.empty((program.n_registers, width)),
-        np.empty((k, width)),
-        np.empty((k + 1, width)),
-    )
-    ones = np.ones(width)
+    eta, outputs, r = space[:k], space[k : 2 * k + 1], space[2 * k + 3 :]
+    ones, some, value = space[2 * k + 1], space[2 * k + 2], 0.0
+    for i in range(len(ones)):
+        ones[i] = 1.0
     for start in range(first, last, BLOCK):
         size = min(BLOCK, last - start)
-        eta.fill(0.0)
+        for j in range(k):
+            for i in range(size):
+                eta[j, i] = 0.0
         for s in range(len(dense)):
             x = ones if is_one[dense[s, 1]] else columns[dense[s, 1], start:]
             add_scaled(eta[dense[s, 0], :size], phi[dense[s, 2]], x)
         for s in range(len(indexed)):
             x = ones if is_one[indexed[s, 1]] else columns[indexed[s, 1], start:]
             out, index = eta[indexed[s, 0]], indices[s, start:]
+            for i in range(size):  # apart from the arithmetic, which can then run in SIMD lanes
+                some[i] = phi[np.uint32(index[i])]
             for i in range(size):
-                out[i] += x[i] * phi[np.uintp(index[i])]
+                out[i] += x[i] * some[i]
 
-        run_block(program, r, columns, start, size, eta, outputs, np.int64(0))
+        run_block(program, r, columns, start, size, eta, outputs, np.int64(0), start == first)
         counts = ones if is_one[-1] else rows.counts[start:]
         value += dot(outputs[0, :size], counts)
         for j in range(1, 1 if is_one[-1] else k + 1):
@@ -64,5 +90,7 @@ def add_rows(
             x = ones if is_one[indexed[s, 1]] else columns[indexed[s, 1], start:]
             out, index = outputs[1 + indexed[s, 0]], indices[s, start:]
             for i in range(size):
-                gradient[np.uintp(index[i])] += x[i] * out[i]
+                some[i] = x[i] * out[i]
+            for i in range(size):
+                gradient[np.uint32(index[i])] += some[i]
     return value

@@ -19,6 +19,7 @@ from pymc_tall.rows.source import Chunk, Weights
 # A row is exact if its residual this many sds from the anchor is larger than this. With fewer exact
 # rows the proxy's tails are too light, and chains miss the true tails with a healthy R-hat.
 PROBE_SDS, _LARGEST_RESIDUAL = 4.0, 0.01
+_PAGE = 1024  # coefficients, which with their gradient fit in the first cache
 _HEAVIEST_WEIGHT = 0.1  # a heavier row costs more in tests than it would at every leapfrog step
 _GROWTHS, _DEARER = (2.0, 1.4), 1.2  # wider regions to try, and how much more their tests may cost
 _NEGLIGIBLE_TOTAL = 2.0  # of the weights: tests are then so short that tighter bounds gain nothing
@@ -176,14 +177,14 @@ def _probe(boxes: Boxes, rows: np.ndarray, region: Region, kind: Kind) -> np.nda
 def merge(batches: list[Batch]) -> tuple[Batch, np.ndarray]:
     """Join batches, and return each distinct row once, with its count."""
     whole = Batch(*(np.concatenate(arrays, axis=1) for arrays in zip(*batches)))
-    # Sorted by its longest table, a pass reads that from end to end. Within a group, a hash puts
-    # identical rows side by side.
+    # Sorted by pages of its longest table, a pass reads that from end to end. Within a page, a hash
+    # puts identical rows side by side, and mixes the groups: sums into one place wait for each other.
     key, rng = np.zeros(whole.columns.shape[1]), np.random.default_rng(0)
     for column in (*whole.columns, *whole.indices):
         key += rng.random() * np.nan_to_num(column, posinf=0, neginf=0)
     key %= 1
     if whole.indices.size:
-        key += whole.indices[np.ptp(whole.indices, axis=1).argmax()]
+        key += whole.indices[np.ptp(whole.indices, axis=1).argmax()] // _PAGE
     order = key.argsort()
     is_new = np.arange(len(order)) == 0
     for column in (*whole.columns, *whole.indices):

@@ -103,7 +103,9 @@ class Term:
     def as_exact(self, batch: Batch, counts: np.ndarray) -> ExactRows:
         """Return rows in the form in which a density reads them."""
         is_one = np.array([(column == 1).all() for column in (*batch.columns, counts)])
-        programs = self.formula.gradient(), self.formula.gradient(False)
+        k, dense, indexed = self.design
+        varying = {*dense[~is_one[dense[:, 1]], 0], *indexed[:, 0]}
+        programs = self.formula.sweeps(tuple(j for j in range(k) if j not in varying))
         return ExactRows(*programs, self.design, batch, counts, is_one)
 
     def _number(self, chunk: Chunk, k: int) -> int:
