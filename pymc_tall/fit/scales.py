@@ -67,7 +67,10 @@ def fit_recentring(model: Split, posterior: Density, draws: np.ndarray) -> Recen
     parts = np.zeros(len(theta))
     parts[children] = np.nan_to_num(1 - of_prior / total).clip(0, 1)
     pairs = ((p, block) for p in np.unique(parents[children]) for block in blocks)
-    runs = [Run(p, block.start, 2.0, (parts * (parents == p))[block]) for p, block in pairs]  # hτ²
+    runs = [  # the rate is that of hτ²
+        Run(p, block.start, 2.0, (parts * (parents == p))[block], 1.0 * (parents == p)[block])
+        for p, block in pairs
+    ]
     return Recentring.of([run for run in runs if run.parts.any()], draws.mean(axis=0), 0 * theta)
 
 

@@ -15,7 +15,7 @@ from numba.typed import List
 
 from pymc_tall._jit import add_scaled, assign, dot, inline_jit, inner_jit, jit
 from pymc_tall.kernels.exact_rows import ExactRows, add_rows
-from pymc_tall.kernels.recentring import Recentring, factors, pull_back, rescaled
+from pymc_tall.kernels.recentring import Recentring, pull_back, push_forward
 
 _IN, _OUT = types.float64[::1], types.float64[:]
 # (θ, constants) -> φ
@@ -178,7 +178,7 @@ def write_proxy(density: Density, phi: np.ndarray, gradient: np.ndarray) -> floa
 @jit
 def coefficients_at(density: Density, theta: np.ndarray) -> np.ndarray:
     """Return φ(θ), or NaNs if the model's graph raised."""
-    theta = rescaled(density.recentring, theta, factors(density.recentring, theta))
+    theta = push_forward(density.recentring, theta)[0]
     computed = density.coefficients(theta, density.constants)[0]
     phi = np.empty(len(density.anchor))
     for k in range(len(phi)):
@@ -191,14 +191,12 @@ def add_base(
     density: Density, theta: np.ndarray, phi_gradient: np.ndarray, gradient: np.ndarray
 ) -> float:
     """Return the base; write the gradient in θ of base + phi_gradient·φ, times the power."""
-    r = density.recentring
-    by = factors(r, theta)
-    theta = rescaled(r, theta, by)
-    value, in_theta = density.base(theta, phi_gradient, density.constants)
+    pushed = push_forward(density.recentring, theta)
+    value, in_theta = density.base(pushed[0], phi_gradient, density.constants)
     if len(value) == 0:  # the model's graph raised
         return -math.inf
     assign(gradient, in_theta)
-    log_jacobian, power = pull_back(r, theta, by, gradient), density.power
+    log_jacobian, power = pull_back(density.recentring, theta, pushed, gradient), density.power
     for k in range(len(gradient)):
         gradient[k] *= power
     return value[0] + log_jacobian

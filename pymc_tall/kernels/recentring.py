@@ -3,17 +3,20 @@
 An effect's precision P, given all else, changes with its scale τ: it is 1 + hτ² in a non-centred
 model and 1/τ² + h in a centred one, where h comes from its rows. That makes a thin ridge or a funnel,
 which no metric straightens. Chains move w = θ √P instead, whose spread does not change. So a group
-with many rows is centred, and one with few is not (Papaspiliopoulos, Roberts & Sköld 2007). Any such
-change of coordinates gives the same posterior.
+with many rows is centred, and one with few is not (Papaspiliopoulos, Roberts & Sköld 2007).
+
+Two more changes serve a scale that may be near 0. As its effects grow, the finer ones nested in them
+give way, so that the rows see no change. And chains move τ itself, not its logarithm, down to a soft
+floor. Any such change of coordinates gives the same posterior.
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from pymc_tall._jit import inner_jit, jit, total
-from pymc_tall.formula.vector import log
+from pymc_tall._jit import assign, inner_jit, jit, total
+from pymc_tall.formula.vector import log, logaddexp
 
 
 class Run(NamedTuple):
@@ -26,45 +29,103 @@ class Run(NamedTuple):
     first: int
     rate: float
     parts: np.ndarray  # from 0 to 1, for each effect
+    lifts: np.ndarray  # likewise for the square of what it does to the rows: 1 if non-centred
+
+
+class Floor(NamedTuple):
+    """A parent is origin + log(τ) / power, where τ is 1 at the origin, and a softplus of w."""
+
+    parent: int
+    origin: float
+    power: float
+    knee: float  # below this τ, w is like log τ; above it, like τ
 
 
 class Recentring(NamedTuple):
-    """θ = centres + (w − centres) / √(the product over all runs). Parents are left as they are."""
+    """θ = centres + (w + what coarser effects ask − centres) / √(the product over all runs)."""
 
     runs: np.ndarray  # (runs, 3): the parent, the first effect, and their number
     origins: np.ndarray  # for each run
     rates: np.ndarray
     parts: np.ndarray  # of all runs, end to end
+    lifts: np.ndarray
     centres: np.ndarray  # for each parameter
+    floors: np.ndarray  # (floors, 4)
+    nests: np.ndarray  # (2, ties): a fine effect, and a coarser one that holds it
+    ties: np.ndarray  # the step of the first that offsets a unit step of the second
 
     @classmethod
-    def of(cls, runs: list[Run], origin: np.ndarray, centres: np.ndarray) -> "Recentring":
-        """Join runs. Where the parents are as in ``origin``, w is θ."""
+    def of(
+        cls,
+        runs: list[Run],
+        origin: np.ndarray,
+        centres: np.ndarray,
+        floors: Any = (),
+        ties: Any = None,
+    ) -> "Recentring":
+        """Join runs. Where the parents are as in ``origin``, w is θ. ``ties`` is a COO array."""
         table = np.array([(r.parent, r.first, len(r.parts)) for r in runs], np.int64).reshape(-1, 3)
-        parts = np.concatenate([np.empty(0), *(run.parts for run in runs)])
         return cls(
-            table, origin[table[:, 0]], np.array([run.rate for run in runs], float), parts, centres
+            table,
+            origin[table[:, 0]],
+            np.array([run.rate for run in runs], float),
+            np.concatenate([np.empty(0), *(run.parts for run in runs)]),
+            np.concatenate([np.empty(0), *(run.lifts for run in runs)]),
+            centres,
+            np.array(floors, float).reshape(-1, 4),
+            np.array([[], []] if ties is None else ties.coords, np.uint32),
+            np.empty(0) if ties is None else ties.data,
         )
 
     def to_model(self, w: np.ndarray) -> np.ndarray:
         """Return θ."""
-        return rescaled(self, w, factors(self, w)) if len(self.runs) else w
+        return push_forward(self, w)[0] if len(self.runs) else w
 
     def from_model(self, theta: np.ndarray) -> np.ndarray:
         """Return w."""
-        return rescaled(self, theta, 1 / factors(self, theta))
+        if not len(self.runs):
+            return theta
+        w = theta.copy()
+        for parent, origin, power, knee in self.floors:
+            zero, slope = _floor_constants.py_func(power, knee)
+            over = np.exp(power * (theta[int(parent)] - origin)) / knee
+            w[int(parent)] = origin + (over + np.log(-np.expm1(-over)) - zero) / slope
+        is_effect = np.isin(np.arange(len(w)), self.floors[:, 0], invert=True)
+        for _ in range(_DEEPEST if len(self.ties) else 1):  # each round solves one more level
+            now, by, _ = push_forward(self, w)
+            w += is_effect * (theta - now) / by
+        return w
 
 
+_DEEPEST = 20  # levels of nesting
 UNCHANGED = Recentring.of([], np.empty(0), np.empty(0))
 
 
-@jit
-def factors(r: Recentring, at: np.ndarray) -> np.ndarray:
-    """Return dθ/dw for each parameter; with no runs, an empty array."""
-    out, start = np.ones(len(at) if len(r.runs) else 0), 0
+@inner_jit
+def _floor_constants(power: float, knee: float) -> tuple[float, float]:
+    """Return the softplus's argument at the origin and its slope, so that w is θ to first order."""
+    steepness = -math.expm1(-1 / knee)
+    return 1 / knee + math.log(steepness), power / (knee * steepness)
+
+
+@inner_jit
+def _floor(floor: np.ndarray, w: float) -> tuple[float, float, float]:
+    """Return θ, dθ/dw, and the slope of its logarithm."""
+    origin, power, knee = floor[1], floor[2], floor[3]
+    zero, slope = _floor_constants(power, knee)
+    x = zero + slope * (w - origin)
+    soft, steepness = logaddexp(x, 0.0), 1 / (1 + math.exp(-x))
+    bend = slope * (1 - steepness - steepness / soft)
+    return origin + math.log(knee * soft) / power, slope / power * steepness / soft, bend
+
+
+@inner_jit
+def _root_products(r: Recentring, shares: np.ndarray, at: np.ndarray) -> np.ndarray:
+    """Return 1 / √Π (1 + share × (exp(rate × δ) − 1)), over the runs that hold each parameter."""
+    out, start = np.ones(len(at)), 0
     for k in range(len(r.runs)):
         growth = math.exp(r.rates[k] * (at[r.runs[k, 0]] - r.origins[k]))
-        effects, parts = out[r.runs[k, 1] :], r.parts[start : start + r.runs[k, 2]]
+        effects, parts = out[r.runs[k, 1] :], shares[start : start + r.runs[k, 2]]
         for i in range(len(parts)):
             effects[i] *= 1 - parts[i] + parts[i] * growth
         start += len(parts)
@@ -73,31 +134,73 @@ def factors(r: Recentring, at: np.ndarray) -> np.ndarray:
     return out
 
 
-@jit
-def rescaled(r: Recentring, x: np.ndarray, by: np.ndarray) -> np.ndarray:
-    """Return x, with its distances from the centres multiplied ``by`` the factors."""
-    if not len(by):
-        return x
-    out, centres = np.empty(len(x)), r.centres
-    for i in range(len(x)):
-        out[i] = centres[i] + (x[i] - centres[i]) * by[i]
-    return out
-
-
 @inner_jit
-def pull_back(r: Recentring, theta: np.ndarray, by: np.ndarray, gradient: np.ndarray) -> float:
-    """Turn a gradient in θ into one in w, in place, and return the log Jacobian."""
-    by_log_factor, terms, centres, start = np.empty(len(by)), np.empty(len(by)), r.centres, 0
-    for i in range(len(by)):
-        by_log_factor[i] = (theta[i] - centres[i]) * gradient[i] + 1
-        gradient[i] *= by[i]
+def _add_to_parents(
+    r: Recentring, shares: np.ndarray, at: np.ndarray, by_log: np.ndarray, gradient: np.ndarray
+) -> None:
+    """Pass a gradient in the logarithms of ``_root_products`` on to the parents."""
+    terms, start = np.empty(len(at)), 0
     for k in range(len(r.runs)):
-        growth = math.exp(r.rates[k] * (theta[r.runs[k, 0]] - r.origins[k]))
-        effects, parts = by_log_factor[r.runs[k, 1] :], r.parts[start : start + r.runs[k, 2]]
+        growth = math.exp(r.rates[k] * (at[r.runs[k, 0]] - r.origins[k]))
+        effects, parts = by_log[r.runs[k, 1] :], shares[start : start + r.runs[k, 2]]
         for i in range(len(parts)):
             terms[i] = effects[i] * parts[i] / (1 - parts[i] + parts[i] * growth)
         gradient[r.runs[k, 0]] -= r.rates[k] * growth / 2 * total(terms[: len(parts)])
         start += len(parts)
-    for i in range(len(by)):
-        terms[i] = log(by[i])
-    return total(terms)
+
+
+@jit
+def push_forward(r: Recentring, w: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return θ, dθ/dw for each effect, and the factor by which the rows then see more of it."""
+    if not len(r.runs):
+        return w, w[:0], w[:0]
+    theta, centres, nests, ties = np.empty(len(w)), r.centres, r.nests, r.ties
+    assign(theta, w)
+    for k in range(len(r.floors)):
+        parent = int(r.floors[k, 0])
+        theta[parent] = _floor(r.floors[k], w[parent])[0]
+    by = _root_products(r, r.parts, theta)
+    gain = _root_products(r, r.lifts, theta) if len(ties) else theta[:0]
+    for i in range(len(gain)):
+        gain[i] = by[i] / gain[i]
+    for t in range(len(ties)):
+        coarse = nests[1, t]
+        theta[nests[0, t]] += ties[t] * (gain[coarse] - 1) * (w[coarse] - centres[coarse])
+    for i in range(len(w)):
+        theta[i] = centres[i] + (theta[i] - centres[i]) * by[i]
+    return theta, by, gain
+
+
+@inner_jit
+def pull_back(
+    r: Recentring,
+    w: np.ndarray,
+    pushed: tuple[np.ndarray, np.ndarray, np.ndarray],
+    gradient: np.ndarray,
+) -> float:
+    """Turn a gradient in θ into one in w, in place, and return the log Jacobian."""
+    if not len(r.runs):
+        return 0.0
+    (theta, by, gain), centres, nests, ties = pushed, r.centres, r.nests, r.ties
+    by_log, asked = np.empty(len(w)), np.zeros(len(gain))
+    for i in range(len(w)):
+        by_log[i] = (theta[i] - centres[i]) * gradient[i] + 1
+        gradient[i] *= by[i]
+    for t in range(len(ties)):
+        asked[nests[1, t]] += ties[t] * gradient[nests[0, t]]
+    for i in range(len(gain)):
+        gradient[i] += asked[i] * (gain[i] - 1)
+        asked[i] *= -gain[i] * (w[i] - centres[i])
+        by_log[i] -= asked[i]
+    if len(ties):
+        _add_to_parents(r, r.lifts, theta, asked, gradient)
+    _add_to_parents(r, r.parts, theta, by_log, gradient)
+    for i in range(len(w)):
+        by_log[i] = log(by[i])
+    log_jacobian = total(by_log)
+    for k in range(len(r.floors)):
+        parent = int(r.floors[k, 0])
+        _, slope, bend = _floor(r.floors[k], w[parent])
+        gradient[parent] = gradient[parent] * slope + bend
+        log_jacobian += math.log(slope)
+    return log_jacobian

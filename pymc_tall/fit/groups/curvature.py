@@ -1,9 +1,4 @@
-"""The effects' precision given the shared parameters, and how it changes with each of those.
-
-That change is all that ``kernels.recentring`` needs, so nothing here has to know what a scale is.
-"""
-
-from itertools import product
+"""The effects' precision given the shared parameters."""
 
 import numpy as np
 from scipy import sparse
@@ -11,7 +6,6 @@ from scipy import sparse
 from pymc_tall.fit.groups.structure import Structure
 from pymc_tall.kernels.exact_rows import ExactRows
 from pymc_tall.kernels.predictors import predictors
-from pymc_tall.kernels.recentring import Recentring, Run
 from pymc_tall.model.terms.term import Term
 from pymc_tall.proxy.likelihood import kink_widths, smooth_derivatives
 
@@ -19,10 +13,6 @@ _CHUNK, _FEW_ROWS = 2**17, 4000  # at a time, to keep temporaries small; and to 
 # An effect's curvature at one point may be 0 or negative, so it is held above this share of the sum
 # of its parts' sizes; and its sd may grow by this factor from one estimate to the next.
 _LEAST_CURVATURE, _MOST_GROWTH = 0.25, 30
-_SHIFT = 0.2  # of a shared parameter: in its sds
-# If a parent's sd changes log precisions by c, recentring saves Σc²/2 of its own precision.
-_WORTHWHILE = 0.04
-_FASTEST = 4.0  # rate, unless the changes need more. A log scale has 2, and a log variance 1
 
 
 def rows_curvature(term: Term, rows: ExactRows, phi: np.ndarray) -> sparse.csr_array:
@@ -49,10 +39,10 @@ def rows_curvature(term: Term, rows: ExactRows, phi: np.ndarray) -> sparse.csr_a
     return half + half.T
 
 
-def curvature_at(
+def precision_at(
     structure: Structure, theta: np.ndarray, sds: np.ndarray, of_rows: sparse.csr_array
-) -> tuple[sparse.csr_array, Recentring]:
-    """Return the effects' precision and coordinates near θ, given the last estimates of all sds."""
+) -> sparse.csr_array:
+    """Return the effects' precision near θ, given the last estimates of all sds."""
     jacobian, of_base = structure.slopes(theta, sds)
     likelihood = sparse.csr_array(jacobian.T @ (of_rows @ jacobian))
     prior, diagonal = of_base.diagonal(), likelihood.diagonal() + of_base.diagonal()
@@ -62,36 +52,4 @@ def curvature_at(
     mirrored = of_base.T - of_base.T.multiply(of_base != 0)
     precision = likelihood + of_base + mirrored + sparse.diags_array(safe - diagonal)
 
-    # Effects are scaled about their prior means, as in mu + tau * z. A prior that hardly curves
-    # has no mean to be found that way.
-    gradient = structure.outputs(theta)[-len(theta) :]
-    centres = np.where(gradient**2 < 100 * prior, theta + gradient / prior, theta)
-    runs = _runs(structure, theta, sds, np.abs(of_rows.diagonal()))
-    return sparse.csr_array(precision), Recentring.of(runs, theta, centres)
-
-
-def _runs(
-    structure: Structure, theta: np.ndarray, sds: np.ndarray, of_rows: np.ndarray
-) -> list[Run]:
-    def diagonal(parent: int, shift: float, families: list[int] | None) -> np.ndarray:
-        shifted = theta.copy()
-        shifted[parent] += shift
-        jacobian, of_base = structure.slopes(shifted, sds, families)
-        return of_rows @ jacobian.power(2) + np.abs(of_base.diagonal())
-
-    outputs, here, runs = structure.outputs(theta), diagonal(0, 0, None), []
-    for parent in structure.shared:
-        shift, shifted = _SHIFT * sds[parent], theta.copy()
-        shifted[parent] += shift
-        if not (families := structure.moved_families(structure.outputs(shifted) != outputs)):
-            continue
-        ratios = np.array([diagonal(parent, s, families) / here for s in (shift, -shift)])
-        up, down = np.where((ratios > 0) & np.isfinite(ratios), ratios - 1, 0)
-        for block, sign in product(structure.blocks, (1, -1)):
-            changes = np.maximum(sign * (up - down)[block] / 2, 0)
-            if changes @ changes > _WORTHWHILE * _SHIFT**2:
-                # For a + b exp(rate × δ), the second difference over the first is the rate.
-                rate = (changes @ (up + down)[block]) / (changes @ changes)
-                rate = float(np.clip(rate, changes.max(), max(_FASTEST * shift, changes.max())))
-                runs.append(Run(parent, block.start, sign * rate / shift, changes / rate))
-    return runs
+    return sparse.csr_array(precision)

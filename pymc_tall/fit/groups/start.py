@@ -11,7 +11,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from pymc_tall.fit.groups.curvature import curvature_at, rows_curvature
+from pymc_tall.fit.groups.coordinates import coordinates_at
+from pymc_tall.fit.groups.curvature import precision_at, rows_curvature
 from pymc_tall.fit.groups.structure import Structure
 from pymc_tall.fit.groups.whitening import sparse_basis, with_directions, with_shared
 from pymc_tall.kernels.density import Polynomial
@@ -117,10 +118,11 @@ def _round(
 ) -> tuple[Start, float]:
     """Return a better start, and how many sds the parameters moved."""
     centre, shared = start.centre, structure.shared
-    precision, recentring = curvature_at(
-        structure, start.draw, start.sds, target.curvature(start.draw)
-    )
+    of_rows = target.curvature(start.draw)
+    precision = precision_at(structure, start.draw, start.sds, of_rows)
     basis = sparse_basis(structure, precision, centre, start.dense)
+    diagonals = np.abs(of_rows.diagonal()), precision.diagonal()
+    recentring = coordinates_at(structure, start.draw, start.sds, *diagonals, basis)
     room = max(_ENTRIES_A_ROW * target.n_rows, _FREE_ENTRIES) // len(centre)
     with target.density(recentring) as density:
 
