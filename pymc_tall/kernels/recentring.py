@@ -5,12 +5,14 @@ model and 1/τ² + h in a centred one, where h comes from its rows. That makes a
 which no metric straightens. Chains move w = θ √P instead, whose spread does not change. So a group
 with many rows is centred, and one with few is not (Papaspiliopoulos, Roberts & Sköld 2007).
 
-Two more changes serve a scale that may be near 0. As its effects grow, the finer ones nested in them
-give way, so that the rows see no change. And chains move τ itself, not its logarithm, down to a soft
-floor. Any such change of coordinates gives the same posterior.
+More is needed where a scale may be near 0. The effects' means shrink with it, towards a prior mean
+that other parameters move. Finer effects that are nested in them give way, so that the rows see no
+change. And chains move τ itself, not its logarithm, down to a soft floor. Any such change of
+coordinates gives the same posterior.
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,18 +43,37 @@ class Floor(NamedTuple):
     knee: float  # below this τ, w is like log τ; above it, like τ
 
 
+class Links(NamedTuple):
+    """The entries of a sparse matrix."""
+
+    targets: np.ndarray
+    sources: np.ndarray
+    values: np.ndarray
+
+    @classmethod
+    def of(cls, matrix: Any) -> "Links":
+        """Take them from a SciPy array."""
+        entries = matrix.tocoo()
+        kept = entries.data != 0
+        return cls(*(x[kept].astype(np.uint32) for x in entries.coords), entries.data[kept])
+
+
+_NO_LINKS = Links(np.empty(0, np.uint32), np.empty(0, np.uint32), np.empty(0))
+
+
 class Recentring(NamedTuple):
-    """θ = centres + (w + what coarser effects ask − centres) / √(the product over all runs)."""
+    """θ = centres + (w − centres) / √(the product over all runs), but for the further changes."""
 
     runs: np.ndarray  # (runs, 3): the parent, the first effect, and their number
-    origins: np.ndarray  # for each run
     rates: np.ndarray
     parts: np.ndarray  # of all runs, end to end
     lifts: np.ndarray
-    centres: np.ndarray  # for each parameter
+    origin: np.ndarray  # a typical θ. Where the shared parameters are as in it, w is θ
+    centres: np.ndarray  # the prior means
+    pulls: np.ndarray  # from those to the posterior means; empty if there are no further changes
     floors: np.ndarray  # (floors, 4)
-    nests: np.ndarray  # (2, ties): a fine effect, and a coarser one that holds it
-    ties: np.ndarray  # the step of the first that offsets a unit step of the second
+    ties: Links  # the step of a fine effect that offsets a unit step of a coarser one
+    leans: Links  # the slope of an effect's prior mean in a shared parameter
 
     @classmethod
     def of(
@@ -60,21 +81,23 @@ class Recentring(NamedTuple):
         runs: list[Run],
         origin: np.ndarray,
         centres: np.ndarray,
-        floors: Any = (),
-        ties: Any = None,
+        pulls: np.ndarray = _NO_LINKS.values,
+        floors: Sequence[Floor] = (),
+        ties: Links = _NO_LINKS,
+        leans: Links = _NO_LINKS,
     ) -> "Recentring":
-        """Join runs. Where the parents are as in ``origin``, w is θ. ``ties`` is a COO array."""
-        table = np.array([(r.parent, r.first, len(r.parts)) for r in runs], np.int64).reshape(-1, 3)
+        """Join runs."""
         return cls(
-            table,
-            origin[table[:, 0]],
+            np.array([(r.parent, r.first, len(r.parts)) for r in runs], np.int64).reshape(-1, 3),
             np.array([run.rate for run in runs], float),
             np.concatenate([np.empty(0), *(run.parts for run in runs)]),
             np.concatenate([np.empty(0), *(run.lifts for run in runs)]),
+            origin,
             centres,
+            pulls,
             np.array(floors, float).reshape(-1, 4),
-            np.array([[], []] if ties is None else ties.coords, np.uint32),
-            np.empty(0) if ties is None else ties.data,
+            ties,
+            leans,
         )
 
     def to_model(self, w: np.ndarray) -> np.ndarray:
@@ -91,7 +114,9 @@ class Recentring(NamedTuple):
             over = np.exp(power * (theta[int(parent)] - origin)) / knee
             w[int(parent)] = origin + (over + np.log(-np.expm1(-over)) - zero) / slope
         is_effect = np.isin(np.arange(len(w)), self.floors[:, 0], invert=True)
-        for _ in range(_DEEPEST if len(self.ties) else 1):  # each round solves one more level
+        for _ in range(
+            _DEEPEST if len(self.ties.values) else 1
+        ):  # each round solves one more level
             now, by, _ = push_forward(self, w)
             w += is_effect * (theta - now) / by
         return w
@@ -108,8 +133,8 @@ def _floor_constants(power: float, knee: float) -> tuple[float, float]:
     return 1 / knee + math.log(steepness), power / (knee * steepness)
 
 
-@inner_jit
-def _floor(floor: np.ndarray, w: float) -> tuple[float, float, float]:
+@jit
+def on_floor(floor: np.ndarray, w: float) -> tuple[float, float, float]:
     """Return θ, dθ/dw, and the slope of its logarithm."""
     origin, power, knee = floor[1], floor[2], floor[3]
     zero, slope = _floor_constants(power, knee)
@@ -124,7 +149,7 @@ def _root_products(r: Recentring, shares: np.ndarray, at: np.ndarray) -> np.ndar
     """Return 1 / √Π (1 + share × (exp(rate × δ) − 1)), over the runs that hold each parameter."""
     out, start = np.ones(len(at)), 0
     for k in range(len(r.runs)):
-        growth = math.exp(r.rates[k] * (at[r.runs[k, 0]] - r.origins[k]))
+        growth = math.exp(r.rates[k] * (at[r.runs[k, 0]] - r.origin[r.runs[k, 0]]))
         effects, parts = out[r.runs[k, 1] :], shares[start : start + r.runs[k, 2]]
         for i in range(len(parts)):
             effects[i] *= 1 - parts[i] + parts[i] * growth
@@ -141,7 +166,7 @@ def _add_to_parents(
     """Pass a gradient in the logarithms of ``_root_products`` on to the parents."""
     terms, start = np.empty(len(at)), 0
     for k in range(len(r.runs)):
-        growth = math.exp(r.rates[k] * (at[r.runs[k, 0]] - r.origins[k]))
+        growth = math.exp(r.rates[k] * (at[r.runs[k, 0]] - r.origin[r.runs[k, 0]]))
         effects, parts = by_log[r.runs[k, 1] :], shares[start : start + r.runs[k, 2]]
         for i in range(len(parts)):
             terms[i] = effects[i] * parts[i] / (1 - parts[i] + parts[i] * growth)
@@ -154,20 +179,25 @@ def push_forward(r: Recentring, w: np.ndarray) -> tuple[np.ndarray, np.ndarray, 
     """Return θ, dθ/dw for each effect, and the factor by which the rows then see more of it."""
     if not len(r.runs):
         return w, w[:0], w[:0]
-    theta, centres, nests, ties = np.empty(len(w)), r.centres, r.nests, r.ties
+    theta, centres, pulls = np.empty(len(w)), r.centres, r.pulls
     assign(theta, w)
     for k in range(len(r.floors)):
         parent = int(r.floors[k, 0])
-        theta[parent] = _floor(r.floors[k], w[parent])[0]
+        theta[parent] = on_floor(r.floors[k], w[parent])[0]
     by = _root_products(r, r.parts, theta)
-    gain = _root_products(r, r.lifts, theta) if len(ties) else theta[:0]
+    gain = _root_products(r, r.lifts, theta) if len(pulls) else theta[:0]
     for i in range(len(gain)):
         gain[i] = by[i] / gain[i]
+        theta[i] += (gain[i] - 1) * pulls[i]
+    fine, coarse, ties = r.ties
     for t in range(len(ties)):
-        coarse = nests[1, t]
-        theta[nests[0, t]] += ties[t] * (gain[coarse] - 1) * (w[coarse] - centres[coarse])
+        c = coarse[t]
+        theta[fine[t]] += ties[t] * (gain[c] - 1) * (w[c] - centres[c] + gain[c] * pulls[c])
     for i in range(len(w)):
         theta[i] = centres[i] + (theta[i] - centres[i]) * by[i]
+    effects, shared, leans = r.leans
+    for t in range(len(leans)):
+        theta[effects[t]] += (1 - by[effects[t]]) * leans[t] * (w[shared[t]] - r.origin[shared[t]])
     return theta, by, gain
 
 
@@ -181,18 +211,27 @@ def pull_back(
     """Turn a gradient in θ into one in w, in place, and return the log Jacobian."""
     if not len(r.runs):
         return 0.0
-    (theta, by, gain), centres, nests, ties = pushed, r.centres, r.nests, r.ties
-    by_log, asked = np.empty(len(w)), np.zeros(len(gain))
+    (theta, by, gain), centres, pulls = pushed, r.centres, r.pulls
+    by_log, asked = np.empty(len(w)), np.zeros(len(gain))  # by_log: the gradient in log(by)
     for i in range(len(w)):
         by_log[i] = (theta[i] - centres[i]) * gradient[i] + 1
+    effects, shared, leans = r.leans
+    for t in range(len(leans)):
+        e, s = effects[t], shared[t]
+        by_log[e] -= leans[t] * (w[s] - r.origin[s]) * gradient[e]
+        gradient[s] += (1 - by[e]) * leans[t] * gradient[e]
+    for i in range(len(w)):
         gradient[i] *= by[i]
+    fine, coarse, ties = r.ties
     for t in range(len(ties)):
-        asked[nests[1, t]] += ties[t] * gradient[nests[0, t]]
+        asked[coarse[t]] += ties[t] * gradient[fine[t]]
     for i in range(len(gain)):
+        by_gain = asked[i] * (w[i] - centres[i] + (2 * gain[i] - 1) * pulls[i])
+        by_gain += gradient[i] * pulls[i]
         gradient[i] += asked[i] * (gain[i] - 1)
-        asked[i] *= -gain[i] * (w[i] - centres[i])
+        asked[i] = -gain[i] * by_gain
         by_log[i] -= asked[i]
-    if len(ties):
+    if len(gain):
         _add_to_parents(r, r.lifts, theta, asked, gradient)
     _add_to_parents(r, r.parts, theta, by_log, gradient)
     for i in range(len(w)):
@@ -200,7 +239,7 @@ def pull_back(
     log_jacobian = total(by_log)
     for k in range(len(r.floors)):
         parent = int(r.floors[k, 0])
-        _, slope, bend = _floor(r.floors[k], w[parent])
+        _, slope, bend = on_floor(r.floors[k], w[parent])
         gradient[parent] = gradient[parent] * slope + bend
         log_jacobian += math.log(slope)
     return log_jacobian

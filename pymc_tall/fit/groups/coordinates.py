@@ -5,13 +5,14 @@ That change is all that it needs, so nothing here has to know what a scale is.
 
 from collections.abc import Iterator
 from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 
 from pymc_tall.fit.groups.structure import Structure
 from pymc_tall.kernels.propose.basis import Basis
-from pymc_tall.kernels.recentring import Floor, Recentring, Run
+from pymc_tall.kernels.recentring import Floor, Links, Recentring, Run
 
 _SHIFT = 0.2  # of a shared parameter: in its sds
 # If a parent's sd changes log precisions by c, recentring saves Σc²/2 of its own precision.
@@ -23,74 +24,88 @@ _KNEE, _KNEE_IN_SDS = 0.25, 0.5
 _HIGHEST_KNEE = 100.0  # by then w is log τ wherever chains go
 
 
+class _Change(NamedTuple):
+    """What a shift of one shared parameter, up and then down, does to the effects."""
+
+    parent: int
+    shift: float
+    rows: np.ndarray  # (2, d): to the rows' part of each precision
+    prior: np.ndarray  # (2, d): to the base's part
+
+
 def coordinates_at(
     structure: Structure,
-    theta: np.ndarray,
+    centre: np.ndarray,
+    draw: np.ndarray,
     sds: np.ndarray,
     of_rows: np.ndarray,
     precision: np.ndarray,
     basis: Basis,
 ) -> Recentring:
-    """Return coordinates near θ, from the diagonals of the rows' curvature and of the precision."""
-    jacobian, of_base = structure.slopes(theta, sds)
-    likelihood, prior = of_rows @ jacobian.power(2), of_base.diagonal()
-    # Effects are scaled about their prior means, as in mu + tau * z.
-    gradient = structure.outputs(theta)[-len(theta) :]
-    centres = np.where(gradient**2 < _FARTHEST**2 * prior, theta + gradient / prior, theta)
+    """Return coordinates near a centre, given the diagonals of the rows' curvature and the precision."""
 
+    def parts(step: np.ndarray, families: list[int] | None = None) -> tuple[np.ndarray, np.ndarray]:
+        jacobian, of_base = structure.averaged_slopes(centre + step, draw + step, sds, families)
+        return of_rows @ jacobian.power(2), np.abs(of_base.diagonal())
+
+    d, own = len(centre), basis.sparse.diagonal()
+    (rows, prior), outputs = parts(0 * centre), structure.outputs(centre)
     # The share of an effect's precision that is left when the finer ones give way.
-    own = basis.sparse.diagonal()
     left = np.nan_to_num(1 / (precision * own**2), nan=1, posinf=1).clip(1e-9, 1)
-    here = np.array([likelihood, np.abs(prior)])
-    runs = list(_runs(structure, theta, sds, of_rows, here, left))
-    is_scaled = np.zeros(len(theta), bool)
+    runs, leans, sums = [], [sparse.csc_array((d, 0))], np.zeros((2, d))
+    for parent in structure.shared:
+        step = np.zeros(d)
+        step[parent] = _SHIFT * sds[parent]
+        up, down = structure.outputs(centre + step), structure.outputs(centre - step)
+        slope, found = np.nan_to_num(up - down)[-d:] / 2 * structure.is_effect, []
+        if families := structure.moved_families(up != outputs):
+            there = np.array([parts(step, families), parts(-step, families)]).swapaxes(0, 1)
+            changes = np.where(there.any(axis=0), np.nan_to_num(there - [[rows], [prior]]), 0)
+            change = _Change(parent, step[parent], *changes)
+            runs += (found := list(_runs(structure, change, rows, prior, left)))
+        if found:
+            sums += (steeper := (change.prior[0] - change.prior[1]) / 2) * np.array(
+                [slope, steeper]
+            )
+        lean = (
+            0 * slope if found else np.nan_to_num(slope / step[parent] / prior, posinf=0, neginf=0)
+        )
+        leans.append(sparse.csc_array(lean[:, None]))
+
+    # Effects are scaled about their prior means. Only there does a scale leave the slope as it is.
+    distance = np.where(sums[1] > 0, sums[0] / sums[1], outputs[-d:] / prior)
+    is_scaled = np.zeros(d, bool)
     for run in runs:
-        is_scaled[run.first : run.first + len(run.parts)] = True
-    ties = (basis.sparse @ sparse.diags_array(np.where(is_scaled, 1 / own, 0))).tocoo()
-    ties.data[ties.row == ties.col] = 0
-    ties.eliminate_zeros()
-    return Recentring.of(runs, theta, centres, _floors(runs, theta, sds), ties)
+        is_scaled[run.first : run.first + len(run.parts)] |= run.parts > 0
+    pulls = np.where(is_scaled & (distance**2 * prior < _FARTHEST**2), -distance, 0)
+    ties = basis.sparse - sparse.diags_array(own)
+    ties = Links.of(ties @ sparse.diags_array(np.where(is_scaled, 1 / own, 0)))
+    links = Links.of(sparse.diags_array(1.0 * is_scaled) @ sparse.hstack(leans))
+    links = links._replace(sources=structure.shared[links.sources].astype(np.uint32))
+    return Recentring.of(
+        runs, centre, centre - pulls, pulls, _floors(runs, centre, sds), ties, links
+    )
 
 
 def _runs(
-    structure: Structure,
-    theta: np.ndarray,
-    sds: np.ndarray,
-    of_rows: np.ndarray,
-    here: np.ndarray,
-    left: np.ndarray,
+    structure: Structure, change: _Change, rows: np.ndarray, prior: np.ndarray, left: np.ndarray
 ) -> Iterator[Run]:
-    """``here`` has the rows' part of each precision, and the base's."""
-
-    def change(parent: int, shift: float, families: list[int]) -> np.ndarray:
-        """Return the changes in those two, as shares of the precision."""
-        shifted = theta.copy()
-        shifted[parent] += shift
-        jacobian, of_base = structure.slopes(shifted, sds, families)
-        there = np.array([of_rows @ jacobian.power(2), np.abs(of_base.diagonal())])
-        shares = (there - here) / here.sum(axis=0)
-        return np.where(there.any(axis=0) & np.isfinite(shares), shares, 0)
-
-    outputs, rows_share = structure.outputs(theta), np.nan_to_num(here[0] / here.sum(axis=0))
-    for parent in structure.shared:
-        shift, shifted = _SHIFT * sds[parent], theta.copy()
-        shifted[parent] += shift
-        if not (families := structure.moved_families(structure.outputs(shifted) != outputs)):
-            continue
-        up, down = (change(parent, s, families) for s in (shift, -shift))
-        for block, sign in product(structure.blocks, (1, -1)):
-            both = sign * (up - down)[:, block] / 2
-            changes = np.maximum(both.sum(axis=0), 0)
-            if changes @ changes > _WORTHWHILE * _SHIFT**2:
-                # For a + b exp(rate × δ), the second difference over the first is the rate.
-                rate = (changes @ (up + down)[:, block].sum(axis=0)) / (changes @ changes)
-                rate = float(np.clip(rate, changes.max(), max(_FASTEST * shift, changes.max())))
-                by_rows = both[0].clip(0, changes) / rate
-                lifts = np.nan_to_num(by_rows / rows_share[block]).clip(0, 1)
-                # Giving way takes from the rows' part, and leaves the prior's.
-                taken = np.minimum(1 - left[block], rows_share[block])
-                parts = ((changes / rate - lifts * taken) / left[block]).clip(0, 1)
-                yield Run(parent, block.start, sign * rate / shift, parts, lifts)
+    """Yield a run for each variable whose precisions rise with a parent, and for each where they fall."""
+    whole = np.where(rows + prior > 0, rows + prior, np.inf)
+    (up, down), rows_share = (change.rows + change.prior) / whole, rows / whole
+    by_rows, shift = (change.rows[0] - change.rows[1]) / 2 / whole, change.shift
+    for block, sign in product(structure.blocks, (1, -1)):
+        changes = np.maximum(sign * (up - down)[block] / 2, 0)
+        if changes @ changes > _WORTHWHILE * _SHIFT**2:
+            # For a + b exp(rate × δ), the second difference over the first is the rate.
+            rate = (changes @ (up + down)[block]) / (changes @ changes)
+            rate = float(np.clip(rate, changes.max(), max(_FASTEST * shift, changes.max())))
+            lifts = (sign * by_rows[block]).clip(0, changes) / rate / rows_share[block]
+            lifts = np.nan_to_num(lifts).clip(0, 1)
+            # Giving way takes from the rows' part, and leaves the prior's.
+            taken = np.minimum(1 - left[block], rows_share[block])
+            parts = ((changes / rate - lifts * taken) / left[block]).clip(0, 1)
+            yield Run(change.parent, block.start, sign * rate / shift, parts, lifts)
 
 
 def _floors(runs: list[Run], theta: np.ndarray, sds: np.ndarray) -> list[Floor]:

@@ -40,10 +40,14 @@ def rows_curvature(term: Term, rows: ExactRows, phi: np.ndarray) -> sparse.csr_a
 
 
 def precision_at(
-    structure: Structure, theta: np.ndarray, sds: np.ndarray, of_rows: sparse.csr_array
+    structure: Structure,
+    centre: np.ndarray,
+    draw: np.ndarray,
+    sds: np.ndarray,
+    of_rows: sparse.csr_array,
 ) -> sparse.csr_array:
-    """Return the effects' precision near θ, given the last estimates of all sds."""
-    jacobian, of_base = structure.slopes(theta, sds)
+    """Return the effects' precision near a centre, given the last estimates of all sds."""
+    jacobian, of_base = structure.averaged_slopes(centre, draw, sds)
     likelihood = sparse.csr_array(jacobian.T @ (of_rows @ jacobian))
     prior, diagonal = of_base.diagonal(), likelihood.diagonal() + of_base.diagonal()
     floor = _LEAST_CURVATURE * (np.abs(likelihood.diagonal()) + np.abs(prior))

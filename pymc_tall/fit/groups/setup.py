@@ -11,7 +11,7 @@ from pymc_tall.fit.explore import Job
 from pymc_tall.fit.groups.rows import gathered, in_small_groups
 from pymc_tall.fit.groups.start import Start, Target, find_start
 from pymc_tall.fit.groups.structure import Structure
-from pymc_tall.fit.groups.tuning import measure, tune
+from pymc_tall.fit.groups.tuning import tune
 from pymc_tall.fit.identification import check_proper
 from pymc_tall.fit.misfits import light_tailed
 from pymc_tall.fit.mode import ModeSearch
@@ -151,9 +151,7 @@ def _pilot(job: Job, target: Target, start: Start, places: np.ndarray, draws: in
     """Tune split HMC. The pilot keeps at least ``draws`` of φ[places]."""
     assert start.basis
     with target.density(start.recentring) as density:
-        tuned = tune(
-            density, start.basis, start.recentring.from_model(start.draw), job.rng, job.report
-        )
-        pilot = measure(density, *tuned, places, draws, job.rng)
+        first = start.recentring.from_model(start.draw)
+        pilot = tune(density, start.basis, first, places, draws, job.rng, job.report)
     target.count(density)
     return pilot

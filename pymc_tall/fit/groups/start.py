@@ -19,7 +19,7 @@ from pymc_tall.kernels.density import Polynomial
 from pymc_tall.kernels.exact_rows import ExactRows
 from pymc_tall.kernels.optimise import guess_scale, maximise
 from pymc_tall.kernels.propose.basis import Basis
-from pymc_tall.kernels.recentring import UNCHANGED, Recentring
+from pymc_tall.kernels.recentring import UNCHANGED, Recentring, on_floor
 from pymc_tall.kernels.threaded import Threaded
 from pymc_tall.model.split import Split
 from pymc_tall.model.terms.term import Term
@@ -29,6 +29,8 @@ _MOST_ROUNDS, _CLIMB_STEPS = 20, 15  # a better basis soon does more than furthe
 _NO_GAIN = 0.05  # in the log-density, which is a third of an sd
 _SETTLED = 2.0  # in sds: a round that moves no shared parameter further is the last
 _FAMILY = 2.0  # a family of effects must move this many times less, on average
+_SCALE = 4.0  # and the logarithm of a scale, in its own units
+_REACH = 1.0  # of a log scale in one round: further away, its coordinates mislead
 _FIRST_SD = 0.1  # of an effect, before anything is known
 # Directions may take about as long as the rows, and on small models a fifth of a millisecond.
 _ENTRIES_A_ROW, _FREE_ENTRIES, _FEWEST_DIRECTIONS, _MOST_DIRECTIONS = 2, 200_000, 4, 150
@@ -119,10 +121,10 @@ def _round(
     """Return a better start, and how many sds the parameters moved."""
     centre, shared = start.centre, structure.shared
     of_rows = target.curvature(start.draw)
-    precision = precision_at(structure, start.draw, start.sds, of_rows)
+    precision = precision_at(structure, centre, start.draw, start.sds, of_rows)
     basis = sparse_basis(structure, precision, centre, start.dense)
     diagonals = np.abs(of_rows.diagonal()), precision.diagonal()
-    recentring = coordinates_at(structure, start.draw, start.sds, *diagonals, basis)
+    recentring = coordinates_at(structure, centre, start.draw, start.sds, *diagonals, basis)
     room = max(_ENTRIES_A_ROW * target.n_rows, _FREE_ENTRIES) // len(centre)
     with target.density(recentring) as density:
 
@@ -138,7 +140,8 @@ def _round(
             return (up[0] + down[0]) / 2, (up[1] + down[1]) / 2
 
         def objective(white: np.ndarray) -> tuple[float, np.ndarray]:
-            value, slope = averaged(centre + basis.colour(white), True)
+            value, slope = averaged(w := centre + basis.colour(white), True)
+            value += _restrain(recentring, w, slope)
             return value, basis.whiten_gradient(slope)
 
         basis = with_shared(basis, gradient, centre + noise, lambda theta: averaged(theta)[1])
@@ -151,9 +154,28 @@ def _round(
     # Among so many, a few effects may move far by chance; a whole family must not.
     moves = [
         *np.abs(white[shared]),
+        *(
+            _SCALE * abs(power * (centre[int(p)] - origin))
+            for p, origin, power, _ in recentring.floors
+        ),
         *(_FAMILY * np.mean(white[f] ** 2) ** 0.5 for f in structure.families),
     ]
     return Start(centre, draw, sds, basis.dense, recentring, basis), max(moves)
+
+
+def _restrain(recentring: Recentring, w: np.ndarray, gradient: np.ndarray) -> float:
+    """Return what makes a climb seek the mode in log τ, and only near the origin; add its gradient.
+
+    In w the density of a tiny τ is flat, so a climb would never leave it.
+    """
+    value = 0.0
+    for floor in recentring.floors:
+        parent, origin, power = int(floor[0]), floor[1], floor[2]
+        theta, slope, bend = on_floor(floor, w[parent])
+        beyond = power * (theta - origin) - np.clip(power * (theta - origin), -_REACH, _REACH)
+        value -= np.log(slope) + len(w) * beyond**2 / 2  # no force on a scale is much above d
+        gradient[parent] -= bend + len(w) * beyond * power * slope
+    return value
 
 
 def _possible(density: Threaded, centre: np.ndarray, noise: np.ndarray) -> np.ndarray:

@@ -130,3 +130,15 @@ class Structure:
         values, rows, columns = map(np.concatenate, zip(*entries))
         both = sparse.csr_array((values, (rows, columns)), (self._size + len(theta), len(theta)))
         return both[: self._size], -both[self._size :]
+
+    def averaged_slopes(
+        self,
+        centre: np.ndarray,
+        draw: np.ndarray,
+        sds: np.ndarray,
+        families: list[int] | None = None,
+    ) -> tuple[sparse.csr_array, sparse.csr_array]:
+        """Return typical ``slopes``. A product of effects has none at a centre of 0, so those of φ
+        are taken at a draw. The base's curvature is averaged across the centre.
+        """
+        return self.slopes(draw, sds, families)[0], self.slopes(centre, sds, families)[1]

@@ -2,24 +2,26 @@
 
 from collections import deque
 from collections.abc import Callable
+from itertools import count
 
 import numpy as np
 
 from pymc_tall.fit.pilot import Pilot
 from pymc_tall.kernels.density import coefficients_at
-from pymc_tall.kernels.propose.adaptation import steps_needed
+from pymc_tall.kernels.propose.adaptation import autocorrelations
 from pymc_tall.kernels.propose.basis import Basis
 from pymc_tall.kernels.propose.metric import Metric, fit_metric
 from pymc_tall.kernels.propose.proposal import Effort, State
 from pymc_tall.kernels.propose.split_hmc import TARGET_ACCEPTANCE, SplitHamiltonian
 from pymc_tall.kernels.threaded import Threaded
 
-_ARRIVAL, _WINDOWS = 10, (25, 60)  # draws. With gradients, few are enough to fit a near-Gaussian
+_ARRIVAL, _FIRST_WINDOW, _WINDOW = 10, 25, 60  # draws. With gradients, few fit a near-Gaussian
 _FEWEST_MOVES = 8  # of a window that is used
-_MEASURED, _WATCHED = 50, 200  # draws and effects, that give a rough autocorrelation
+_MOST_GRADIENTS = 6000  # in a window, which then ends early: progress must be seen
+_WATCHED = 200  # effects, that give a rough autocorrelation
 _STARTS = 8  # draws that are kept for the chains
 _CORRELATION = 0.6  # between draws, for the slowest parameter: an ESS of 1,000 from 4 × 1,000
-_FEW_REPEATS, _MOST_TURNS = 2, 8  # beyond the second, a longer trajectory is mostly rejected
+_MOST_TURNS = 8  # beyond it, a longer trajectory is mostly rejected
 _FIRST_STEP = 0.7  # two or three steps to a trajectory
 
 
@@ -29,7 +31,7 @@ class _Window:
     def __init__(self, basis: Basis) -> None:
         self._basis, self._sums = basis, np.zeros((2, 2, len(basis.centre)))
         self._shared: list[np.ndarray] = []
-        self.moves = 0
+        self.moves = self.gradients = 0
 
     def add(self, x: np.ndarray, force: np.ndarray) -> None:
         for sums, values in zip(self._sums, (x, force)):
@@ -39,6 +41,8 @@ class _Window:
 
     def fitted(self) -> Basis:
         """Return the basis with the scales of ``fit_metric``, around the draws' mean."""
+        if self.moves < _FEWEST_MOVES:
+            return self._basis
         basis, (means, squares) = self._basis, self._sums.swapaxes(0, 1) / len(self._shared)
         variances = squares - means**2
         scale = np.nan_to_num((variances[0] / variances[1]) ** 0.25, nan=1, posinf=1).clip(0.1, 10)
@@ -57,57 +61,58 @@ def tune(
     density: Threaded,
     basis: Basis,
     theta: np.ndarray,
+    places: np.ndarray,
+    draws: int,
     rng: np.random.Generator,
     report: Callable[[str], None],
-) -> tuple[Basis, float, State]:
-    """Return a better basis, a step size, and the last draw."""
-    state, step_size, done = State(theta, *density(theta)), _FIRST_STEP, 0
-    for number, length in enumerate((_ARRIVAL, *_WINDOWS)):
-        proposal, window = SplitHamiltonian(density, basis, step_size), _Window(basis)
-        for _ in range(length):
-            report(f"tuning, draw {(done := done + 1)} of {_ARRIVAL + sum(_WINDOWS)}")
+) -> Pilot:
+    """Fit the basis and the step size, and lengthen the trajectories while draws mix slowly.
+
+    The pilot keeps at least ``draws`` of φ[places].
+    """
+    state, step_size, turns, done = State(theta, *density(theta)), _FIRST_STEP, 1.0, count(1)
+    watched = np.union1d(basis.shared, np.arange(0, len(theta), 1 + len(theta) // _WATCHED))
+    starts: deque[np.ndarray] = deque(maxlen=_STARTS)
+
+    def run(length: int) -> tuple[_Window, np.ndarray, list[np.ndarray]]:
+        nonlocal state, step_size
+        proposal, window = SplitHamiltonian(density, basis, step_size, turns), _Window(basis)
+        some, phis, before = [], [], density.evaluations
+        while len(some) < length and (len(some) < draws or window.gradients < _MOST_GRADIENTS):
+            report(f"tuning, draw {next(done)}")
             old, state = state, proposal.propose(state, rng).state
             proposal.tune(state, True)
             window.add(*proposal.last[1:])  # type: ignore[index]
             window.moves += state is not old
+            window.gradients = density.evaluations - before
+            starts.extend([state.theta] * (len(some) % (length // _STARTS) == 0))
+            some.append(state.theta[watched])
+            phis += [coefficients_at(density.density, state.theta)[places]] if draws else []
         proposal.stop_tuning()
         step_size = proposal.step_size
-        if number and window.moves >= _FEWEST_MOVES:
-            basis = window.fitted()
-    return basis, step_size, state
+        return window, np.array(some), phis
 
-
-def measure(
-    density: Threaded,
-    basis: Basis,
-    step_size: float,
-    state: State,
-    places: np.ndarray,
-    draws: int,
-    rng: np.random.Generator,
-) -> Pilot:
-    """Draw with the tuned basis, and lengthen the trajectories while the draws mix slowly."""
-    d, turns = len(state.theta), 1.0
-    watched = np.union1d(basis.shared, np.arange(0, d, 1 + d // _WATCHED))
-    starts: deque[np.ndarray] = deque(maxlen=_STARTS)
-    while True:
-        proposal, some, phis, before = (
-            SplitHamiltonian(density, basis, step_size, turns),
-            [],
-            [],
-            density.evaluations,
-        )
-        for k in range(length := max(draws, _MEASURED)):
-            state = proposal.propose(state, rng).state
-            proposal.tune(state, True)
-            some.append(state.theta[watched])
-            phis.append(coefficients_at(density.density, state.theta)[places] if draws else places)
-            starts.extend([state.theta] * (k % (length // _STARTS) == 0))
-        proposal.stop_tuning()
-        step_size, repeats = proposal.step_size, steps_needed(np.array(some), 1, _CORRELATION)
-        if repeats <= _FEW_REPEATS or turns >= _MOST_TURNS:
+    run(_ARRIVAL)
+    basis = run(_FIRST_WINDOW)[0].fitted()
+    for number in count():
+        window, some, phis = run(_WINDOW)
+        basis, slowest = window.fitted(), _slowest(some, np.isin(watched, basis.shared))
+        if slowest < _CORRELATION or turns >= _MOST_TURNS or window.gradients >= _MOST_GRADIENTS:
             break
-        turns *= 2  # a slow direction then goes twice as far, where two repeats would go √2 times
-    effort = Effort(repeats=min(repeats, _FEW_REPEATS), target=TARGET_ACCEPTANCE, turns=turns)
-    n_steps = (density.evaluations - before) / length
+        # A second fit may be all that is needed. After that, a slow direction goes twice as far
+        # in a trajectory twice as long, where two repeats would go √2 times.
+        turns *= 2 if number else 1
+    if draws > len(some):
+        window, some, phis = run(draws)
+    effort = Effort(repeats=1 + (slowest > _CORRELATION), target=TARGET_ACCEPTANCE, turns=turns)
+    n_steps = window.gradients / len(some)
     return Pilot(np.array(starts), np.array(phis), basis, step_size, False, n_steps, effort)
+
+
+def _slowest(draws: np.ndarray, is_shared: np.ndarray) -> float:
+    """Return the highest autocorrelation, less what chance adds to the highest of many effects."""
+    n, correlations = len(draws), autocorrelations(draws - draws.mean(axis=0))
+    correlations[(draws == draws[0]).all(axis=0)] = 1
+    correlations += (1 + 4 * correlations) / n  # the bias of a short series
+    chance = np.sqrt(2 * np.log(len(is_shared)) * (1 - _CORRELATION**2) / n)
+    return float((correlations - chance * np.where(is_shared, 1 / 4, 1)).max())

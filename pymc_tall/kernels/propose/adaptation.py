@@ -73,13 +73,14 @@ def steps_needed(draws: np.ndarray, steps: int, correlation: float) -> int:
     x = draws - draws.mean(axis=0)
     if not x.any():
         return steps
-    worst = _autocorrelations(x).max()
+    worst = autocorrelations(x).max()
     worst -= math.sqrt(2 * math.log(d) * (1 - worst**2) / n)  # the largest of d estimates is high
     if d > MANY_PARAMETERS:
-        worst = max(worst, _autocorrelations(x**2 - (x**2).mean(axis=0)).mean())
+        worst = max(worst, autocorrelations(x**2 - (x**2).mean(axis=0)).mean())
     worst = min(max(worst, 0.05), 0.95)  # a window cannot resolve more
     return math.ceil(steps * math.log(correlation) / math.log(worst))
 
 
-def _autocorrelations(centred: np.ndarray) -> np.ndarray:
+def autocorrelations(centred: np.ndarray) -> np.ndarray:
+    """Return the correlation of each column of draws with the next draw."""
     return (centred[1:] * centred[:-1]).sum(axis=0) / (centred**2).sum(axis=0).clip(1e-300)
