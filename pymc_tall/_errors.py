@@ -37,5 +37,5 @@ def warn(message: str) -> None:
     """Issue a ``TallWarning`` that points at the user's own line."""
     package = os.path.dirname(__file__) + os.sep
     files = (frame.filename for frame in reversed(traceback.extract_stack()))
-    level = next(k for k, name in enumerate(files, start=1) if not name.startswith(package))
+    level = max(k for k, name in enumerate(files, start=2) if name.startswith(package))
     warnings.warn(message, TallWarning, stacklevel=level)

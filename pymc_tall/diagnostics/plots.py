@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from pymc_tall.chains.full_pass import FullPassChain
 from pymc_tall.chains.metropolis import MetropolisChain
 from pymc_tall.diagnostics.decision import record
 from pymc_tall.kernels.accept.sequential import SequentialTest
@@ -77,6 +78,11 @@ def plot_decision(step: Any, *, ax: Any = None, random_seed: int = 0) -> Any:
     """
     rng = np.random.default_rng(random_seed)
     chain = step._recipe.dispersed(rng) if hasattr(step, "_recipe") else None
+    if isinstance(chain, FullPassChain):
+        raise ValueError(
+            "This step makes no test, as it reads all rows at every gradient; print step.plan to see "
+            'why. To see a test on this model, build the step with proposal="random_walk".'
+        )
     if not (isinstance(chain, MetropolisChain) and isinstance(chain.test, SequentialTest)):
         raise TypeError(f"plot_decision takes a ConfidenceMH or an AusterityMH, not {type(step)}.")
     chain.stop_tuning()

@@ -26,7 +26,7 @@ _ESCAPE_ROWS, _MOST_ESCAPES = 30, 0.003
 
 
 class NoProxyError(RuntimeError):
-    """Every pilot went astray."""
+    """Every pilot went astray, or a proxy would stand for few of the rows."""
 
 
 class Needs(NamedTuple):

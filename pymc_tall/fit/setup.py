@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from pymc_tall.fit.explore import Job, afresh, expanded_at, explore, without_misfits
+from pymc_tall.fit.explore import Job, NoProxyError, afresh, expanded_at, explore, without_misfits
 from pymc_tall.fit.identification import check_conditioning, check_proper
 from pymc_tall.fit.misfits import light_tailed
 from pymc_tall.fit.mode import ModeSearch
@@ -23,6 +23,7 @@ from pymc_tall.proxy.survey import survey, widened
 
 _MOST_MOVES, _MOST_SURVEYS = 7, 4  # a proxy that needs more will not settle
 _MANY_EXACT = 200  # merged rows, beyond which they cost more than the rest of a gradient
+_MOST_EXACT = 0.5  # of the rows; beyond it, reading all of them is as quick, and needs no test
 MOST_WIDENING = 0.5  # of the proposals' tails; see ``first_stage.choose_power``
 
 
@@ -92,7 +93,10 @@ def bound_rows(job: Job, setup: Setup, light: np.ndarray | None = None) -> Setup
         # none, and a second that found many has just proved wrong and would cost every gradient.
         forget = number == 1 or (number == 2 and setup.proxy.n_merged > _MANY_EXACT)
         kept = at_first if forget else setup.proxy.exact_positions
-        setup = explore(job, _surveyed(job, setup, kind, kept, light))[0]
+        setup = _surveyed(job, setup, kind, kept, light)
+        if job.needs.full_passes and setup.proxy.n_merged > _MOST_EXACT * setup.proxy.n_rows:
+            raise NoProxyError("Most rows would be exact.")
+        setup = explore(job, setup)[0]
         if not setup.proxy.damping and setup.proxy.region.holds(setup.fit.pilot.phis):
             break
     return setup

@@ -35,7 +35,7 @@ def set_up(job: Job) -> Setup:
             f"every row. {remedy}."
         )
     try:
-        return on_proxy(job)
+        return on_proxy(job._replace(needs=job.needs._replace(full_passes=may_read_all(job))))
     except NoProxyError:
         if not may_read_all(job):
             raise

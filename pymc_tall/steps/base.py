@@ -107,14 +107,18 @@ class TallStep(Step):
             checked = reader.verify(split, np.array(list(ends)))
             trial = self._try(job, setup)
             if may_read_all(job) and (reason := self._why_read_all(trial)):
+                first = self._recipe, trial, self._is_sound(trial)
                 checked += trial.passes
-                trial = self._try(job, setup := on_groups(job, reason, may_mix=False))
+                trial = self._try(job, on_groups(job, reason, may_mix=False))
+                if first[2] and first[1].cost < trial.cost:
+                    self._recipe, trial = first[:2]
+                setup = self._recipe.setup
         self.default_tune_steps = int(min(self.default_tune_steps, self._recipe.tuning_draws))
         guarantee, assumes, departs = self._claims
         self._plan = Plan(
             rows=split.n_rows,
             exact_rows=setup.proxy.n_exact,
-            passes=setup.fit.passes + checked + self._recipe.refills() + trial.passes,
+            passes=job.likelihood.passes + checked + self._recipe.refills() + trial.passes,
             seconds=time.perf_counter() - started,
             rows_per_draw=trial.rows_per_draw,
             guarantee=guarantee,
@@ -171,6 +175,10 @@ class TallStep(Step):
     def _why_read_all(self, trial: Trial) -> str | None:
         """Return why full passes would do better than the proxy that was tried, if they would."""
         return None
+
+    def _is_sound(self, trial: Trial) -> bool:
+        """Say whether the chains of a trial can be relied on to mix."""
+        return True
 
     def _trial(self, rng: np.random.Generator) -> Trial:
         """Run a chain briefly. That also loads every kernel, once, before PyMC forks."""

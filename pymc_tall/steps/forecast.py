@@ -27,6 +27,11 @@ class Trial(NamedTuple):
     passes: float
     steps: int
 
+    @property
+    def cost(self) -> float:
+        """The rows that a draw reads, for each one that moves."""
+        return self.rows_per_draw / max(self.acceptance, 1 / self.steps)
+
 
 def trial_run(chain: Any, steps_per_draw: int, n_rows: int) -> Trial:
     """Run a chain briefly, with set-up's settings."""

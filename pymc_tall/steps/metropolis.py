@@ -60,17 +60,17 @@ class MetropolisStep(TallStep):
             return FullPassRecipe(setup, self._chosen.target)
         return MetropolisRecipe(setup, self._chosen, rng)
 
-    def _fits_badly(self, trial: Trial) -> bool:
+    def _is_sound(self, trial: Trial) -> bool:
         at_best = (trial.acceptance + _LUCK / trial.steps**0.5) / self._chosen.acceptance
         if self._chosen.proposal != "hmc" or isinstance(self._recipe, FullPassRecipe):
-            return False
-        return at_best < _POOR_ACCEPTANCE or self._recipe.setup.proxy.damping > 0
+            return True
+        return at_best >= _POOR_ACCEPTANCE and not self._recipe.setup.proxy.damping
 
     def _why_read_all(self, trial: Trial) -> str | None:
         proxy = self._recipe.setup.proxy
         if isinstance(self._recipe, FullPassRecipe) or not proxy.n_rows:
             return None
-        if self._fits_badly(trial):
+        if not self._is_sound(trial):
             return "the proxy fits this posterior badly"
         passes = (
             trial.rows_per_draw
@@ -83,7 +83,7 @@ class MetropolisStep(TallStep):
         return None
 
     def _warning(self, trial: Trial) -> str | None:
-        if self._fits_badly(trial):
+        if not self._is_sound(trial):
             return (
                 f"The proxy fits this posterior badly: a trial run accepted {trial.acceptance:.0%} "
                 "of its proposals. Chains will mix slowly and may miss the tails. Use ExactMH "

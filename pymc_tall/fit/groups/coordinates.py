@@ -42,7 +42,7 @@ def coordinates_at(
     precision: np.ndarray,
     basis: Basis,
 ) -> Recentring:
-    """Return coordinates near a centre, given the diagonals of the rows' curvature and the precision."""
+    """Return coordinates near a centre. The rows' curvature and the precision are diagonals."""
 
     def parts(step: np.ndarray, families: list[int] | None = None) -> tuple[np.ndarray, np.ndarray]:
         jacobian, of_base = structure.averaged_slopes(centre + step, draw + step, sds, families)
@@ -90,7 +90,7 @@ def coordinates_at(
 def _runs(
     structure: Structure, change: _Change, rows: np.ndarray, prior: np.ndarray, left: np.ndarray
 ) -> Iterator[Run]:
-    """Yield a run for each variable whose precisions rise with a parent, and for each where they fall."""
+    """Yield a run for each variable whose precisions rise with a parent, or fall."""
     whole = np.where(rows + prior > 0, rows + prior, np.inf)
     (up, down), rows_share = (change.rows + change.prior) / whole, rows / whole
     by_rows, shift = (change.rows[0] - change.rows[1]) / 2 / whole, change.shift

@@ -24,7 +24,9 @@ def rows_curvature(term: Term, rows: ExactRows, phi: np.ndarray) -> sparse.csr_a
     for start in range(0, n, _CHUNK):
         batch = rows.batch.select(np.arange(start, min(start + _CHUNK, n)))
         derivatives = smooth_derivatives(term, batch, predictors(term.design, batch, phi), widths)
-        seconds = dict(zip(term.formula.pairs, derivatives[1 + term.design.n_predictors :]))
+        seconds = _concave(
+            dict(zip(term.formula.pairs, derivatives[1 + term.design.n_predictors :]))
+        )
         for s, (j, column) in enumerate(slots):
             scaled = -rows.counts[start : start + _CHUNK] * batch.columns[column]
             for t, (k, other) in enumerate(
@@ -37,6 +39,15 @@ def rows_curvature(term: Term, rows: ExactRows, phi: np.ndarray) -> sparse.csr_a
     values, first, second = map(np.concatenate, zip(*parts))
     half = sparse.csr_array((values, (first, second)), (len(phi), len(phi)))
     return half + half.T
+
+
+def _concave(seconds: dict[tuple[int, int], np.ndarray]) -> dict[tuple[int, int], np.ndarray]:
+    """Clip each row's second derivatives, so that it bends down in any pair of predictors."""
+    roots = {j: np.sqrt(np.maximum(-values, 0)) for (j, k), values in seconds.items() if j == k}
+    return {
+        (j, k): values.clip(-roots[j] * roots[k], roots[j] * roots[k] * (j != k))
+        for (j, k), values in seconds.items()
+    }
 
 
 def precision_at(

@@ -9,9 +9,9 @@ import numpy as np
 
 from pymc_tall.fit.explore import Job
 from pymc_tall.fit.groups.rows import gathered, in_small_groups
-from pymc_tall.fit.groups.start import Start, Target, find_start
+from pymc_tall.fit.groups.start import Start, Target, find_start, refitted
 from pymc_tall.fit.groups.structure import Structure
-from pymc_tall.fit.groups.tuning import tune
+from pymc_tall.fit.groups.tuning import Tuner
 from pymc_tall.fit.identification import check_proper
 from pymc_tall.fit.misfits import light_tailed
 from pymc_tall.fit.mode import ModeSearch
@@ -31,6 +31,7 @@ _MOST_FOR_NUTS = 60
 _NUTS_DRAWS = 100  # of its pilot, which only supplies starts
 _MOST_EXACT = 0.25  # of the rows; beyond it, a proxy for the rest saves less than its test costs
 _SUBSAMPLE = 4000  # rows of each term that stand for the rest until there is a proxy
+_MOST_PILOTS, _STRAYED = 3, 6.0  # a pilot that ends so many sds from its start needs a new basis
 _MOST_EXPANSIONS = 6  # Newton's method needs three or four
 
 
@@ -80,7 +81,7 @@ def _all_rows(job: Job, structure: Structure, theta: np.ndarray, few: bool) -> S
         pilot = run_pilot(density, first, _NUTS_DRAWS, job.rng)
         target.rows_read += pilot.evaluations * target.n_rows
     else:
-        pilot = _pilot(job, target, start, np.empty(0, int), 0)
+        start, pilot = _pilot(job, target, structure, start, np.empty(0, int), 0)
     _count(job, target)
     return Setup(model, proxy, Fit(pilot, start.recentring))
 
@@ -94,7 +95,7 @@ def _mixed(job: Job, structure: Structure, theta: np.ndarray) -> Setup | None:
     if not len(places) or not (settled := _newton(job, structure, theta, exact, positions)):
         return None
     target, start = settled
-    pilot = _pilot(job, target, start, places, job.draws)
+    start, pilot = _pilot(job, target, structure, start, places, job.draws)
     _count(job, target)
     job.report("bounding the rows")
     region = Region.around(pilot.phis, job.is_dense[places], job.escape, 1.0)
@@ -147,11 +148,25 @@ def _count(job: Job, target: Target) -> None:
     job.likelihood.passes += target.rows_read / job.model.n_rows
 
 
-def _pilot(job: Job, target: Target, start: Start, places: np.ndarray, draws: int) -> Pilot:
+def _pilot(
+    job: Job, target: Target, structure: Structure, start: Start, places: np.ndarray, draws: int
+) -> tuple[Start, Pilot]:
     """Tune split HMC. The pilot keeps at least ``draws`` of φ[places]."""
-    assert start.basis
-    with target.density(start.recentring) as density:
-        first = start.recentring.from_model(start.draw)
-        pilot = tune(density, start.basis, first, places, draws, job.rng, job.report)
-    target.count(density)
-    return pilot
+    for left in reversed(range(_MOST_PILOTS)):
+        assert start.basis
+        recentring, basis = start.recentring, start.basis
+        with target.density(recentring) as density:
+            tuner = Tuner(density, basis, recentring.from_model(start.draw), job.rng, job.report)
+            tuner.arrive()
+            moves = np.linalg.solve(basis.dense, (tuner.basis.centre - basis.centre)[basis.shared])
+            pilot = (
+                None if left and np.any(np.abs(moves) > _STRAYED) else tuner.finish(places, draws)
+            )
+        target.count(density)
+        if pilot:
+            return start, pilot
+        # The start was biased, as under a prior that ties effects to their neighbours.
+        draw = recentring.to_model(tuner.state.theta)
+        start = start._replace(centre=recentring.to_model(tuner.basis.centre), draw=draw)
+        start = refitted(target, structure, start, job.rng)._replace(draw=draw)
+    raise AssertionError("the last pilot is always finished")

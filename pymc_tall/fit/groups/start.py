@@ -14,7 +14,11 @@ from scipy import sparse
 from pymc_tall.fit.groups.coordinates import coordinates_at
 from pymc_tall.fit.groups.curvature import precision_at, rows_curvature
 from pymc_tall.fit.groups.structure import Structure
-from pymc_tall.fit.groups.whitening import sparse_basis, with_directions, with_shared
+from pymc_tall.fit.groups.whitening import (
+    sparse_basis,
+    with_directions,
+    with_shared,
+)
 from pymc_tall.kernels.density import Polynomial
 from pymc_tall.kernels.exact_rows import ExactRows
 from pymc_tall.kernels.optimise import guess_scale, maximise
@@ -31,6 +35,7 @@ _SETTLED = 2.0  # in sds: a round that moves no shared parameter further is the 
 _FAMILY = 2.0  # a family of effects must move this many times less, on average
 _SCALE = 4.0  # and the logarithm of a scale, in its own units
 _REACH = 1.0  # of a log scale in one round: further away, its coordinates mislead
+_DEAREST_NOISE = 5  # in the log-density, for each parameter
 _FIRST_SD = 0.1  # of an effect, before anything is known
 # Directions may take about as long as the rows, and on small models a fifth of a millisecond.
 _ENTRIES_A_ROW, _FREE_ENTRIES, _FEWEST_DIRECTIONS, _MOST_DIRECTIONS = 2, 200_000, 4, 150
@@ -115,8 +120,19 @@ def find_start(
     return start
 
 
+def refitted(target: Target, structure: Structure, start: Start, rng: np.random.Generator) -> Start:
+    """Fit the coordinates and the basis again at a centre that is known to be right."""
+    signs = rng.choice([-1.0, 1.0], len(start.centre)) * structure.is_effect
+    return _round(target, structure, start, signs, rng, 0)[0]
+
+
 def _round(
-    target: Target, structure: Structure, start: Start, signs: np.ndarray, rng: np.random.Generator
+    target: Target,
+    structure: Structure,
+    start: Start,
+    signs: np.ndarray,
+    rng: np.random.Generator,
+    steps: int = _CLIMB_STEPS,
 ) -> tuple[Start, float]:
     """Return a better start, and how many sds the parameters moved."""
     centre, shared = start.centre, structure.shared
@@ -133,7 +149,8 @@ def _round(
 
         noise = _possible(density, centre, basis.colour(signs))
         most = int(np.clip(room, _FEWEST_DIRECTIONS, _MOST_DIRECTIONS))
-        basis = with_directions(basis, gradient, centre + noise, most, rng)
+        product, mirrored = products_at(basis, gradient, noise, precision, rng)
+        basis = with_directions(basis, product, mirrored, most, rng)
 
         def averaged(theta: np.ndarray, with_value: bool = False) -> tuple[float, np.ndarray]:
             up, down = (density(theta + sign * noise, with_value) for sign in (1, -1))
@@ -144,8 +161,8 @@ def _round(
             value += _restrain(recentring, w, slope)
             return value, basis.whiten_gradient(slope)
 
-        basis = with_shared(basis, gradient, centre + noise, lambda theta: averaged(theta)[1])
-        white = maximise(objective, 0 * centre, np.ones(len(centre)), _CLIMB_STEPS, _NO_GAIN)[0]
+        basis = with_shared(basis, product, lambda theta: averaged(theta)[1])
+        white = maximise(objective, 0 * centre, np.ones(len(centre)), steps, _NO_GAIN)[0]
     target.count(density)
     basis = basis._replace(centre=centre + basis.colour(white))
     sds = precision.diagonal() ** -0.5
@@ -179,7 +196,8 @@ def _restrain(recentring: Recentring, w: np.ndarray, gradient: np.ndarray) -> fl
 
 
 def _possible(density: Threaded, centre: np.ndarray, noise: np.ndarray) -> np.ndarray:
-    """Shrink the noise until the density is finite on both sides of the centre."""
-    while noise.any() and min(density(centre + sign * noise)[0] for sign in (1, -1)) == -np.inf:
-        noise = np.nan_to_num(noise) / 4 * (np.abs(noise).max() > 1e-9)
+    """Shrink the noise until it costs the density no more than a few times the d/2 of a Gaussian."""
+    least = density(centre)[0] - _DEAREST_NOISE * len(centre)
+    while noise.any() and sum(density(centre + sign * noise)[0] for sign in (1, -1)) / 2 <= least:
+        noise = np.nan_to_num(noise) / 2 * (np.abs(noise).max() > 1e-9)
     return noise

@@ -31,6 +31,8 @@ class _Window:
     def __init__(self, basis: Basis) -> None:
         self._basis, self._sums = basis, np.zeros((2, 2, len(basis.centre)))
         self._shared: list[np.ndarray] = []
+        self.some: list[np.ndarray] = []  # the watched parameters
+        self.phis: list[np.ndarray] = []
         self.moves = self.gradients = 0
 
     def add(self, x: np.ndarray, force: np.ndarray) -> None:
@@ -57,56 +59,71 @@ class _Window:
         return basis._replace(centre=centre, scale=basis.scale * scale, dense=dense)
 
 
-def tune(
-    density: Threaded,
-    basis: Basis,
-    theta: np.ndarray,
-    places: np.ndarray,
-    draws: int,
-    rng: np.random.Generator,
-    report: Callable[[str], None],
-) -> Pilot:
-    """Fit the basis and the step size, and lengthen the trajectories while draws mix slowly.
+class Tuner:
+    """A chain that fits its basis and its step size, a window of draws at a time."""
 
-    The pilot keeps at least ``draws`` of φ[places].
-    """
-    state, step_size, turns, done = State(theta, *density(theta)), _FIRST_STEP, 1.0, count(1)
-    watched = np.union1d(basis.shared, np.arange(0, len(theta), 1 + len(theta) // _WATCHED))
-    starts: deque[np.ndarray] = deque(maxlen=_STARTS)
+    def __init__(
+        self,
+        density: Threaded,
+        basis: Basis,
+        theta: np.ndarray,
+        rng: np.random.Generator,
+        report: Callable[[str], None],
+    ) -> None:
+        self._density, self._rng, self._report = density, rng, report
+        self.basis, self.state = basis, State(theta, *density(theta))
+        self._step_size, self._turns, self._done = _FIRST_STEP, 1.0, count(1)
+        self._watched = np.union1d(
+            basis.shared, np.arange(0, len(theta), 1 + len(theta) // _WATCHED)
+        )
+        self._starts: deque[np.ndarray] = deque(maxlen=_STARTS)
 
-    def run(length: int) -> tuple[_Window, np.ndarray, list[np.ndarray]]:
-        nonlocal state, step_size
-        proposal, window = SplitHamiltonian(density, basis, step_size, turns), _Window(basis)
-        some, phis, before = [], [], density.evaluations
-        while len(some) < length and (len(some) < draws or window.gradients < _MOST_GRADIENTS):
-            report(f"tuning, draw {next(done)}")
-            old, state = state, proposal.propose(state, rng).state
-            proposal.tune(state, True)
+    def _run(self, length: int, places: np.ndarray | None = None) -> _Window:
+        """With ``places``, keep those coefficients of every draw, whatever they cost."""
+        density, window = self._density, _Window(self.basis)
+        proposal = SplitHamiltonian(density, self.basis, self._step_size, self._turns)
+        for k in range(length):
+            self._report(f"tuning, draw {next(self._done)}")
+            old, (self.state, _, evaluations, _) = (
+                self.state,
+                proposal.propose(self.state, self._rng),
+            )
+            proposal.tune(self.state, True)
             window.add(*proposal.last[1:])  # type: ignore[index]
-            window.moves += state is not old
-            window.gradients = density.evaluations - before
-            starts.extend([state.theta] * (len(some) % (length // _STARTS) == 0))
-            some.append(state.theta[watched])
-            phis += [coefficients_at(density.density, state.theta)[places]] if draws else []
+            window.moves += self.state is not old
+            window.gradients += evaluations
+            window.some.append(self.state.theta[self._watched])
+            self._starts.extend([self.state.theta] * (k % (length // _STARTS) == 0))
+            if places is not None:
+                window.phis.append(coefficients_at(density.density, self.state.theta)[places])
+            elif window.gradients >= _MOST_GRADIENTS:
+                break
         proposal.stop_tuning()
-        step_size = proposal.step_size
-        return window, np.array(some), phis
+        self._step_size = proposal.step_size
+        return window
 
-    run(_ARRIVAL)
-    basis = run(_FIRST_WINDOW)[0].fitted()
-    for number in count():
-        window, some, phis = run(_WINDOW)
-        basis, slowest = window.fitted(), _slowest(some, np.isin(watched, basis.shared))
-        if slowest < _CORRELATION or turns >= _MOST_TURNS or window.gradients >= _MOST_GRADIENTS:
-            break
-        # A second fit may be all that is needed. After that, a slow direction goes twice as far
-        # in a trajectory twice as long, where two repeats would go √2 times.
-        turns *= 2 if number else 1
-    if draws > len(some):
-        window, some, phis = run(draws)
-    effort = Effort(repeats=1 + (slowest > _CORRELATION), target=TARGET_ACCEPTANCE, turns=turns)
-    n_steps = window.gradients / len(some)
-    return Pilot(np.array(starts), np.array(phis), basis, step_size, False, n_steps, effort)
+    def arrive(self) -> None:
+        """Get to the posterior's mass, and make a first fit there."""
+        self._run(_ARRIVAL)
+        self.basis = self._run(_FIRST_WINDOW).fitted()
+
+    def finish(self, places: np.ndarray, draws: int) -> Pilot:
+        """Lengthen the trajectories while draws mix slowly. Then keep ``draws`` of φ[places]."""
+        for number in count():
+            window = self._run(_WINDOW)
+            slowest = _slowest(np.array(window.some), np.isin(self._watched, self.basis.shared))
+            self.basis, is_dear = window.fitted(), window.gradients >= _MOST_GRADIENTS
+            if slowest < _CORRELATION or self._turns >= _MOST_TURNS or is_dear:
+                break
+            # A second fit may be all that is needed. After that, a slow direction goes twice as far
+            # in a trajectory twice as long, where two repeats would go √2 times.
+            self._turns *= 2 if number else 1
+        window = self._run(draws, places) if draws else window
+        effort = Effort(1 + (slowest > _CORRELATION), target=TARGET_ACCEPTANCE, turns=self._turns)
+        starts, phis, n_steps = np.array(self._starts), np.array(window.phis), window.gradients
+        return Pilot(
+            starts, phis, self.basis, self._step_size, False, n_steps / len(window.some), effort
+        )
 
 
 def _slowest(draws: np.ndarray, is_shared: np.ndarray) -> float:

@@ -5,6 +5,7 @@ directions the trade between the means of crossed factors, and the responses tha
 """
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 from scipy import linalg, sparse
@@ -14,14 +15,17 @@ from pymc_tall.fit.groups.structure import Structure
 from pymc_tall.kernels.propose.basis import Basis
 
 Gradient = Callable[[np.ndarray], np.ndarray]
+Product = Callable[..., np.ndarray]  # (basis, x) → the effects' whitened precision times x
 
 _NESTED = 0.4  # an effect follows a coarser one that holds this share of its ties to that family
-_LEAST_NORM = 1e-6  # of an effect's precision, that is taken to be left once others follow it
+_LEAST_NORM = 1e-9  # of an effect's precision, that must be left once others follow it
 _BAND = (0.6, 1.6)  # eigenvalues in it cost the integrator less than a direction would
 _LANCZOS_LOOK = 12  # steps between looks at the eigenvalues
 _LANCZOS_ENTRIES = 2**25  # of its vectors, or 270 MB
 _SMALLEST_EIGENVALUE = 1e-5  # below it, differences of gradients are noise
 _STEP = 0.05  # of a difference, in sds
+_FAR, _BENT = 0.02, 0.3  # a step of this many sds in all effects changes a smooth curvature less
+_FEW_EFFECTS = 200  # in a direction; the skews of more would cancel
 _FOLLOWED = 0.03  # of a shared direction's precision: effects that take less away need not follow
 _MOST_CG_STEPS, _CG_TOLERANCE = 12, 2e-3  # its square is small beside what an intercept keeps
 _MOST_GROWTH = 1000  # of a shared direction in one fit, where the curvature at a point is near 0
@@ -37,7 +41,7 @@ def sparse_basis(
     d = len(centre)
     done: list[tuple] = []
     for family in structure.families:
-        rows = sparse.csr_array(
+        rows = alone = sparse.csr_array(
             (np.ones(len(family)), family, np.arange(len(family) + 1)), (len(family), d)
         )
         product = rows @ precision
@@ -46,9 +50,11 @@ def sparse_basis(
             if (ties := _nested(product @ as_columns)).nnz:
                 rows = rows - ties @ finer
                 product = rows @ precision
-        norms = np.abs(product.multiply(rows).sum(axis=1))
-        rows = sparse.csr_array(
-            sparse.diags_array(np.maximum(norms, _LEAST_NORM * first) ** -0.5) @ rows
+        norms = product.multiply(rows).sum(axis=1)
+        is_sound = norms > _LEAST_NORM * first  # or else the precision is not positive there
+        sds = np.where(is_sound, norms, first) ** -0.5
+        rows = (
+            sparse.diags_array(sds * is_sound) @ rows + sparse.diags_array(sds * ~is_sound) @ alone
         )
         done.append((rows, sparse.csr_array(rows.T)))
     empty = sparse.csr_array((len(structure.shared), d))
@@ -79,23 +85,46 @@ def _nested(ties: sparse.csr_array) -> sparse.csr_array:
     return ties
 
 
-def _effects_curvature(basis: Basis, gradient: Gradient, theta: np.ndarray) -> Callable:
-    """Return the product with the whitened precision of the effects, at a pass each."""
-    at_theta, is_effect = gradient(theta), basis.scale > 0
+def differences(gradient: Gradient, theta: np.ndarray) -> Product:
+    """Return products by differences of gradients near θ, at a pass each."""
+    at_theta = gradient(theta)
 
-    def product(x: np.ndarray) -> np.ndarray:
-        step = _STEP / max(float(np.linalg.norm(x)), 1e-100)
-        change = at_theta - gradient(theta + basis.colour(step * x))
-        return np.nan_to_num(basis.whiten_gradient(change) / step * is_effect, posinf=0, neginf=0)
+    def product(basis: Basis, x: np.ndarray, size: float = _STEP) -> np.ndarray:
+        step = size / max(float(np.linalg.norm(x)), 1e-100)
+        change = basis.whiten_gradient(at_theta - gradient(theta + basis.colour(step * x)))
+        return np.nan_to_num(change / step * (basis.scale > 0), posinf=0, neginf=0)
 
     return product
 
 
+def products_at(
+    basis: Basis,
+    gradient: Gradient,
+    noise: np.ndarray,
+    precision: sparse.csr_array,
+    rng: np.random.Generator,
+) -> tuple[Product, Product]:
+    """Return products at two mirrored draws. They see what the sparse ``precision`` has missed.
+
+    Across kinks, differences are noise, and that matrix must do.
+    """
+    spread, probe = rng.uniform(-1, 1, (2, len(noise)))
+    product = differences(gradient, basis.centre + spread * noise)
+    near, far = (product(basis, probe * basis.scale, s) for s in (_STEP, _FAR * len(probe) ** 0.5))
+    if np.linalg.norm(near - far) > _BENT * np.linalg.norm(near):
+
+        def by_matrix(basis: Basis, x: np.ndarray) -> np.ndarray:
+            return basis.whiten_gradient(precision @ basis.colour(x)) * (basis.scale > 0)
+
+        return by_matrix, by_matrix
+    return differences(gradient, basis.centre + noise), differences(gradient, basis.centre - noise)
+
+
 def with_directions(
-    basis: Basis, gradient: Gradient, theta: np.ndarray, most: int, rng: np.random.Generator
+    basis: Basis, product: Product, mirrored: Product, most: int, rng: np.random.Generator
 ) -> Basis:
     """Add up to ``most`` eigenvectors of the effects' precision that are far from 1, by Lanczos."""
-    product, d = _effects_curvature(basis, gradient, theta), len(theta)
+    d = len(basis.centre)
     steps = min(max(min(3 * most, _LANCZOS_ENTRIES // d), _LANCZOS_LOOK), d - len(basis.shared))
     if not steps:
         return basis
@@ -105,7 +134,7 @@ def with_directions(
         for _ in range(2):  # once is not enough in floating point
             new -= vectors[:k] @ new @ vectors[:k]
         vectors[k] = new / np.linalg.norm(new)
-        new = product(vectors[k])
+        new = product(basis, vectors[k])
         projected[k, : k + 1] = vectors[: k + 1] @ new
         if (k + 1) % _LANCZOS_LOOK == 0 or k + 1 == steps:
             values, mixes = np.linalg.eigh(projected[: k + 1, : k + 1])
@@ -113,18 +142,22 @@ def with_directions(
             if 3 * len(outside) <= k + 1:  # most steps now find the bulk
                 break
     values = np.abs(values[outside]).clip(_SMALLEST_EIGENVALUE)
-    kept = np.argsort(-np.abs(np.log(values)))[:most]
-    return basis._replace(
-        directions=mixes[:, outside[kept]].T @ vectors[: k + 1], stretches=values[kept] ** -0.5
-    )
+    best = np.argsort(-np.abs(np.log(values)))[:most]
+    directions, values = mixes[:, outside[best]].T @ vectors[: k + 1], values[best]
+    # A skewed effect's own curvature is high on one side of its centre, and low on the other.
+    for j in np.flatnonzero((directions**4).sum(axis=1) > 1 / _FEW_EFFECTS):
+        values[j] = np.sqrt(values[j] * abs(directions[j] @ mirrored(basis, directions[j])))
+    kept = (values < _BAND[0]) | (values > _BAND[1])
+    stretches = values[kept].clip(_SMALLEST_EIGENVALUE) ** -0.5
+    return basis._replace(directions=directions[kept], stretches=stretches)
 
 
-def with_shared(basis: Basis, gradient: Gradient, theta: np.ndarray, averaged: Gradient) -> Basis:
+def with_shared(basis: Basis, product: Product, averaged: Gradient) -> Basis:
     """Fit the dense matrix, and the effects' responses to it, starting from the matrix in ``basis``.
 
     ``averaged`` is the gradient near the centre, averaged over the effects' noise.
     """
-    g, d = len(basis.shared), len(theta)
+    g, d = len(basis.shared), len(basis.centre)
     if not g:
         return basis
 
@@ -143,7 +176,7 @@ def with_shared(basis: Basis, gradient: Gradient, theta: np.ndarray, averaged: G
     rows[:, basis.shared] = 0
     taken, mixes = np.linalg.eigh(whitening.T @ (rows @ rows.T) @ whitening)
     mixes = mixes[:, taken > _FOLLOWED]
-    operator = LinearOperator((d, d), _effects_curvature(basis, gradient, theta), dtype=float)
+    operator = LinearOperator((d, d), partial(product, basis), dtype=float)
     responses = (whitening @ mixes).T @ rows
     for row in responses:
         solved = cg(operator, row, rtol=_CG_TOLERANCE, maxiter=_MOST_CG_STEPS)[0]
