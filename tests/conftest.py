@@ -1,3 +1,6 @@
+import signal
+import sys
+
 import numpy as np
 import pytest
 
@@ -6,3 +9,13 @@ import pytest
 def poor_proxy(monkeypatch):
     """Keep a proxy that set-up would replace by exact rows, so that the residuals matter."""
     monkeypatch.setattr("pymc_tall.fit.misfits._HEAVIER_TAIL", np.inf)
+
+
+@pytest.fixture
+def ctrl_c():
+    """Listen for Ctrl-C, which a shell turns off for its background jobs."""
+    if sys.platform == "win32":
+        pytest.skip("os.kill sends no Ctrl-C there")
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)

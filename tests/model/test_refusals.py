@@ -33,7 +33,6 @@ def centred():
 
 
 NOT_TALL = {
-    "latent variable for each row": lambda: observe(pm.Normal("noise", shape=N)),
     "Sum.* ties the rows together": centred,
     "Cum.* works across rows": lambda: observe(pt.cumsum(pm.Normal("b") * x)),
     "Sort.* not known to work row by row": lambda: observe(pt.sort(pm.Normal("b") * x)),
@@ -49,9 +48,7 @@ NOT_TALL = {
     "past a size limit: it has 1,200 coefficients.* limit is 1,000": lambda: observe(
         np.ones((N, 1200), "float32") @ pm.Normal("b", shape=1200)
     ),
-    "limit is 100,000": lambda: pm.Normal(
-        "y", pm.Normal("a", shape=150_000)[np.arange(300_000) // 2], observed=np.zeros(300_000)
-    ),
+    "limit is 1,000,000": lambda: observe(pm.Normal("a", shape=1_000_001)[np.arange(N)]),
 }
 
 
@@ -90,9 +87,10 @@ def test_index_beyond_the_groups():
 
 
 @pytest.mark.filterwarnings("ignore::pymc.exceptions.ImputationWarning")
-def test_imputed_observations():
+def test_imputed_counts():
     with pm.Model():
-        pm.Normal("y", pm.Normal("b") * x, observed=np.where(np.arange(N) % 1000 == 41, np.nan, y))
+        counts = np.where(np.arange(N) % 1000 == 41, np.nan, 2)
+        pm.Poisson("y", pt.exp(pm.Normal("b") * x), observed=counts)
         with pytest.raises(tall.BadDataError, match="'y' .* in 3 rows, first in row 41.*dropna"):
             tall.ConfidenceMH()
 

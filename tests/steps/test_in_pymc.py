@@ -80,8 +80,8 @@ def test_several_modes_warn():
 
 def test_a_funnel_reports_divergences_and_takes_target_accept(caplog):
     with pm.Model() as model:
-        a = pm.Normal("a", 0, pm.HalfNormal("tau"), shape=12)
-        pm.Normal("y", a[np.arange(600) % 12], observed=np.zeros(600))
+        a = pm.Normal("a", 0, pm.LogNormal("tau", 0, 3), shape=2)
+        pm.Normal("y", a[np.arange(600) % 2], observed=np.zeros(600))
     step = helpers.quietly(tall.ConfidenceMH, model)
     with caplog.at_level(logging.WARNING):
         stats = helpers.sample(model, step, draws=1000).sample_stats
@@ -127,7 +127,7 @@ def test_ctrl_c_keeps_the_draws_so_far():
     assert 50 <= idata.posterior.sizes["draw"] <= 51
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="os.kill sends no Ctrl-C there")
+@pytest.mark.usefixtures("ctrl_c")
 def test_a_real_ctrl_c_keeps_them_wherever_it_lands():
     model = helpers.logistic()
     step = tall.ConfidenceMH(model=model, steps_per_draw=10)

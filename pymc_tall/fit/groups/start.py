@@ -14,11 +14,7 @@ from scipy import sparse
 from pymc_tall.fit.groups.coordinates import coordinates_at
 from pymc_tall.fit.groups.curvature import precision_at, rows_curvature
 from pymc_tall.fit.groups.structure import Structure
-from pymc_tall.fit.groups.whitening import (
-    sparse_basis,
-    with_directions,
-    with_shared,
-)
+from pymc_tall.fit.groups.whitening import products_at, sparse_basis, with_directions, with_shared
 from pymc_tall.kernels.density import Polynomial
 from pymc_tall.kernels.exact_rows import ExactRows
 from pymc_tall.kernels.optimise import guess_scale, maximise

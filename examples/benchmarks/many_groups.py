@@ -1,0 +1,80 @@
+"""Many small groups, beside nutpie: python examples/benchmarks/many_groups.py [MODEL ...]
+
+Every run has a process of its own, and a chain on each of two cores. At full size nutpie takes hours,
+so see --share and --limit.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import time
+
+import arviz as az
+import grouped
+import numpy as np
+import nutpie
+import pymc as pm
+
+import pymc_tall as tall
+
+SAMPLERS = ["ConfidenceMH", "diag", "low_rank"]  # the last two are nutpie's adaptations
+
+
+def fit(name: str, sampler: str, share: float, draws: int) -> tuple[float, float, float]:
+    """Return the seconds, the smallest bulk ESS over all free variables, and the gradients a draw."""
+    with pm.Model() as model:
+        grouped.MODELS[name](share)
+    names, started = [rv.name for rv in model.free_RVs], time.perf_counter()
+    if sampler == "ConfidenceMH":
+        quiet = {"progressbar": False, "compute_convergence_checks": False, "var_names": names}
+        with model:
+            idata = pm.sample(
+                draws, step=tall.ConfidenceMH(), chains=2, cores=2, random_seed=1, **quiet
+            )
+    else:
+        compiled = nutpie.compile_pymc_model(model, var_names=names)
+        idata = nutpie.sample(
+            compiled, draws=draws, chains=2, cores=2, seed=1, adaptation=sampler, progress_bar=False
+        )
+    seconds = time.perf_counter() - started
+    ess = az.ess(idata, var_names=names)
+    smallest = min(float(ess[name].min()) for name in names)
+    return seconds, smallest, float(idata["sample_stats"]["n_steps"].mean())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", help=f"by default all of {[*grouped.MODELS]}")
+    parser.add_argument("--share", type=float, default=1, help="of each model's rows")
+    parser.add_argument("--draws", type=int, default=1000, help="in each chain")
+    parser.add_argument(
+        "--limit", type=float, default=1200, help="seconds, after which a run is ended"
+    )
+    parser.add_argument("--only", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.only:
+        print(json.dumps(fit(args.models[0], args.only, args.share, args.draws)))
+        return
+    ratios = []
+    print("| Model | Ours: seconds, ESS, gradients a draw | nutpie | Low-rank | × the better |")
+    for name in args.models or grouped.MODELS:
+        cells, rates = [], []
+        for sampler in SAMPLERS:
+            options = ["--only", sampler, "--share", str(args.share), "--draws", str(args.draws)]
+            command = [sys.executable, __file__, name, *options]
+            try:
+                done = subprocess.run(command, capture_output=True, timeout=args.limit, check=True)
+                seconds, ess, steps = json.loads(done.stdout)
+                cells.append(f"{seconds:.0f} s, {ess:,.0f}, {steps:.0f}")
+                rates.append(ess / seconds)
+            except subprocess.TimeoutExpired:
+                cells.append(f"over {args.limit:.0f} s")
+                rates.append(np.nan)
+        ratios.append(rates[0] / np.fmax(*rates[1:]))
+        print(f"| `{name}` | {' | '.join(cells)} | {ratios[-1]:.1f} |", flush=True)
+    print(f"Geometric mean, where nutpie finished: {np.exp(np.nanmean(np.log(ratios))):.1f}")
+
+
+if __name__ == "__main__":
+    main()
