@@ -21,9 +21,9 @@ def set_up(job: Job) -> Setup:
     n, d = job.model.n_rows, len(job.model.parameters.initial)
     effects, reason = min(int((~job.is_dense).sum()), d), ""
     if effects >= _MANY_EFFECTS and n < LARGE_GROUP * effects or d > _MOST_FOR_A_PROXY:
-        reason = f"there are {n / max(effects, 1):,.0f} rows for each of {effects:,} effects"
+        reason = f"{effects:,} effects have only {n:,} rows, or {n / max(effects, 1):,.1f} for each"
     elif n < _FEW_ROWS * d:
-        reason = f"there are only {n / d:,.0f} rows for each parameter"
+        reason = f"the rows are only {n / d:,.1f} times as many as the parameters"
     if n and reason and may_read_all(job):
         return on_groups(job, reason)
     if d > _MOST_FOR_A_PROXY or (effects > LARGE_GROUP and n < _LATENT * effects):

@@ -55,7 +55,8 @@ class Links(NamedTuple):
         """Take them from a SciPy array."""
         entries = matrix.tocoo()
         kept = entries.data != 0
-        return cls(*(x[kept].astype(np.uint32) for x in entries.coords), entries.data[kept])
+        targets, sources = (x[kept].astype(np.uint32) for x in entries.coords)
+        return cls(targets, sources, entries.data[kept])
 
 
 _NO_LINKS = Links(np.empty(0, np.uint32), np.empty(0, np.uint32), np.empty(0))

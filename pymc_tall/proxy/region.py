@@ -114,10 +114,12 @@ class Region:
             return whole
 
         limits = np.append(self.limits[0], spread(self.limits[1:]))
-        matrices = map(spread, (self.whitening, self.loadings, self.sd, self.least_precision))
         return Region(
             spread(self.anchor, anchor),
-            *matrices,
+            spread(self.whitening),
+            spread(self.loadings),
+            spread(self.sd),
+            spread(self.least_precision),
             limits,
             spread(self.watched),
             places[self.frozen],

@@ -55,6 +55,7 @@ class TallStep(Step):
     _claims: tuple[str, str, str]  # the guarantee, what it assumes, and its departures
     _needs = Needs()
     _needs_memory = ""  # the method's name, if it cannot take data=
+    _recipe: Recipe
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         arguments.keywords(cls, args, kwargs)
@@ -169,7 +170,7 @@ class TallStep(Step):
     def _try(self, job: Job, setup: Setup) -> Trial:
         job.report("making a trial run")
         fixed = np.random.default_rng(0)
-        self._recipe: Recipe = self._new_recipe(setup, fixed)
+        self._recipe = self._new_recipe(setup, fixed)
         return self._trial(fixed)
 
     def _why_read_all(self, trial: Trial) -> str | None:

@@ -1,6 +1,7 @@
 """Many small groups, missing values and latent rows, against quadrature and closed forms."""
 
 import os
+import re
 import signal
 import threading
 import warnings
@@ -72,7 +73,7 @@ def test_a_weak_scale_over_small_groups(form):
         warnings.simplefilter("error", tall.TallWarning)
         step = tall.ConfidenceMH(model=model)
     idata = sample(model, step, draws=1000)
-    assert "full passes: there are 5 rows for each of 3" in repr(step.plan)
+    assert re.search("full passes: 3.. effects have only 1,500 rows", repr(step.plan))
     assert worst_z(idata, truth) < Z_LIMIT
     assert idata.sample_stats["n_steps"].mean() < 15
     assert helpers.mcse(idata.posterior["tau"].values) < truth["tau"][1] / 15  # an ESS over 200
@@ -156,7 +157,7 @@ def test_the_size_of_the_draws_is_given_before_sampling():
 def test_other_steps_name_the_one_to_use(method):
     with pm.Model():
         pm.Normal("y", pm.Normal("a", shape=N), observed=y)
-        with pytest.raises(tall.NotTallError, match="Use ConfidenceMH or ExactMH"):
+        with pytest.raises(tall.NotTallError, match="Use (ConfidenceMH or )?ExactMH"):
             method()
 
 

@@ -61,7 +61,7 @@ def coordinates_at(
         if families := structure.moved_families(up != outputs):
             there = np.array([parts(step, families), parts(-step, families)]).swapaxes(0, 1)
             changes = np.where(there.any(axis=0), np.nan_to_num(there - [[rows], [prior]]), 0)
-            change = _Change(parent, step[parent], *changes)
+            change = _Change(int(parent), step[parent], *changes)
             runs += (found := list(_runs(structure, change, rows, prior, left)))
         if found:
             sums += (steeper := (change.prior[0] - change.prior[1]) / 2) * np.array(

@@ -52,7 +52,8 @@ class _Window:
         centre = basis.centre + basis.colour(means[0] + scale**2 * means[1])
         if not len(basis.shared):
             return basis._replace(centre=centre, scale=basis.scale * scale)
-        metric = fit_metric(*np.swapaxes(self._shared, 0, 1), Metric.diagonal(scale[basis.shared]))
+        draws, forces = np.swapaxes(self._shared, 0, 1)
+        metric = fit_metric(draws, forces, Metric.diagonal(scale[basis.shared]))
         matrix = np.eye(len(basis.shared))
         matrix[np.ix_(metric.block, metric.block)] = metric.matrix
         dense = basis.dense * metric.scale @ matrix

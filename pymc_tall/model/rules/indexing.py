@@ -211,11 +211,12 @@ def _set_cells(
         origin = np.asarray(pick.take(origins[*place[:axis], :, *place[axis + 1 :]]))
         if origin.max() >= 0:
             value = s.rows(y, y.ndim - 1, Pick.of(origin.clip(0))).item()
-            new = value if var.owner.op.set_instead_of_inc else result[place] + value
+            old = result.item(place)
+            new = value if var.owner.op.set_instead_of_inc else old + value
             is_written = (
                 ex.ONE
                 if origin.min() >= 0
                 else s.source(x, origin >= 0, 0, Pick.of(range(len(origin)))).item()
             )
-            result[place] = ex.choose(is_written, new, result[place])
+            result[place] = ex.choose(is_written, new, old)
     return result
