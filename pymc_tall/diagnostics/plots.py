@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from pymc_tall.chains.full_pass import FullPassChain
 from pymc_tall.chains.metropolis import MetropolisChain
 from pymc_tall.diagnostics.decision import record
 from pymc_tall.kernels.accept.sequential import SequentialTest
@@ -61,7 +60,8 @@ def plot_decision(step: Any, *, ax: Any = None, random_seed: int = 0) -> Any:
 
     The move is accepted if that sum is above the threshold, and the test stops as soon as its
     interval leaves the threshold out. Most decisions take one look or none, so a longer one is
-    picked. The step is not changed.
+    picked. The step is not changed. If it took full passes, and so makes no test, a proxy is set up
+    for the picture.
 
     Parameters
     ----------
@@ -77,12 +77,7 @@ def plot_decision(step: Any, *, ax: Any = None, random_seed: int = 0) -> Any:
     matplotlib.axes.Axes
     """
     rng = np.random.default_rng(random_seed)
-    chain = step._recipe.dispersed(rng) if hasattr(step, "_recipe") else None
-    if isinstance(chain, FullPassChain):
-        raise ValueError(
-            "This step makes no test, as it reads all rows at every gradient; print step.plan to see "
-            'why. To see a test on this model, build the step with proposal="random_walk".'
-        )
+    chain = step._recipe_with_test().dispersed(rng) if hasattr(step, "_recipe_with_test") else None
     if not (isinstance(chain, MetropolisChain) and isinstance(chain.test, SequentialTest)):
         raise TypeError(f"plot_decision takes a ConfidenceMH or an AusterityMH, not {type(step)}.")
     chain.stop_tuning()

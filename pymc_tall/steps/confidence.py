@@ -17,7 +17,8 @@ class ConfidenceMH(MetropolisStep):
     """Metropolis–Hastings that reads rows only until its decision is clear.
 
     Building the step makes a few passes over the data. After that, most draws read a handful of
-    rows, or none.
+    rows, or none. Where groups are too small for that, it runs exact Hamiltonian Monte Carlo at a
+    few passes a draw; ``plan`` says which way it took.
 
     Parameters
     ----------

@@ -7,7 +7,9 @@ import numpy as np
 from pymc_tall.chains.full_pass import FullPassRecipe
 from pymc_tall.chains.life import Recipe
 from pymc_tall.chains.metropolis import Method, MetropolisRecipe
+from pymc_tall.fit.explore import Job
 from pymc_tall.fit.result import Setup
+from pymc_tall.fit.ways import set_up
 from pymc_tall.steps import arguments
 from pymc_tall.steps.base import STATS, TallStep
 from pymc_tall.steps.forecast import Trial
@@ -59,6 +61,15 @@ class MetropolisStep(TallStep):
         if setup.proxy.n_exact == setup.proxy.n_rows and setup.fit.way:
             return FullPassRecipe(setup, self._chosen.target)
         return MetropolisRecipe(setup, self._chosen, rng)
+
+    def _recipe_with_test(self) -> Recipe:
+        """Return the chains that the step would run if it could not take full passes."""
+        if not isinstance(self._recipe, FullPassRecipe):
+            return self._recipe
+        setup, needs = self._recipe.setup, self._needs._replace(full_passes=False)
+        with np.errstate(all="ignore"):
+            job = Job.of(setup.model, needs, 1 / setup.proxy.tempering)
+            return MetropolisRecipe(set_up(job), self._chosen, job.rng)
 
     def _is_sound(self, trial: Trial) -> bool:
         at_best = (trial.acceptance + _LUCK / trial.steps**0.5) / self._chosen.acceptance

@@ -7,6 +7,7 @@ import threading
 import warnings
 from functools import cache
 
+import matplotlib
 import numpy as np
 import pymc as pm
 import pytest
@@ -185,6 +186,8 @@ def test_ctrl_c_stops_set_up(monkeypatch):
     assert reached.is_set()
 
 
-def test_there_is_no_decision_to_plot():
-    with pytest.raises(ValueError, match="makes no test"):
-        tall.plot_decision(tall.ConfidenceMH(model=hierarchy("nested")[0]))
+def test_a_decision_can_be_plotted_though_the_step_makes_none():
+    matplotlib.use("agg")
+    step = tall.ConfidenceMH(model=helpers.logistic(280))
+    assert "full passes" in repr(step.plan)
+    assert tall.plot_decision(step).lines
