@@ -9,6 +9,7 @@ nav:
   - Which models work: models.md
   - Choosing a method: methods.md
   - How it works: how-it-works.md
+  - Many small groups: many-groups.md
   - Reading stats and warnings: stats-and-warnings.md
   - Checking a fit: checking.md
   - Data beyond memory: dask.md
