@@ -79,7 +79,10 @@ class FullPassRecipe(Recipe):
         self._effort = effort._replace(target=target or effort.target)
         self._is_split = isinstance(setup.fit.pilot.metric, Basis)
         self.first_steps = effort.repeats
-        self.tuning_draws = SPLIT_TUNING if self._is_split else _NUTS_TUNING
+        if (
+            effort.repeats == effort.turns == 1
+        ):  # or else the pilot mixed slowly, and may not have arrived
+            self.tuning_draws = SPLIT_TUNING if self._is_split else _NUTS_TUNING
 
     def chain(self, theta: np.ndarray, rng: np.random.Generator) -> FullPassChain:
         """Return a chain at θ."""

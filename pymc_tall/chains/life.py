@@ -36,7 +36,7 @@ class Recipe:
     tuned = True  # whether tuning chooses the proposal's size
     correlation = 0.45  # between draws, that tuning aims at: an ESS near 1,500 from 4 × 1,000
     first_steps, fewest_steps, most_steps = 1, 1, 1000  # in a draw; more would seem like a hang
-    tuning_draws = math.inf  # after so many, tuning is done, and its other draws stand still
+    tuning_draws = math.inf  # after so many, a dispersed chain is tuned, and stands still
     threads = THREADS  # that a chain may use
 
     def chain(self, theta: np.ndarray, rng: np.random.Generator) -> Chain:
@@ -82,7 +82,7 @@ class Life:
             0 if steps else _FIRST_WINDOW,
         )
         self._window: list[np.ndarray] = []
-        self._draws = 0
+        self._draws, self._enough = 0, recipe.tuning_draws if start is None else math.inf
 
     def stop_tuning(self) -> None:
         """Freeze all settings."""
@@ -91,7 +91,7 @@ class Life:
 
     def draw(self) -> tuple[np.ndarray, dict[str, Any]]:
         """Return the next θ, in the model's own coordinates, and its stats."""
-        if self._tuning and self._draws >= self._recipe.tuning_draws:
+        if self._tuning and self._draws >= self._enough:
             return self._last[0], self._last[1] | {"rows_read": 0, "full_passes": 0, "n_steps": 0}
         self._last: tuple[np.ndarray, dict[str, Any]] = self._advance()
         self._draws += 1

@@ -114,7 +114,8 @@ class TallStep(Step):
                 if first[2] and first[1].cost < trial.cost:
                     self._recipe, trial = first[:2]
                 setup = self._recipe.setup
-        self.default_tune_steps = int(min(self.default_tune_steps, self._recipe.tuning_draws))
+        if disperse:
+            self.default_tune_steps = int(min(self.default_tune_steps, self._recipe.tuning_draws))
         guarantee, assumes, departs = self._claims
         self._plan = Plan(
             rows=split.n_rows,

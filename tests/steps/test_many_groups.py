@@ -80,6 +80,14 @@ def test_a_weak_scale_over_small_groups(form):
     assert helpers.mcse(idata.posterior["tau"].values) < truth["tau"][1] / 15  # an ESS over 200
 
 
+@pytest.mark.parametrize("disperse", [True, False])
+def test_tuning_stops_early_only_from_a_start_in_the_posterior(disperse):
+    model, truth = hierarchy("nested")
+    idata = sample(model, tall.ExactMH(model=model, disperse=disperse), discard_tuned_samples=False)
+    assert (idata.warmup_sample_stats["n_steps"][:, -1] == 0).values.tolist() == [disperse] * 2
+    assert worst_z(idata, truth) < Z_LIMIT
+
+
 def test_an_integrator_that_loses_energy_is_caught(monkeypatch):
     model, truth = hierarchy("nested")
     step, exact = tall.ExactMH(model=model), split_hmc._kick_and_turn
