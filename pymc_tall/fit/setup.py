@@ -23,7 +23,7 @@ from pymc_tall.proxy.survey import survey, widened
 
 _MOST_MOVES, _MOST_SURVEYS = 7, 4  # a proxy that needs more will not settle
 _MANY_EXACT = 200  # merged rows, beyond which they cost more than the rest of a gradient
-_MOST_EXACT = 0.5  # of the rows; beyond it, reading all of them is as quick, and needs no test
+_MOST_EXACT = 0.75  # of the rows; beyond it, reading all is about as quick, and needs no test
 MOST_WIDENING = 0.5  # of the proposals' tails; see ``first_stage.choose_power``
 
 
@@ -93,8 +93,9 @@ def bound_rows(job: Job, setup: Setup, light: np.ndarray | None = None) -> Setup
         # none, and a second that found many has just proved wrong and would cost every gradient.
         forget = number == 1 or (number == 2 and setup.proxy.n_merged > _MANY_EXACT)
         kept = at_first if forget else setup.proxy.exact_positions
-        setup = _surveyed(job, setup, kind, kept, light)
-        if job.needs.full_passes and setup.proxy.n_merged > _MOST_EXACT * setup.proxy.n_rows:
+        before, setup = setup.proxy.n_merged, _surveyed(job, setup, kind, kept, light)
+        share = min(before, setup.proxy.n_merged) / max(setup.proxy.n_rows, 1)  # twice running
+        if job.needs.full_passes and share > _MOST_EXACT and not setup.fit.pilot.effort.jumps:
             raise NoProxyError("Most rows would be exact.")
         setup = explore(job, setup)[0]
         if not setup.proxy.damping and setup.proxy.region.holds(setup.fit.pilot.phis):

@@ -111,7 +111,7 @@ class TallStep(Step):
                 first = self._recipe, trial, self._is_sound(trial)
                 checked += trial.passes
                 trial = self._try(job, on_groups(job, reason, may_mix=False))
-                if first[2] and first[1].cost < trial.cost:
+                if first[2] and not trial.is_cheaper_than(first[1]):
                     self._recipe, trial = first[:2]
                 setup = self._recipe.setup
         if disperse:

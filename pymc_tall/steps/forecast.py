@@ -27,10 +27,10 @@ class Trial(NamedTuple):
     passes: float
     steps: int
 
-    @property
-    def cost(self) -> float:
-        """The rows that a draw reads, for each one that moves."""
-        return self.rows_per_draw / max(self.acceptance, 1 / self.steps)
+    def is_cheaper_than(self, other: "Trial") -> bool:
+        """Say whether a draw that moves reads fewer rows, by more than the luck of short runs."""
+        own, others = (t.rows_per_draw / max(t.acceptance, 1 / t.steps) for t in (self, other))
+        return own < others * (1 - (1 + min(self.steps, other.steps)) ** -0.5)
 
 
 def trial_run(chain: Any, steps_per_draw: int, n_rows: int) -> Trial:
