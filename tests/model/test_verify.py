@@ -153,3 +153,11 @@ def test_a_long_sum_of_columns_runs_in_python():
         pm.Normal("y", sum(b * X[:5, j % 9] for j in range(45)), observed=Y[:5])
     logps = reference.Reference(model).function("plain", {}, {})({"b": np.array(1.0)})
     np.testing.assert_allclose(logps[-1], stats.norm.logpdf(Y[:5], 5 * X[:5].sum(axis=1)))
+
+
+def test_rows_at_an_odd_address():
+    odd = np.frombuffer(b"." + Y[:6000].tobytes(), offset=1)
+    assert not odd.flags.aligned
+    with pm.Model() as model:
+        pm.Normal("y", pm.Normal("mu"), observed=pm.Data("v", Y[:10]))
+    assert tall.ExactMH(model=model, data={"v": odd}).plan.rows == 6000
