@@ -66,11 +66,6 @@ class Reference:
             var: var.type.clone(shape=[1 if n == 1 else None for n in var.type.shape])()
             for var in data
         }
-        # Rows that a Dask worker has sent may lie at any address, which PyTensor refuses.
-        data = {
-            var: np.require(x, requirements="A") if isinstance(x, np.ndarray) else x
-            for var, x in data.items()
-        }
         values = [new.type.filter(data[var], allow_downcast=True) for var, new in arguments.items()]
         copier = _Copier(bool(rows), double)
         plain = copier.copy(list(statistics), arguments)

@@ -73,7 +73,7 @@ class Graph:
             return min(length, HEAD) if length % n else length // n * HEAD
 
         heads = {
-            var: np.asarray(x[: head(len(x))] if x.ndim else head(int(x)), var.dtype)
+            var: _aligned(x[: head(len(x))] if x.ndim else head(int(x)), var.dtype)
             for var, x in self._remote.items()
         }
         return Graph(self.point, heads)
@@ -169,7 +169,7 @@ class Graph:
                 result = self._compute(var, [read(parent) for parent in inputs_read(var)])
             keep = getattr(result, "size", 1) <= SMALL and not self.by_parameter(var)
             if keep and is_lazy(result) and drops_rows(var):
-                result = np.asarray(result.compute(), var.dtype)
+                result = _aligned(result.compute(), var.dtype)
             (self._values if keep else live)[var] = result
             for parent in inputs_read(var):  # let go of whole columns as soon as possible
                 uses[parent] -= 1
@@ -213,3 +213,8 @@ class Graph:
         storage = {v: [x] for v, x in zip(node.inputs, inputs)} | {v: [None] for v in node.outputs}
         op.make_thunk(node, storage, {v: [True] for v in storage}, [], impl="py")()
         return storage[node.outputs[var.index]][0]
+
+
+def _aligned(value: Any, dtype: str) -> np.ndarray:
+    """What a Dask worker sends may lie at any address, and PyTensor refuses an odd one."""
+    return np.require(np.asarray(value, dtype), requirements="A")
