@@ -1,14 +1,16 @@
 """Many small groups, beside nutpie: python examples/benchmarks/many_groups.py [MODEL ...]
 
-Every run has a process of its own, and a chain on each of two cores. At full size nutpie takes hours,
-so see --share and --limit.
+Every run is one chain in a process of its own, on one core, and two go on at once. At full size
+nutpie takes hours, so see --share and --limit.
 """
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import arviz as az
 import grouped
@@ -19,6 +21,7 @@ import pymc as pm
 import pymc_tall as tall
 
 SAMPLERS = ["ConfidenceMH", "diag", "low_rank"]  # the last two are nutpie's adaptations
+ONE_THREAD = {f"{name}_NUM_THREADS": "1" for name in ("NUMBA", "OMP", "OPENBLAS", "MKL")}
 
 
 def fit(name: str, sampler: str, share: float, draws: int) -> tuple[float, float, float]:
@@ -30,17 +33,33 @@ def fit(name: str, sampler: str, share: float, draws: int) -> tuple[float, float
         quiet = {"progressbar": False, "compute_convergence_checks": False, "var_names": names}
         with model:
             idata = pm.sample(
-                draws, step=tall.ConfidenceMH(), chains=2, cores=2, random_seed=1, **quiet
+                draws, step=tall.ConfidenceMH(), chains=1, cores=1, random_seed=1, **quiet
             )
     else:
         compiled = nutpie.compile_pymc_model(model, var_names=names)
         idata = nutpie.sample(
-            compiled, draws=draws, chains=2, cores=2, seed=1, adaptation=sampler, progress_bar=False
+            compiled, draws=draws, chains=1, cores=1, seed=1, adaptation=sampler, progress_bar=False
         )
     seconds = time.perf_counter() - started
     ess = az.ess(idata, var_names=names)
     smallest = min(float(ess[name].min()) for name in names)
     return seconds, smallest, float(idata["sample_stats"]["n_steps"].mean())
+
+
+def run(name: str, sampler: str, args: argparse.Namespace) -> tuple[str, float]:
+    """Return a cell of the table, and the ESS per second."""
+    options = ["--only", sampler, "--share", str(args.share), "--draws", str(args.draws)]
+    try:
+        output = subprocess.check_output(
+            [sys.executable, __file__, name, *options],
+            stderr=subprocess.DEVNULL, timeout=args.limit, env=os.environ | ONE_THREAD,
+        )  # fmt: skip
+    except subprocess.TimeoutExpired:
+        return f"over {args.limit:.0f} s", np.nan
+    except subprocess.CalledProcessError:
+        return "failed", np.nan
+    seconds, ess, steps = json.loads(output)
+    return f"{seconds:.0f} s, {ess:,.0f}, {steps:.0f}", ess / seconds
 
 
 def main() -> None:
@@ -56,21 +75,11 @@ def main() -> None:
     if args.only:
         print(json.dumps(fit(args.models[0], args.only, args.share, args.draws)))
         return
-    ratios = []
+    names, ratios, pool = args.models or grouped.MODELS, [], ThreadPoolExecutor(2)
+    runs = {name: [pool.submit(run, name, s, args) for s in SAMPLERS] for name in names}
     print("| Model | Ours: seconds, ESS, gradients a draw | nutpie | Low-rank | × the better |")
-    for name in args.models or grouped.MODELS:
-        cells, rates = [], []
-        for sampler in SAMPLERS:
-            options = ["--only", sampler, "--share", str(args.share), "--draws", str(args.draws)]
-            command = [sys.executable, __file__, name, *options]
-            try:
-                done = subprocess.run(command, capture_output=True, timeout=args.limit, check=True)
-                seconds, ess, steps = json.loads(done.stdout)
-                cells.append(f"{seconds:.0f} s, {ess:,.0f}, {steps:.0f}")
-                rates.append(ess / seconds)
-            except subprocess.TimeoutExpired:
-                cells.append(f"over {args.limit:.0f} s")
-                rates.append(np.nan)
+    for name in names:
+        cells, rates = zip(*(future.result() for future in runs[name]))
         ratios.append(rates[0] / np.fmax(*rates[1:]))
         print(f"| `{name}` | {' | '.join(cells)} | {ratios[-1]:.1f} |", flush=True)
     print(f"Geometric mean, where nutpie finished: {np.exp(np.nanmean(np.log(ratios))):.1f}")
