@@ -12,6 +12,7 @@ nav:
   - Many small groups: many-groups.md
   - Reading stats and warnings: stats-and-warnings.md
   - Checking a fit: checking.md
+  - After the fit: after-the-fit.md
   - Data beyond memory: dask.md
   - API reference: api.md
   - Benchmarks: benchmarks.md

@@ -7,6 +7,7 @@ from pymc_tall.diagnostics.audit import audit
 from pymc_tall.diagnostics.compare import compare
 from pymc_tall.diagnostics.loo import loo
 from pymc_tall.diagnostics.plots import plot_cost, plot_decision
+from pymc_tall.diagnostics.totals import total_log_likelihood
 from pymc_tall.shards.sample import sample_shards
 from pymc_tall.steps.approximate import AusterityMH, MinibatchBarker, NaiveMH
 from pymc_tall.steps.confidence import ConfidenceMH
@@ -38,5 +39,6 @@ __all__ = [
     "plot_cost",
     "plot_decision",
     "sample_shards",
+    "total_log_likelihood",
 ]
 __version__ = version("pymc_tall")

@@ -4,7 +4,7 @@ import inspect
 import sys
 from collections.abc import Callable, Sequence
 from copy import copy
-from functools import partial
+from functools import cache, partial, wraps
 from importlib import import_module
 from typing import Any, Self
 
@@ -14,7 +14,8 @@ import pymc as pm
 import pytensor
 import xarray as xr
 from numba import types
-from pymc.step_methods.compound import BlockedStep
+from pymc.sampling import mcmc
+from pymc.step_methods.compound import BlockedStep, flatten_steps
 from pymc.variational.minibatch_rv import MinibatchRandomVariable
 from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.basic import Apply, Variable, clone
@@ -115,6 +116,45 @@ def sample_arguments() -> dict[str, Any] | None:
     return frame and dict(frame.f_locals)
 
 
+@cache
+def mark_results() -> None:
+    """Have ``pm.sample`` put our steps' attributes on its result. No hook does that.
+
+    Its last stage is wrapped, once. A call without one of our steps passes through untouched.
+    """
+    finish = mcmc._sample_return
+
+    @wraps(finish)
+    def marked(*args: Any, **given: Any) -> Any:
+        step, found = (sample_arguments() or {}).get("step"), {}
+        traces = given.get("traces")
+        in_memory = isinstance(traces, list)
+        for k, method in enumerate(flatten_steps(step) if step else []):
+            if hasattr(method, "_attributes") and isinstance(method, Step):
+                each = (t.get_sampler_stats("warning", k) for t in traces) if in_memory else ()  # type: ignore[union-attr]
+                said = [warning.message for chain in each for warning in chain if warning]
+                for name, value in method._attributes(said).items():
+                    join = max if isinstance(value, float) else lambda *both: "\n".join(both)
+                    found[name] = join(found[name], value) if name in found else value
+        if found and not in_memory:  # a ZarrTrace, whose store is the result
+            traces.posterior.attrs.update(found)  # type: ignore[union-attr]
+        result = finish(*args, **given)
+        if found and in_memory and given["return_inferencedata"]:
+            result["posterior"].attrs.update(found)
+        return result
+
+    mcmc._sample_return = marked
+
+
+class _LastColumn(TextColumn):
+    """It also mends PyMC's next one, which shows a speed of 0 for a chain that ends in 0.25 s."""
+
+    def render(self, task: Any) -> Any:
+        if task.elapsed and not task.fields.get("sampling_speed"):
+            task.fields["sampling_speed"] = task.completed / task.elapsed
+        return super().render(task)
+
+
 class Step(BlockedStep):
     """PyMC's step class, with one hook for the start of a chain and our progress columns."""
 
@@ -145,7 +185,7 @@ class Step(BlockedStep):
     def _progressbar_config(n_chains: int = 1) -> tuple[list, dict]:
         columns = [
             TextColumn("{task.fields[rows_read]:,.0f}", table_column=Column("Rows read", ratio=1)),
-            TextColumn("{task.fields[accepted]:.2f}", table_column=Column("Accepted", ratio=1)),
+            _LastColumn("{task.fields[accepted]:.2f}", table_column=Column("Accepted", ratio=1)),
         ]
         return columns, {"rows_read": [0] * n_chains, "accepted": [0.0] * n_chains}
 
@@ -260,11 +300,13 @@ def subsampled_loo(
     p: float,
     subsampling_se: float,
     sampled: np.ndarray,
-    pareto_k: Any,
+    pareto_k: np.ndarray,
     n_samples: int,
+    labels: Any,
 ) -> Any:
-    """Return ArviZ's kind of result for leave-one-out cross-validation."""
+    """Return ArviZ's kind of result for leave-one-out cross-validation. ``labels`` is named."""
     n, good_k = len(pointwise), min(1 - 1 / np.log10(n_samples), 0.7)
+    by_row = partial(xr.DataArray, coords={labels.name: labels}, dims=labels.name)
     # ArviZ 0.x prints the first three by position.
     fields = {
         "elpd" if _ARVIZ_1 else "elpd_loo": float(pointwise.sum()),
@@ -273,8 +315,8 @@ def subsampled_loo(
         "n_samples": n_samples,
         "n_data_points": n,
         "warning": bool((pareto_k > good_k).any()),
-        "elpd_i" if _ARVIZ_1 else "loo_i": xr.DataArray(pointwise, dims="row"),
-        "pareto_k": pareto_k,
+        "elpd_i" if _ARVIZ_1 else "loo_i": by_row(pointwise),
+        "pareto_k": by_row(pareto_k),
         "scale": "log",
         "good_k": good_k,
         "subsample_size": len(sampled),
@@ -283,8 +325,7 @@ def subsampled_loo(
     if not _ARVIZ_1:
         return az.ELPDData(data=list(fields.values()), index=list(fields))
     kind = SubsampledLoo if hasattr(_STATS, "ELPDDataLOO") else partial(SubsampledLoo, kind="loo")
-    approximate = xr.DataArray(surrogate, dims="row")
-    return kind(**fields, loo_subsample_observations=sampled, elpd_loo_approx=approximate)
+    return kind(**fields, loo_subsample_observations=sampled, elpd_loo_approx=by_row(surrogate))
 
 
 def is_new_axis(item: Any) -> bool:

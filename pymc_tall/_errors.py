@@ -3,6 +3,9 @@
 import os
 import traceback
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from importlib import import_module
 from typing import Any
 
@@ -33,8 +36,23 @@ def import_dask(feature: str) -> Any:
         raise ImportError(f'{feature} needs Dask: pip install "pymc_tall[dask]"') from error
 
 
+_RECORD: ContextVar[list[str] | None] = ContextVar("warnings", default=None)
+
+
+@contextmanager
+def recording() -> Iterator[list[str]]:
+    """Collect our warnings, whatever the user's filters do with them."""
+    token = _RECORD.set(said := [])  # type: ignore[var-annotated]
+    try:
+        yield said
+    finally:
+        _RECORD.reset(token)
+
+
 def warn(message: str) -> None:
     """Issue a ``TallWarning`` that points at the user's own line."""
+    if (said := _RECORD.get()) is not None:
+        said.append(message)
     package = os.path.dirname(__file__) + os.sep
     files = (frame.filename for frame in reversed(traceback.extract_stack()))
     level = max(k for k, name in enumerate(files, start=2) if name.startswith(package))

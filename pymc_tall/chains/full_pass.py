@@ -8,7 +8,7 @@ import numpy as np
 from pymc_tall.chains.life import Recipe
 from pymc_tall.fit.result import Setup
 from pymc_tall.kernels.propose.basis import Basis
-from pymc_tall.kernels.propose.proposal import Effort, Hamiltonian, State
+from pymc_tall.kernels.propose.proposal import Effort, State
 from pymc_tall.kernels.propose.split_hmc import SplitHamiltonian
 from pymc_tall.kernels.threaded import Threaded
 
@@ -33,14 +33,21 @@ class FullPassChain:
         self._proxy, self._proposal, self._rng, self._tuning = setup.proxy, proposal, rng, True
         is_split = isinstance(proposal, SplitHamiltonian)
         self._threads: AbstractContextManager = proposal.density if is_split else nullcontext()
-        self._state = State.at(setup.density(), theta)
-        if not np.isfinite(self._state.logp):
+        self._density = setup.density()
+        if not self.move_to(theta):
             raise ValueError("The chain's initial point has no finite log-density.")
 
     @property
     def theta(self) -> np.ndarray:
         """The current θ."""
         return self._state.theta
+
+    def move_to(self, theta: np.ndarray) -> bool:
+        """Go to θ, if that is possible, and say whether it is."""
+        state = State.at(self._density, theta)
+        if possible := bool(np.isfinite(state.logp)):
+            self._state = state
+        return possible
 
     def advance(self, steps: int) -> dict[str, Any]:
         """Take some steps, and return the stats of the draw that they make."""
@@ -74,14 +81,13 @@ class FullPassRecipe(Recipe):
 
     most_steps = _MOST_STEPS
 
-    def __init__(self, setup: Setup, target: float | None) -> None:
-        self.setup, effort = setup, setup.fit.pilot.effort
+    def __init__(self, setup: Setup, target: float | None, held: np.ndarray | None = None) -> None:
+        self.setup, self.held, effort = setup, held, setup.fit.pilot.effort
         self._effort = effort._replace(target=target or effort.target)
         self._is_split = isinstance(setup.fit.pilot.metric, Basis)
         self.first_steps = effort.repeats
-        if (
-            effort.repeats == effort.turns == 1
-        ):  # or else the pilot mixed slowly, and may not have arrived
+        # Or else the pilot mixed slowly, and may not have arrived; or other methods are tuning.
+        if effort.repeats == effort.turns == 1 and held is None:
             self.tuning_draws = SPLIT_TUNING if self._is_split else _NUTS_TUNING
 
     def chain(self, theta: np.ndarray, rng: np.random.Generator) -> FullPassChain:
@@ -91,9 +97,7 @@ class FullPassRecipe(Recipe):
             return FullPassChain(
                 setup, split_proposal(setup, self._effort, self.threads), theta, rng
             )
-        proposal = Hamiltonian(
-            setup.density(), pilot.metric, pilot.step_size, 2 * _NUTS_TUNING, self._effort
-        )
+        proposal = pilot.hamiltonian(setup.density(), 2 * _NUTS_TUNING, self._effort, self.held)
         return FullPassChain(setup, proposal, theta, rng)
 
     def details(self) -> list[tuple[str, str]]:

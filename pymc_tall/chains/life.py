@@ -1,7 +1,7 @@
 """The life of a chain, which is the same for every method: start, tune, draw."""
 
 import math
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from pymc_tall.rows.memory import THREADS
 # The steps a draw are tuned on windows of draws that double. One noisy window may not raise them far.
 _FIRST_WINDOW, _LONGEST_WINDOW, _MOST_GROWTH = 50, 300, 4
 _WATCHED = 10_000  # parameters at most, so that a window stays small
+_PATIENCE = 20  # tuning draws in which other step methods may catch up with a dispersed chain
 
 
 class Chain(Protocol):
@@ -29,6 +30,13 @@ class Chain(Protocol):
         """Freeze all settings."""
 
 
+class Movable(Chain, Protocol):
+    """A chain that can take turns with other step methods."""
+
+    def move_to(self, theta: np.ndarray) -> bool:
+        """Go to θ, if that is possible, and say whether it is."""
+
+
 class Recipe:
     """The settings that all chains of a method start from. It is the one way to build a chain."""
 
@@ -38,6 +46,7 @@ class Recipe:
     first_steps, fewest_steps, most_steps = 1, 1, 1000  # in a draw; more would seem like a hang
     tuning_draws = math.inf  # after so many, a dispersed chain is tuned, and stands still
     threads = THREADS  # that a chain may use
+    held: np.ndarray | None = None  # marks what other step methods move; chains are then Movable
 
     def chain(self, theta: np.ndarray, rng: np.random.Generator) -> Chain:
         """Return a chain at θ."""
@@ -68,6 +77,13 @@ class Life:
         start: np.ndarray | None = None,
         steps: int | None = None,
     ) -> None:
+        """The NaNs in a ``start`` are dispersed."""
+        if start is not None and np.isnan(start).any():
+            dispersed = recipe.setup.fit.to_model(rng.choice(recipe.setup.fit.pilot.thetas))
+            start = np.where(np.isnan(start), dispersed, start)
+        self._start_was_given = start is not None
+        if recipe.held is not None:  # more steps would not make the other methods mix
+            steps = steps or recipe.first_steps
         for term in recipe.setup.proxy.terms:
             term.rows.forget()
         self._recipe, self._rng, self._refilled = recipe, rng, recipe.refills()
@@ -83,11 +99,24 @@ class Life:
         )
         self._window: list[np.ndarray] = []
         self._draws, self._enough = 0, recipe.tuning_draws if start is None else math.inf
+        # Discrete values alone may rightly never move.
+        still = recipe.setup.model.parameters.is_discrete
+        self._must_move = not (still if recipe.held is None else still | recipe.held).all()
 
     def stop_tuning(self) -> None:
         """Freeze all settings."""
         self._tuning = False
         self._chain.stop_tuning()
+
+    def draw_given(self, theta: np.ndarray) -> tuple[np.ndarray, dict[str, Any]]:
+        """Do ``draw`` from the θ that other step methods have left."""
+        chain = cast(Movable, self._chain)
+        if self._draws or not chain.move_to(np.where(self._recipe.held, theta, chain.theta)):  # type: ignore[arg-type]
+            chain.move_to(theta)
+        self._draws += 1
+        if self._tuning and self._draws <= _PATIENCE:
+            return chain.theta, {"rows_read": 0, "accepted": 0.0, "warning": None}
+        return self._advance()
 
     def draw(self) -> tuple[np.ndarray, dict[str, Any]]:
         """Return the next θ, in the model's own coordinates, and its stats."""
@@ -104,10 +133,12 @@ class Life:
             self._refilled += passes
             stats["full_passes"] += round(passes)
             stats["rows_read"] += round(passes * recipe.setup.proxy.n_rows)
-        moved = before is not theta and not np.array_equal(before, theta)
+        moved = before is not theta and not np.array_equal(before, theta) or not self._must_move
         stats["warning"] = None if self._tuning else self._watch.warning(moved, stats)
         if self._tuning and self._watch.needs_restart(moved):
             self._chain, self._draws = recipe.dispersed(self._rng), 0
+            if self._start_was_given:
+                stats["warning"], self._start_was_given = self._watch.left_its_start(), False
         elif self._tuning and self._window_length:
             self._tune_steps(theta)
         return recipe.setup.fit.to_model(theta), stats

@@ -16,7 +16,7 @@ from pymc_tall.kernels.accept.acceptance import AcceptanceTest, Move
 from pymc_tall.kernels.propose.basis import Basis
 from pymc_tall.kernels.propose.langevin import Langevin
 from pymc_tall.kernels.propose.metric import Metric
-from pymc_tall.kernels.propose.proposal import Effort, Hamiltonian, Proposal, State
+from pymc_tall.kernels.propose.proposal import Effort, Proposal, State
 from pymc_tall.kernels.propose.random_walk import RandomWalk
 from pymc_tall.proxy.residuals import Residuals
 
@@ -63,6 +63,15 @@ class MetropolisChain:
         """The current θ."""
         return self.point.state.theta
 
+    def move_to(self, theta: np.ndarray) -> bool:
+        """Go to θ, if that is possible, and say whether it is."""
+        if np.array_equal(theta, self.theta):
+            return True
+        state = State.at(self.residuals.density, theta)
+        if possible := math.isfinite(state.logp):
+            self.point = self.residuals.point(state)
+        return possible
+
     def propose(self) -> tuple[Move | None, dict[str, Any]]:
         """Return a move, or None if it stays put or is impossible; and the proposal's stats."""
         state, log_hastings, evaluations, stats = self.proposal.propose(self.point.state, self._rng)
@@ -105,7 +114,10 @@ class MetropolisChain:
 class MetropolisRecipe(Recipe):
     """Chooses the first stage once, for all chains."""
 
-    def __init__(self, setup: Setup, method: Method, rng: np.random.Generator) -> None:
+    def __init__(
+        self, setup: Setup, method: Method, rng: np.random.Generator, held: np.ndarray | None = None
+    ) -> None:
+        self.held = held
         self.setup, self._method, self.tuned = setup, method, method.scale is None
         self._effort, self._power = Effort(), 1.0
         self._is_split = isinstance(setup.fit.pilot.metric, Basis)
@@ -139,13 +151,15 @@ class MetropolisRecipe(Recipe):
             return split_proposal(self.setup, self._effort, 1)
         if method.proposal == "hmc":
             window = max(_FIRST_WINDOW, 3 * d)  # a dense metric needs more draws than parameters
-            return Hamiltonian(density, pilot.metric, pilot.step_size, window, self._effort)
+            return pilot.hamiltonian(density, window, self._effort, self.held)
         # The sizes and acceptance rates that are best for a Gaussian (Roberts & Rosenthal 2001).
         is_walk = method.proposal == "random_walk"
         size, rate = (2.38 / d**0.5, 0.234 + 0.2 / d) if is_walk else (1.65 / d ** (1 / 6), 0.574)
         settings: tuple[Metric, float, float | None] = pilot.metric, size, method.acceptance * rate
         if method.scale is not None:
             settings = Metric.diagonal(np.ones(d)), method.scale, None
+        if self.held is not None:
+            settings = settings[0].holding(self.held), *settings[1:]
         if is_walk:
             return RandomWalk(density, *settings)
         gradient = StochasticGradient(self.setup, _LANGEVIN_BATCH, rng)

@@ -23,6 +23,15 @@ class Watch:
         self._unmoved_in_tuning = 0 if moved else self._unmoved_in_tuning + 1
         return self._tuned and not moved and self._unmoved_in_tuning % _SHORT_HALT == 0
 
+    def left_its_start(self) -> SamplerWarning:
+        """Return the warning for a restart from values that the user chose."""
+        message = (
+            f"{self._name}: a chain could not move from its initvals, so it has started again from "
+            "the posterior that set-up found. To have set-up look near them, give them to the "
+            "variables, as initval=."
+        )
+        return SamplerWarning(WarningType.BAD_PARAMS, message, "warn")
+
     def warning(self, moved: bool, stats: dict[str, Any]) -> SamplerWarning | None:
         """Take in a kept draw. Each warning comes once, as PyMC logs it with every draw."""
         self._draws, self._moves = self._draws + 1, self._moves + moved

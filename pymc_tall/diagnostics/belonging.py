@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from pymc_tall._compat import group, recorded_logp
 from pymc_tall._errors import warn
 from pymc_tall.diagnostics.fit import Fit
+from pymc_tall.model.checks.probes import logps
 from pymc_tall.model.graph import inputs
 from pymc_tall.model.split import Split
 
@@ -25,6 +27,16 @@ _HARMLESS = 0.1  # a smaller error in logp hardly changes a posterior
 _SINGLE = 1e-7  # relative: a number may have been saved in single precision
 _SINGLE_SUM = 1e-4  # computing in single precision can lose this much of each row
 _POWERS = 0.7 ** np.arange(60)  # 1 / temperature, down to 1e-9
+
+
+def checked_split(fit: Fit) -> Split:
+    """Return the model's split, after all of these checks."""
+    with np.errstate(all="ignore"):
+        split = fit.split()
+        check_rows(fit, split)
+        check_logp(fit, partial(logps, split))
+        check_plausible(fit, split)
+    return split
 
 
 def check_rows(fit: Fit, split: Split | None) -> None:

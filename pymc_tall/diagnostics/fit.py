@@ -28,7 +28,14 @@ class Fit:
     thetas: np.ndarray  # (chain, draw, parameter)
 
     @classmethod
-    def of(cls, idata: Any, model: Any, data: Mapping[str, Any] | None, most: int) -> "Fit":
+    def of(
+        cls,
+        idata: Any,
+        model: Any,
+        data: Mapping[str, Any] | None,
+        most: int,
+        allow_discrete: bool = False,
+    ) -> "Fit":
         """Keep up to ``most`` draws. The model may be Bambi's."""
         chains, draws = (idata["posterior"].sizes[dim] for dim in ("chain", "draw"))
         kept = slice(None, None, -(-draws // max(most // chains, 1)))
@@ -42,7 +49,7 @@ class Fit:
                     "Bambi samples the intercept of centred predictors, and shifts it afterwards, "
                     "so its draws are not those of its PyMC model. Pass the bambi.Model itself."
                 )
-        check_variables(model)
+        check_variables(model, allow_discrete)
         thetas = unconstrain(model, posterior)
         if not np.isfinite(thetas).all():
             chain, draw = np.argwhere(~np.isfinite(thetas))[0, :2]
@@ -62,7 +69,7 @@ class Fit:
 
     def split(self) -> Split:
         """Return the model's split, checked against PyMC's logp at and around some draws."""
-        reader = ModelReader(self.model, self.data)
+        reader = ModelReader(self.model, self.data, allow_discrete=True)
         split = reader.split()
         reader.verify(split, self.flat[self.spaced(_VERIFIED_DRAWS)])
         return split

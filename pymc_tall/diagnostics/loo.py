@@ -16,8 +16,7 @@ from pymc_tall.diagnostics import belonging
 from pymc_tall.diagnostics.fit import Fit
 from pymc_tall.formula.program import run
 from pymc_tall.kernels.predictors import along, predictors
-from pymc_tall.model.checks.probes import logps
-from pymc_tall.model.graph.inputs import row_factor
+from pymc_tall.model.graph.inputs import row_factor, row_labels
 from pymc_tall.model.split import Split
 from pymc_tall.model.terms.term import Term
 from pymc_tall.rows.source import Chunk
@@ -60,7 +59,8 @@ def loo(
     -------
     ELPDData
         As from ``az.loo(pointwise=True)``, so ``az.compare`` takes it. ``subsampling_se`` is the
-        standard error that subsampling adds. ``pareto_k`` covers the rows that got PSIS.
+        standard error that subsampling adds. The pointwise values have the model's dimension and
+        labels, if it gives any. ``pareto_k`` is NaN for the rows that did not get PSIS.
 
     Raises
     ------
@@ -68,13 +68,9 @@ def loo(
         If the draws are not from this model and these rows.
     """
     observations = arguments.count("observations", observations, least=2)
-    fit = Fit.of(idata, model, data, _MOST_DRAWS)
-    with np.errstate(all="ignore"):
-        split = fit.split()
-        belonging.check_rows(fit, split)
-        term = _term(split, var_name)
-        belonging.check_logp(fit, partial(logps, split))
-        belonging.check_plausible(fit, split)
+    fit = Fit.of(idata, model, data, _MOST_DRAWS, allow_discrete=True)
+    split = belonging.checked_split(fit)
+    term = _term(split, var_name)
     thetas, phis = fit.thetas, split.coefficients(fit.flat)
     scale = row_factor(fit.model, term.name, term.rows.n if data else None)
     n, centre = term.rows.n, phis.mean(axis=0)
@@ -98,13 +94,16 @@ def loo(
     errors = (exact_scores - scores[rows])[is_sampled]
     pointwise = scores + errors.mean() * np.isin(np.arange(n), sampled, invert=True)
     pointwise[sampled] += errors
+    all_k = np.full(n, np.nan)
+    all_k[rows] = pareto_k
     return subsampled_loo(
         pointwise=pointwise,
         surrogate=scores,
         p=penalties.sum() + n * (fitted - exact_scores - penalties[rows])[is_sampled].mean(),
         subsampling_se=n * errors.std(ddof=1) * np.sqrt((1 - m / n) / m),
         sampled=sampled,
-        pareto_k=pareto_k.assign_coords(row=rows),
+        pareto_k=all_k,
+        labels=row_labels(fit.model, term.name, n),
         n_samples=len(log_likelihood),
     )
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pymc_tall.fit.misfits import gross_misfits
+from pymc_tall.fit.mode import Hints
 from pymc_tall.fit.pilot import Pilot, begin, run_pilot
 from pymc_tall.fit.result import Setup
 from pymc_tall.kernels.density import proxy as polynomial_at
@@ -15,6 +16,7 @@ from pymc_tall.model.split import Split
 from pymc_tall.proxy.likelihood import Likelihood
 from pymc_tall.proxy.region import Region
 from pymc_tall.proxy.survey import merge
+from pymc_tall.rows.memory import MemoryRows
 
 _MOST_ATTEMPTS = 7  # by then the damping holds any pilot
 _FIRST_DAMPING, _DAMPING_GROWTH = 0.01, 100  # from hardly felt to overwhelming in three steps
@@ -48,6 +50,7 @@ class Job(NamedTuple):
     is_dense: np.ndarray  # for each coefficient
     rng: np.random.Generator
     report: Callable[[str], None]
+    hints: Hints = Hints()
 
     @classmethod
     def of(
@@ -100,8 +103,8 @@ def explore(job: Job, setup: Setup, trusted: Pilot | None = None) -> tuple[Setup
         density, old = setup.density(), setup.fit.pilot
         possible = (theta for theta in old.thetas[::-1] if State.at(density, theta).logp > -np.inf)
         if not np.array_equal(start := next(possible, old.thetas[-1]), old.thetas[-1]):
-            old = begin(density, start, job.rng)  # new exact rows rule its last draw out
-        new = run_pilot(density, old, job.draws, job.rng)
+            old = begin(density, start, job.rng, old.discrete)  # exact rows rule its last draw out
+        new = _with_rare_values(job, setup, run_pilot(density, old, job.draws, job.rng))
         error = _error_at(job, setup, new.phis.mean(axis=0), trusted.phis.mean(axis=0))
         if error < job.gross_error or _climbed(job, setup, old, new):
             return setup.with_pilot(new), error
@@ -111,6 +114,21 @@ def explore(job: Job, setup: Setup, trusted: Pilot | None = None) -> tuple[Setup
         "Set-up found no proxy that fits this posterior: every pilot run strayed from the rows' "
         "likelihood. Check that every parameter has a proper prior, or use ExactMH with its defaults."
     )
+
+
+def _with_rare_values(job: Job, setup: Setup, pilot: Pilot) -> Pilot:
+    """Blur each coefficient that a discrete parameter moves, by the sd that the rows give it.
+
+    A pilot may never include some predictor. Each rare draw that does would then cost a pass.
+    """
+    if (discrete := pilot.discrete) is None:
+        return pilot
+    ends = np.tile(pilot.thetas[-1], (2, 1))
+    ends[:, discrete.places] = discrete.lowest, discrete.highest
+    phis = job.model.coefficients(ends)
+    curvature = np.abs(setup.proxy.expansion.hessian.diagonal()) * (phis[0] != phis[1])
+    sd = np.where(curvature > 0, curvature, np.inf) ** -0.5
+    return pilot._replace(phis=job.rng.normal(pilot.phis, sd))
 
 
 def afresh(job: Job, setup: Setup, theta: np.ndarray) -> Setup:
@@ -137,6 +155,7 @@ def without_misfits(job: Job, setup: Setup, pilot: Pilot, error: float) -> Setup
         return None
     for term, rows in zip(proxy.terms, positions):
         fetched = term.batch(term.rows.take(np.append(rows, 0)))  # never an empty fetch
+        job.likelihood.passes += not isinstance(term.rows, MemoryRows)  # they lie in any block
         batch, counts = merge([fetched.select(np.arange(len(rows)))])
         exact.append(term.as_exact(batch, proxy.tempering * counts))
     proxy = replace(proxy, exact=exact, exact_positions=positions)

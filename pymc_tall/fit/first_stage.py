@@ -22,6 +22,8 @@ def choose_effort(setup: Setup, rng: np.random.Generator) -> Effort:
     """Spend gradients, which read hardly any rows, where NUTS diverges or mixes slowly."""
     density, first = setup.density(), setup.fit.pilot
     pilot, effort = first, first.effort
+    if first.discrete:  # its metric fits one value of them only
+        return effort
 
     def rerun(effort: Effort) -> Pilot:
         proposal = Hamiltonian(density, first.metric, effort.caution * first.step_size, 1, effort)

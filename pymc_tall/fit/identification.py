@@ -1,4 +1,4 @@
-"""Refuse a posterior that is improper, or too thin for floating point, before chains crawl in it."""
+"""Refuse a posterior that is improper, or too thin for floating point, and notice a one-sided one."""
 
 import numpy as np
 from scipy import sparse
@@ -14,6 +14,8 @@ _MOST_SUSPECTS = 200  # each costs a part of a pass
 # A Hessian with a unit diagonal is known to about 1e-15. This far along an eigenvector, that error
 # reaches 0.1 in the log-density; so something must stop the posterior before.
 _REACH = 1e7
+_GROWTH, _CERTAIN = 1e6, 1e-9  # of separating coefficients, and the log-probability that it leaves
+_FEW_SEPARATED = 0.01  # of the rows: a rare category may well have no events
 
 
 def check_proper(split: Split, likelihood: Likelihood, theta: np.ndarray, few: Density) -> None:
@@ -27,6 +29,8 @@ def check_proper(split: Split, likelihood: Likelihood, theta: np.ndarray, few: D
         return State.at(density, moved).logp > State.at(density, theta).logp - 1
 
     for name, (block, shape, _) in split.parameters.blocks.items():
+        if split.parameters.is_discrete[block].any():
+            continue
         for far in filter(lambda far: keeps_up(prior, block, far), (_FAR, -_FAR)):  # noqa: B023
             for k, index in enumerate(np.ndindex(shape), block.start):
                 if len(suspects) < _MOST_SUSPECTS and keeps_up(few, k, far):
@@ -68,3 +72,22 @@ def check_conditioning(split: Split, mode: Mode, is_dense: np.ndarray) -> None:
                 "scale a predictor before you take its powers or products, as in (t - t.mean()) / "
                 "t.std(); drop a redundant column; or narrow the priors."
             )
+
+
+def is_separated(likelihood: Likelihood, phis: np.ndarray, is_dense: np.ndarray) -> bool:
+    """Say whether many rows become certain, and none less likely, as some coefficients grow."""
+    size = phis.shape[1]
+    alone = (np.arange(size) == j for j in np.flatnonzero(is_dense)[:_MOST_SUSPECTS])
+    pairs = list(zip(likelihood.terms, likelihood.batches))
+
+    def rows(phi: np.ndarray) -> np.ndarray:
+        return np.concatenate([term.log_likelihood(batch, phi) for term, batch in pairs])
+
+    before = rows(phi := phis.mean(axis=0))
+    for grows in (True, *alone):
+        after = rows(far := np.where(grows, _GROWTH * phi, phi))
+        changed = after[after != before]
+        if len(changed) > _FEW_SEPARATED * len(after) and (np.abs(changed) < _CERTAIN).all():
+            here, there = likelihood.totals(phi, far)
+            return bool(there >= here)
+    return False

@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pymc_tall.fit.mode import objective
+from pymc_tall.fit.mode import scales_at
 from pymc_tall.kernels.density import Density, coefficients_at, exact_row_count
-from pymc_tall.kernels.optimise import guess_scale
+from pymc_tall.kernels.propose.discrete import Discrete, Jumps, JumpsAndHamiltonian
 from pymc_tall.kernels.propose.metric import LARGEST_BLOCK, Metric
 from pymc_tall.kernels.propose.proposal import ACROSS_JUMPS, Effort, Hamiltonian, Proposed, State
 
@@ -27,12 +27,27 @@ class Pilot(NamedTuple):
     n_steps: float = 0.0  # leapfrog steps a draw
     effort: Effort = Effort()
     evaluations: int = 0  # of the density, tuning included
+    discrete: Discrete | None = None
+
+    def hamiltonian(
+        self, density: Density, window: int, effort: Effort, held: np.ndarray | None = None
+    ) -> Hamiltonian:
+        """Return the proposal with these settings. It leaves the ``held`` entries of θ alone."""
+        metric, held = self.metric, np.zeros(self.thetas.shape[1], bool) if held is None else held
+        if held.any():  # draws would show their marginal spread, not their conditional one
+            metric, window = metric.holding(held), 0
+        if self.discrete is None:
+            return Hamiltonian(density, metric, self.step_size, window, effort)
+        jumps = Jumps(density, self.discrete, self.thetas[-1], held)
+        return JumpsAndHamiltonian(density, metric, self.step_size, window, effort, jumps)
 
 
-def begin(density: Density, theta: np.ndarray, rng: np.random.Generator) -> Pilot:
+def begin(
+    density: Density, theta: np.ndarray, rng: np.random.Generator, discrete: Discrete | None = None
+) -> Pilot:
     """Return rough settings at ``theta``, as a pilot of one draw."""
-    metric = Metric.diagonal(guess_scale(objective(density), theta, rng))
-    return Pilot(theta[None], coefficients_at(density, theta)[None], metric, 0.5)
+    metric = Metric.diagonal(scales_at(density, theta, discrete, rng))
+    return Pilot(theta[None], coefficients_at(density, theta)[None], metric, 0.5, discrete=discrete)
 
 
 class _Rationed:
@@ -50,10 +65,8 @@ class _Rationed:
         self._proposal.effort = self._proposal.effort._replace(max_depth=depth)
         proposed = self._proposal.propose(state, rng)
         self._proposal.effort = self._proposal.effort._replace(max_depth=self._depth)
-        self._saved, self.spent = (
-            self._saved - proposed.evaluations,
-            self.spent + proposed.evaluations,
-        )
+        self._saved -= proposed.stats["n_steps"]
+        self.spent += proposed.evaluations
         return proposed
 
 
@@ -65,18 +78,20 @@ def run_pilot(density: Density, last: Pilot, draws: int, rng: np.random.Generato
         longest *= 2
     first_window = 10 if len(last.thetas) == 1 else longest  # a guess needs mending soon
     tune = 2 * longest - first_window + 40  # the last few draws are for the step size alone
-    proposal = Hamiltonian(density, last.metric, last.step_size, first_window, last.effort)
+    proposal = last.hamiltonian(density, first_window, last.effort)
     state, rationed = State.at(density, last.thetas[-1]), _Rationed(proposal)
     for _ in range(tune):
         state = rationed.propose(state, rng).state
         proposal.tune(state, True)
     proposal.stop_tuning()
     pilot = draw(proposal, state, draws, rng)
-    pilot = pilot._replace(
-        evaluations=last.evaluations + rationed.spent + round(draws * pilot.n_steps)
-    )
+    evaluations = last.evaluations + rationed.spent + pilot.evaluations
+    pilot = pilot._replace(evaluations=evaluations, discrete=last.discrete)
     suspect = pilot.n_steps >= _FEWEST_STEPS and exact_row_count(density) and not last.effort.jumps
-    if suspect and has_jump(density, pilot.thetas[:: draws // 4]):
+    some = pilot.thetas[:: draws // 4].copy()
+    if last.discrete:  # NUTS never crosses their jumps
+        some[:, last.discrete.places] = some[0, last.discrete.places]
+    if suspect and has_jump(density, some):
         restart = pilot._replace(thetas=pilot.thetas[-1:], effort=ACROSS_JUMPS)
         return run_pilot(density, restart, draws, rng)
     return pilot
@@ -87,9 +102,9 @@ def draw(proposal: Hamiltonian, state: State, draws: int, rng: np.random.Generat
     thetas, diverged, n_steps = np.empty((draws, len(state.theta))), False, 0
     rationed = _Rationed(proposal)
     for k in range(draws):
-        state, _, steps, stats = rationed.propose(state, rng)
+        state, _, _, stats = rationed.propose(state, rng)
         thetas[k], diverged = state.theta, diverged or stats["diverging"]
-        n_steps += steps
+        n_steps += stats["n_steps"]
     phis = np.array([coefficients_at(proposal.density, theta) for theta in thetas])
     return Pilot(
         thetas,
@@ -99,6 +114,7 @@ def draw(proposal: Hamiltonian, state: State, draws: int, rng: np.random.Generat
         diverged,
         n_steps / draws,
         proposal.effort,
+        rationed.spent,
     )
 
 

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pymc_tall.fit.mode import Modes
 from pymc_tall.fit.pilot import Pilot
 from pymc_tall.kernels.density import Density
 from pymc_tall.kernels.recentring import UNCHANGED, Recentring
@@ -16,7 +17,7 @@ class Fit(NamedTuple):
 
     pilot: Pilot
     recentring: Recentring = UNCHANGED  # the coordinates of the density, the pilot and the chains
-    several_modes: bool = False
+    other_modes: Modes = Modes()
     way: str = ""  # why every draw reads all rows, or those of the small groups, if it does
     passes: float = 0.0  # that it took
 

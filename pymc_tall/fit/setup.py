@@ -27,9 +27,9 @@ _MOST_EXACT = 0.75  # of the rows; beyond it, reading all is about as quick, and
 MOST_WIDENING = 0.5  # of the proposals' tails; see ``first_stage.choose_power``
 
 
-def on_proxy(job: Job, earlier: Fit | None = None) -> Setup:
-    """Build the proxy and the fit. An ``earlier`` fit, on other rows, saves the search for a mode."""
-    setup = find_mode(job, earlier)
+def on_proxy(job: Job) -> Setup:
+    """Build the proxy and the fit."""
+    setup = find_mode(job)
     setup = move_anchor(job, setup)
     if job.needs.bounds:
         setup = bound_rows(job, setup)
@@ -38,19 +38,19 @@ def on_proxy(job: Job, earlier: Fit | None = None) -> Setup:
     return setup._replace(fit=setup.fit._replace(passes=job.likelihood.passes))
 
 
-def find_mode(job: Job, earlier: Fit | None = None) -> Setup:
+def find_mode(job: Job) -> Setup:
     """Expand the rows near the mode, and refuse a posterior that no chain could cover."""
     job.report("finding the mode")
     model, search = job.model, ModeSearch(job.model, job.likelihood, job.rng)
-    mode = search.run(earlier and earlier.to_model(earlier.pilot.thetas[-1]))
+    mode, others = search.run(job.hints)
     check_proper(model, job.likelihood, mode.theta, search.subsample)
     check_conditioning(model, mode, job.is_dense)
     none, region = [np.empty(0, int) for _ in model.terms], Region.point(mode.anchor)
     proxy = Proxy(
         model.terms, job.likelihood.tempering, QUADRATIC, region, mode.expansion, [], none
     )
-    pilot = begin(model.base.density(proxy.polynomial), mode.theta, job.rng)
-    return Setup(model, proxy, Fit(pilot, several_modes=search.several_modes))
+    pilot = begin(model.base.density(proxy.polynomial), mode.theta, job.rng, search.discrete)
+    return Setup(model, proxy, Fit(pilot, other_modes=others))
 
 
 def move_anchor(job: Job, setup: Setup) -> Setup:

@@ -6,13 +6,11 @@ from pymc_tall.fit.groups.rows import LARGE_GROUP
 from pymc_tall.fit.groups.setup import on_groups
 from pymc_tall.fit.result import Setup
 from pymc_tall.fit.setup import on_proxy
-from pymc_tall.model.split import Split
-from pymc_tall.rows.memory import MemoryRows
+from pymc_tall.rows.memory import MOST_FETCHED, MemoryRows
 
 _MANY_EFFECTS = 50  # fewer cost a proxy little, however small their groups
 _FEW_ROWS = 100  # for each parameter: the residuals are then too large to subsample
 _MOST_FOR_A_PROXY = 100_000  # parameters; a pilot keeps hundreds of draws of them
-_MOST_FETCHED = 2**30  # bytes of data= that may be brought into memory
 _LATENT = 2  # rows for each effect, below which every row would be exact
 
 
@@ -44,9 +42,5 @@ def set_up(job: Job) -> Setup:
 
 def may_read_all(job: Job) -> bool:
     """Say whether the method allows full passes, and the rows fit in memory."""
-    return job.needs.full_passes and _bytes_to_fetch(job.model) <= _MOST_FETCHED
-
-
-def _bytes_to_fetch(model: Split) -> int:
-    remote = (term for term in model.terms if not isinstance(term.rows, MemoryRows))
-    return sum(8 * term.rows.n * (term.n_read + term.derive.n_outputs) for term in remote)
+    remote = (term for term in job.model.terms if not isinstance(term.rows, MemoryRows))
+    return job.needs.full_passes and sum(t.bytes_in_memory for t in remote) <= MOST_FETCHED

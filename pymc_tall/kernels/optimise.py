@@ -10,6 +10,18 @@ _MEMORY, _ARMIJO = 20, 1e-4  # the usual values (Nocedal & Wright)
 Objective = Callable[[np.ndarray], tuple[float, np.ndarray]]
 
 
+def restricted(objective: Objective, x: np.ndarray, places: np.ndarray) -> Objective:
+    """Return the objective as a function of x[places]."""
+
+    def part(values: np.ndarray) -> tuple[float, np.ndarray]:
+        whole = x.copy()
+        whole[places] = values
+        value, gradient = objective(whole)
+        return value, gradient[places]
+
+    return part
+
+
 def maximise(
     objective: Objective, x: np.ndarray, scale: np.ndarray, most_steps: int, tolerance: float = 1e-5
 ) -> tuple[np.ndarray, float, bool]:

@@ -1,7 +1,7 @@
 """The base and the coefficients: all of logp that reads no rows, compiled by PyTensor."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from copy import copy
 
 import numpy as np
@@ -9,6 +9,7 @@ import pytensor
 import pytensor.tensor as pt
 from pymc.logprob.utils import CheckParameterValue
 from pymc.pytensorf import rewrite_pregrad
+from pytensor.gradient import disconnected_grad
 from pytensor.graph.basic import Variable
 from pytensor.tensor.type import TensorType
 
@@ -26,7 +27,7 @@ _LARGEST_CONSTANT = 1  # larger arrays are arguments, so that other data reuses 
 
 
 class Parameters:
-    """θ: the model's unconstrained value variables, as one vector."""
+    """θ: the model's unconstrained value variables, as one vector. Discrete ones are rounded."""
 
     def __init__(self, point: Mapping[str, np.ndarray]) -> None:
         ends = np.cumsum([value.size for value in point.values()])
@@ -35,6 +36,14 @@ class Parameters:
             for (name, value), end in zip(point.items(), ends)
         }
         self.initial = self.ravel(point)
+        self.is_discrete = self.marks([n for n, value in point.items() if value.dtype.kind != "f"])
+
+    def marks(self, names: Iterable[str]) -> np.ndarray:
+        """Mark the entries of θ that belong to some value variables."""
+        marked = np.zeros(len(self.initial), bool)
+        for name in names:
+            marked[self.blocks[name][0]] = True
+        return marked
 
     @property
     def slices(self) -> list[slice]:
@@ -47,6 +56,7 @@ class Parameters:
 
     def unravel(self, theta: np.ndarray) -> dict[str, np.ndarray]:
         """Return a copy of ``theta`` as a point."""
+        theta = np.where(self.is_discrete, theta.round(), theta)
         return {
             name: theta[where].reshape(shape).astype(dtype)
             for name, (where, shape, dtype) in self.blocks.items()
@@ -148,7 +158,11 @@ class _Rebuilder:
         self._new: dict[Variable, Variable] = {}
         for var in graph.point:
             where, shape, _ = parameters.blocks[var.name]
-            self._new[var] = _shaped(theta, where.start, shape).astype(var.dtype)
+            value = _shaped(theta, where.start, shape)
+            if "float" in var.dtype:
+                self._new[var] = value.astype(var.dtype)
+            else:
+                self._new[var] = disconnected_grad(pt.round(value).astype(var.dtype))
 
     def __call__(self, root: Variable) -> Variable:
         if not self._graph.by_parameter(root):

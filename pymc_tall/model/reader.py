@@ -37,6 +37,7 @@ from pymc_tall.model.terms.term import Term
 FEWEST_ROWS = 50  # a shorter term is part of the base: reading it whole costs less than sampling it
 _FEW_ROWS = 200  # so is one of fewer rows than this, if it is minor or does not split
 _MINOR = 10  # a term with under 1/10 of the longest one's rows adds little to a pass
+_FLAT_SD = 10  # on the unconstrained scale, of a prior that cannot be drawn from
 _DEEPEST = 20_000  # frames: several for each of the 1,000 dense coefficients that a term may have
 
 
@@ -55,8 +56,10 @@ class ModelReader:
     """Reads a model once, and later checks the split against it."""
 
     @_deep_recursion()
-    def __init__(self, model: pm.Model, data: Mapping[str, Any] | None = None) -> None:
-        refusals.check_variables(model)
+    def __init__(
+        self, model: pm.Model, data: Mapping[str, Any] | None = None, allow_discrete: bool = False
+    ) -> None:
+        refusals.check_variables(model, allow_discrete)
         self._model = model
         self._named = model.observed_RVs + model.potentials
         self._logps = without_named_dims(model.logp(model.free_RVs + self._named, sum=False))
@@ -87,6 +90,7 @@ class ModelReader:
             sums += [(var.name, array) for array in summands(graph, logp)]
         lengths = [longest_axis(graph, array) for _, array in sums]
         n_rows = self._n_rows = max(lengths, default=0)
+        refusals.check_discrete_are_row_free(graph, n_rows)
         refusals.check_parameter_count(graph)
         # The prior of a missing value picks its own rows out of the likelihood's arguments.
         base = [with_fewer_rows(graph, logp) for logp in base]
@@ -121,10 +125,32 @@ class ModelReader:
         return Split(self._parameters, compiled, terms, small)
 
     @_deep_recursion()
-    def warn_of_row_deterministics(self) -> None:
-        """Warn if storing a draw would read all rows."""
-        if not self._stand_ins:  # else they read the stand-ins
-            refusals.warn_of_row_deterministics(self._model, self._graph, self._n_rows)
+    def row_deterministics(self) -> dict[str, int]:
+        """Return the sizes of the Deterministics that read all rows. Stand-ins do not count."""
+        if self._stand_ins:
+            return {}
+        return refusals.row_deterministics(self._model, self._graph, self._n_rows)
+
+    @property
+    def passes(self) -> float:
+        """The passes over the rows of ``data=`` that reading the model has made."""
+        return self._graph.passes
+
+    def tied(self) -> list[str]:
+        """Return the value variables whose prior is not one term for each entry."""
+        pairs = zip(self._model.value_vars, self._logps)
+        return [var.name for var, logp in pairs if logp.ndim < var.ndim]
+
+    @_deep_recursion()
+    def prior_draws(self, count: int) -> np.ndarray:
+        """Return draws of θ from the prior, with fixed seeds."""
+        model, initial = self._model, self._parameters.initial
+        try:
+            overrides = dict.fromkeys(model.free_RVs, "prior")
+            draw = pm.initial_point.make_initial_point_fn(model=model, overrides=overrides)
+            return np.array([self._parameters.ravel(draw(seed)) for seed in range(count)])
+        except Exception:  # a prior may be flat, or given by its density alone
+            return np.random.default_rng(0).normal(initial, _FLAT_SD, (count, len(initial)))
 
     @_deep_recursion()
     def slopes(self) -> tuple[Program, np.ndarray]:

@@ -1,10 +1,12 @@
 """The pass that fixes the proxy: it bounds each row, picks the exact rows and expands the rest."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
+from pymc_tall._errors import NotTallError
 from pymc_tall.formula.program import run
 from pymc_tall.kernels.predictors import Batch, predictors
 from pymc_tall.model.terms.term import Term
@@ -14,6 +16,7 @@ from pymc_tall.proxy.kinds import Kind
 from pymc_tall.proxy.likelihood import Likelihood, within
 from pymc_tall.proxy.proxy import Proxy
 from pymc_tall.proxy.region import Region
+from pymc_tall.rows.memory import MOST_FETCHED, MemoryRows
 from pymc_tall.rows.source import Chunk, Weights
 
 # A row is exact if its residual this many sds from the anchor is larger than this. With fewer exact
@@ -85,6 +88,8 @@ def survey(
         visit = partial(
             _survey_chunk, term, region, kind, likelihood.tempering, kept, light, bounded
         )
+        if not isinstance(term.rows, MemoryRows):
+            _check_exact_rows_fit(term, likelihood.coarse.terms[t], visit, len(region.limits))
         part, weighted = term.rows.weigh(visit, len(region.limits))
         read, total = read | part.read, total + part.expansion * likelihood.tempering
         batch, counts = merge(part.exact)
@@ -103,6 +108,18 @@ def survey(
         positions,
         weights if bounded else None,
     )
+
+
+def _check_exact_rows_fit(term: Term, some: Term, visit: Callable, n_strata: int) -> None:
+    """Refuse before a pass would bring too many exact rows into memory. ``some`` is a subsample."""
+    if (size := term.bytes_in_memory) > MOST_FETCHED:
+        share = sum(map(len, some.rows.weigh(visit, n_strata)[0].exact_positions)) / some.rows.n
+        if share * size > MOST_FETCHED:
+            raise NotTallError(
+                f"No proxy fits about {share:.0%} of the rows of {term.name!r}, as with separation or "
+                f"a kink. They would take {share * size / 1e9:.1f} GB of memory, and data= may bring in "
+                f"{MOST_FETCHED / 1e9:.1f}. Use fewer rows, or put them in the model, in memory."
+            )
 
 
 def _survey_chunk(

@@ -18,6 +18,7 @@ from pymc_tall.rows.weighted import WeightedRows
 THREADS = min(numba.config.NUMBA_NUM_THREADS, 8)
 _FEWEST_CHUNKS = 4  # fewer do not repay the start of a pool of threads
 _ROUND_UP = 1 + 1e-6  # float32 must not round weights down
+MOST_FETCHED = 2**30  # bytes of data= that may be brought into memory
 FETCH_COST = 4  # a row at random misses the cache, and takes as long as this many in a pass
 # A long pass streams wide rows, of more than a cache line, far faster than they can be fetched.
 _LONG_PASS, _WIDE, _WIDE_FETCH_COST = 40_000, 8, 8

@@ -13,7 +13,8 @@ _MISFIT = 3.0  # a model that is somewhat wrong spreads the shards' means this m
 _FALSE_ALARMS = 1e-3  # the chance that any sound shard lies further out
 _FEWEST_EFFECTIVE = 100  # draws, for a mean that is good to 0.1 sd
 _LARGEST_SD_RATIO = 3  # random shards of one size should have nearly the same sds
-_LARGEST_BIAS, _LARGEST_WIDTH = 0.5, 1.4  # every combiner is approximate: only gross errors count
+# Every combiner is approximate. On a near-Gaussian posterior, sound ones are about 0.1 sd off.
+_LARGEST_BIAS, _LARGEST_WIDTH = 0.25, 1.4
 _FEWEST_DISTINCT = 0.2  # of the draws: a kernel product that finds no overlap repeats itself
 
 

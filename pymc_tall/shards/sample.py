@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import pymc as pm
 
-from pymc_tall._errors import NotTallError, import_dask, warn
+from pymc_tall._errors import NotTallError, import_dask, recording, warn
+from pymc_tall._provenance import attributes
 from pymc_tall.fit.mode import ModeSearch
 from pymc_tall.kernels.propose.adaptation import blas_threads
 from pymc_tall.model.reader import ModelReader
@@ -19,6 +20,7 @@ from pymc_tall.shards.propagation import propagate
 from pymc_tall.shards.result import as_result
 from pymc_tall.shards.runs import Runs
 from pymc_tall.steps import arguments
+from pymc_tall.steps.request import warn_of_row_deterministics
 
 # Of subposteriors, whose product is the posterior.
 _PRODUCTS = {
@@ -99,10 +101,10 @@ def sample_shards(
     rng = np.random.default_rng(random_seed)
     dask = import_dask("sample_shards")
     scheduler = dask.config.set(scheduler=client) if client else nullcontext()
-    with scheduler, blas_threads().limit(limits=1), np.errstate(all="ignore"):
+    with scheduler, recording() as said, blas_threads().limit(limits=1), np.errstate(all="ignore"):
         reader = ModelReader(model, data)
         split = reader.split(adjustable=True)
-        reader.warn_of_row_deterministics()
+        warn_of_row_deterministics(model, reader.row_deterministics(), var_names, chains, draws)
         _check(split, shards)
         d = len(split.parameters.initial)
         shape = chains, max(draws, -(-max(_FEWEST_DRAWS, _DRAWS_PER_PARAMETER * d) // chains))
@@ -117,17 +119,19 @@ def sample_shards(
         reader.verify(split, some[[0, -1]])
         if combine != "median":  # which is not meant to be the posterior
             problems += concerns.about_result(thetas, some, split.gradients(some))
-    if problems:
-        warn(
-            f"The shards disagree too much to be combined by {combine!r}: {'; '.join(problems)}. "
-            "Look for corrupt rows, use fewer shards, or use ConfidenceMH, which also takes data=."
-        )
+        if problems:
+            warn(
+                f"The shards disagree too much to be combined by {combine!r}: {'; '.join(problems)}. "
+                "Look for corrupt rows, use fewer shards, or use ConfidenceMH, which also takes data=."
+            )
     stats = [{"rows_read": r, "total_rows": split.n_rows} for r in runs.rows_read[:, :draws].flat]
     thetas = thetas.reshape(*shape, d)[:, :draws]
     idata = as_result(
         model, split.parameters, thetas, stats, var_names=var_names, idata_kwargs=idata_kwargs
     )
     idata["posterior"].attrs["sampling_time"] = time.perf_counter() - started
+    plan = f"{shards} shards, combined by {combine!r}"
+    idata["posterior"].attrs.update(attributes("sample_shards", "approximate", said, plan))
     return idata
 
 

@@ -52,4 +52,4 @@ def sample_shard(
             for k in range(shape[1]):
                 rows_read[c, k] = chain.advance(1)["rows_read"]
                 thetas[c, k] = setup.fit.to_model(chain.theta)
-    return Shard(thetas, rows_read, setup.fit.several_modes)
+    return Shard(thetas, rows_read, any(setup.fit.other_modes))

@@ -35,16 +35,19 @@ def choice(name: str, value: Any, options: Sequence) -> Any:
     return value
 
 
-def all_variables(variables: Any, model: pm.Model) -> list:
-    """Return the model's value variables, if ``variables`` is None or names them all."""
-    if variables is not None:
-        given = get_value_vars_from_user_vars(variables, model)
-        if missing := [var.name for var in model.value_vars if var not in given]:
-            raise ValueError(
-                f"vars must be all the free variables, but it lacks {missing}. PyMC would sample "
-                "those with a method that reads every row. Leave vars out."
-            )
-    return list(model.value_vars)
+def variables(given: Any, model: pm.Model) -> list:
+    """Return the value variables that ``vars`` names: by default, all the continuous ones."""
+    named = (
+        model.continuous_value_vars
+        if given is None
+        else get_value_vars_from_user_vars(given, model)
+    )
+    if model.free_RVs and not named:
+        raise ValueError(
+            "The step has no variable to sample: vars is empty, or it is left out and the model has "
+            "only discrete variables. Name them in vars."
+        )
+    return [var for var in model.value_vars if var in named]
 
 
 def keywords(cls: type, positional: tuple, given: Collection[str]) -> None:

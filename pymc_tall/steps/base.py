@@ -1,7 +1,7 @@
 """What every step does for PyMC: set-up, draws, checks of the model, and pickling."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from copy import copy, deepcopy
 from typing import Any, Self
 from uuid import uuid4
@@ -11,25 +11,27 @@ import numpy as np
 import pymc as pm
 from pymc.stats.convergence import SamplerWarning
 
-from pymc_tall._compat import Step, sample_arguments
-from pymc_tall._errors import warn
+from pymc_tall._compat import Step, mark_results, sample_arguments
+from pymc_tall._errors import recording, warn
 from pymc_tall._interrupts import interruptible
 from pymc_tall._progress import spinner
+from pymc_tall._provenance import attributes
 from pymc_tall.chains.life import Life, Recipe
 from pymc_tall.fit.explore import Job, Needs
 from pymc_tall.fit.groups.setup import on_groups
+from pymc_tall.fit.identification import is_separated
+from pymc_tall.fit.mode import Hints
 from pymc_tall.fit.result import Setup
 from pymc_tall.fit.ways import may_read_all, set_up
 from pymc_tall.kernels.propose.adaptation import blas_threads
 from pymc_tall.model.graph.snapshot import Snapshot
 from pymc_tall.model.reader import ModelReader
 from pymc_tall.model.split import Split
-from pymc_tall.rows.memory import THREADS
 from pymc_tall.steps import arguments
-from pymc_tall.steps.forecast import SEVERAL_MODES, Trial, describe, little_gain, trial_run
+from pymc_tall.steps.forecast import SEPARATED, Trial, about_modes, describe, little_gain, trial_run
 from pymc_tall.steps.handover import Handover
 from pymc_tall.steps.plan import Plan
-from pymc_tall.steps.request import review
+from pymc_tall.steps.request import Request, Sizes, review
 
 STATS: dict[str, tuple[Any, Any]] = {
     "rows_read": (np.int64, []),
@@ -37,7 +39,7 @@ STATS: dict[str, tuple[Any, Any]] = {
     "accepted": (np.float64, []),
     "step_size": (np.float64, []),
     "n_steps": (np.int64, []),
-    # A step cannot add attributes to the result, so these three are repeated with every draw.
+    # These three are the same in every draw.
     "total_rows": (np.int64, []),
     "setup_seconds": (np.float64, []),
     "setup_passes": (np.float64, []),
@@ -54,8 +56,13 @@ class TallStep(Step):
     # What a subclass may change, on the class or before it calls __init__.
     _claims: tuple[str, str, str]  # the guarantee, what it assumes, and its departures
     _needs = Needs()
+    _takes_discrete = False
+    _delta: float | None = None  # the chance of a wrong decision, if the method bounds it
     _needs_memory = ""  # the method's name, if it cannot take data=
     _recipe: Recipe
+    _rivals: list[Recipe]  # for the other modes
+    _snapshot: Snapshot | None  # None in a worker, whose parent has checked the model
+    _handover: Handover | None
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         arguments.keywords(cls, args, kwargs)
@@ -72,75 +79,94 @@ class TallStep(Step):
         temperature: float = 1.0,
         disperse: bool = True,
     ) -> None:
-        started = time.perf_counter()
         model = pm.modelcontext(model)
-        self._vars = arguments.all_variables(vars, model)
-        self._reviewed: object = None  # marks the last call of pm.sample
-        self._snapshot: Snapshot | None = Snapshot(model)
+        self._vars = arguments.variables(vars, model)
         if steps_per_draw is not None:
             steps_per_draw = arguments.count("steps_per_draw", steps_per_draw)
-        self._fixed_steps = steps_per_draw
+        self._fixed_steps, self._data = steps_per_draw, data
         self._disperse = arguments.choice("disperse", disperse, (True, False))
-        temperature = arguments.number("temperature", temperature)
+        self._temperature = arguments.number("temperature", temperature)
         if data is not None and self._needs_memory:
             raise ValueError(
                 f"{self._needs_memory} cannot take data=: it reads rows by their positions, which "
                 "would cost a pass for each batch. Use ConfidenceMH or ExactMH with their defaults."
             )
-        self._handover: Handover | None = None
-
-        name = type(self).__name__
-        with (
-            interruptible(wait=False),
-            spinner(name) as report,
-            blas_threads().limit(limits=1),  # our passes bring their own threads
-            np.errstate(all="ignore"),  # searches stray into overflow, and check for it
-        ):
-            reader = ModelReader(model, data)
-            report("splitting and compiling the model")
-            split = reader.split()
-            reader.warn_of_row_deterministics()
-            self._inspect(reader, split)
-            job = Job.of(split, self._needs, temperature, report)
-            setup = set_up(job)
-            report("checking the split against the model")
-            ends = map(setup.fit.to_model, setup.fit.pilot.thetas[[0, -1]])
-            checked = reader.verify(split, np.array(list(ends)))
-            trial = self._try(job, setup)
-            if may_read_all(job) and (reason := self._why_read_all(trial)):
-                first = self._recipe, trial, self._is_sound(trial)
-                checked += trial.passes
-                trial = self._try(job, on_groups(job, reason, may_mix=False))
-                if first[2] and not trial.is_cheaper_than(first[1]):
-                    self._recipe, trial = first[:2]
-                setup = self._recipe.setup
+        self._others = [var for var in model.value_vars if var not in self._vars]
+        if self._others or model.discrete_value_vars:
+            self._needs = self._needs._replace(recentre=False)  # it would move what must stay
+        self._request, self._reviewed = Request(), None  # of the last call of pm.sample
+        self._set_up(model)
         if disperse:
             self.default_tune_steps = int(min(self.default_tune_steps, self._recipe.tuning_draws))
-        guarantee, assumes, departs = self._claims
-        self._plan = Plan(
-            rows=split.n_rows,
-            exact_rows=setup.proxy.n_exact,
-            passes=job.likelihood.passes + checked + self._recipe.refills() + trial.passes,
-            seconds=time.perf_counter() - started,
-            rows_per_draw=trial.rows_per_draw,
-            guarantee=guarantee,
-            _title=name,
-            _details=(*describe(setup), *self._recipe.details()),
-            _fine_print=(("assumes", assumes), ("departs", departs)),
-        )
-        blocks = split.parameters.slices
-        self._sizes = {rv.name: b.stop - b.start for rv, b in zip(model.free_RVs, blocks)}
-        self._threads = THREADS
-        self._constant = {
-            "total_rows": self._plan.rows,
-            "setup_seconds": self._plan.seconds,
-            "setup_passes": self._plan.passes,
-        }
-        if setup.fit.several_modes:
-            warn(SEVERAL_MODES)
-        if message := self._warning(trial):
-            warn(message)
         self._start_chain(np.random.default_rng(rng))
+
+    def _set_up(self, model: pm.Model, earlier: np.ndarray | None = None) -> None:
+        """Make the recipes and the plan. ``earlier`` is a draw from a fit to other rows."""
+        started, snapshot, name = time.perf_counter(), Snapshot(model), type(self).__name__
+        with recording() as self._warnings:
+            with (
+                interruptible(wait=False),
+                spinner(name) as report,
+                blas_threads().limit(limits=1),  # our passes bring their own threads
+                np.errstate(all="ignore"),  # searches stray into overflow, and check for it
+            ):
+                reader = ModelReader(model, self._data, self._takes_discrete)
+                self._check_variables(reader)
+                report("splitting and compiling the model")
+                split = reader.split()
+                self._inspect(reader, split)
+                others = [var.name for var in self._others]
+                self._held = split.parameters.marks(others) if others else None
+                if earlier is not None and earlier.shape != split.parameters.initial.shape:
+                    earlier = None
+                hints = Hints(reader.prior_draws, earlier)
+                recipe, trial, passes = self._for_one_mode(reader, split, hints, report)
+                modes, self._rivals = recipe.setup.fit.other_modes, []
+                for theta in modes.rivals:
+                    rival, _, more = self._for_one_mode(reader, split, Hints(only=theta), report)
+                    self._rivals.append(rival)
+                    passes += more
+                self._recipe, over_rows = recipe, reader.row_deterministics()
+            shared = [("others", f"{others} are left to other steps; PyMC's read all rows")]
+            guarantee, assumes, departs = self._claims
+            self._plan = Plan(
+                rows=split.n_rows,
+                exact_rows=recipe.setup.proxy.n_exact,
+                passes=passes + recipe.refills() + reader.passes,
+                seconds=time.perf_counter() - started,
+                rows_per_draw=trial.rows_per_draw,
+                guarantee=guarantee,
+                _title=name,
+                _details=(*describe(recipe.setup), *recipe.details(), *shared[: len(others)]),
+                _fine_print=(("assumes", assumes), ("departs", departs)),
+            )
+            blocks = split.parameters.slices
+            free = {rv.name: b.stop - b.start for rv, b in zip(model.free_RVs, blocks)}
+            self._sizes, self._handover = Sizes(split.n_rows, free, over_rows), None
+            self._snapshot = snapshot  # last, so that a set-up that fails is tried again
+            for message in filter(None, [*about_modes(modes), self._warning(trial)]):
+                warn(message)
+
+    def _for_one_mode(
+        self, reader: ModelReader, split: Split, hints: Hints, report: Callable[[str], None]
+    ) -> tuple[Recipe, Trial, float]:
+        """Return the recipe of the cheaper way, its trial run, and the passes that it all took."""
+        job = Job.of(split, self._needs, self._temperature, report)._replace(hints=hints)
+        setup = set_up(job)
+        report("checking the split against the model")
+        ends = np.array([setup.fit.to_model(x) for x in setup.fit.pilot.thetas[[0, -1]]])
+        passes, phis = reader.verify(split, ends), split.coefficients(ends)
+        if setup.proxy.n_exact and is_separated(job.likelihood, phis, job.is_dense):
+            warn(SEPARATED)
+        trial = self._try(job, setup)
+        passes += trial.passes
+        if may_read_all(job) and (reason := self._why_read_all(trial)):
+            first = self._recipe, trial, self._is_sound(trial)
+            trial = self._try(job, on_groups(job, reason, may_mix=False))
+            passes += trial.passes
+            if first[2] and not trial.is_cheaper_than(first[1]):
+                self._recipe, trial = first[:2]
+        return self._recipe, trial, passes + job.likelihood.passes
 
     @property
     def vars(self) -> list:
@@ -152,15 +178,31 @@ class TallStep(Step):
             )
         if (asked := sample_arguments()) and asked["random_seed_list"] is not self._reviewed:
             self._reviewed = asked["random_seed_list"]
-            self._check_model()
-            review(asked, type(self).__name__, self._plan.rows, self._sizes)
-            self._threads = max(THREADS // min(asked["cores"], asked["chains"]), 1)  # idle cores
+            self._follow_model()
+            has_nuts = any("float" in var.dtype for var in self._others)
+            self._request = review(asked, type(self).__name__, self._sizes, has_nuts)
+            mark_results()
         return self._vars
 
     @property
     def plan(self) -> Plan:
         """What set-up found, what a draw will cost, and the guarantee that holds. Print it."""
         return self._plan
+
+    def _attributes(self, of_chains: list[str]) -> dict[str, Any]:
+        """Return what a result says of how it was made."""
+        said = [*self._warnings, *self._request.warnings, *of_chains]
+        found = attributes(type(self).__name__, self._plan.guarantee, said, repr(self._plan))
+        return found if self._delta is None else found | {"pymc_tall_delta": self._delta}
+
+    def _check_variables(self, reader: ModelReader) -> None:
+        """Refuse a choice of ``vars`` that the method cannot sample rightly."""
+        if self._others:
+            raise ValueError(
+                f"{type(self).__name__} cannot take turns with other steps, so vars must be all the "
+                f"free variables, but it lacks {self._others}. Leave vars out, or use ConfidenceMH "
+                "or ExactMH."
+            )
 
     def _inspect(self, reader: ModelReader, split: Split) -> None:
         """Take from the model what else the method needs, or refuse it, before any pass."""
@@ -192,25 +234,35 @@ class TallStep(Step):
         """Return why this model gains little from this step, if so."""
         return little_gain(self._recipe.setup, trial)
 
-    def _check_model(self) -> None:
-        if self._snapshot is None:  # in a worker, whose parent has checked
+    def _follow_model(self) -> None:
+        """Set up again if the data have changed. Other changes need a new step."""
+        if self._snapshot is None:
             return
         if changed := self._snapshot.changed_variables():
-            change = f"The model has gained or changed {changed}"
-        elif changed := self._snapshot.changed_data():
-            change = f"pm.set_data has changed {changed}"
-        else:
-            return
-        raise ValueError(
-            f"{change} since this step was built, and its proxy describes the old model. Build a "
-            f"new one: step={type(self).__name__}()."
-        )
+            raise ValueError(
+                f"The model has gained or changed {changed} since this step was built, and its proxy "
+                f"describes the old model. Build a new one: step={type(self).__name__}()."
+            )
+        if self._snapshot.changed_data():
+            fit = self._recipe.setup.fit
+            self._set_up(self._snapshot.model, fit.to_model(fit.pilot.thetas[-1]))
 
     def _start_chain(self, rng: np.random.Generator) -> None:
         """Forget the last chain. PyMC reuses one step for chains that run one after another."""
-        self._check_model()
+        self._follow_model()
         self.rng, self.tune = rng, True
         self._life: Life | None = None
+
+    def _new_life(self, point: dict[str, np.ndarray]) -> Life:
+        number, recipes = self._request.chain_number(self.rng), [self._recipe, *self._rivals]
+        recipe = recipes[number % len(recipes)]
+        recipe.threads, parameters = self._request.threads, recipe.setup.model.parameters
+        given = parameters.marks(self._request.initvals[number] & set(point)) | (not self._disperse)
+        start = np.where(given, parameters.ravel(point), np.nan) if given.any() else None
+        life = Life(recipe, type(self).__name__, self.rng, start, self._fixed_steps)
+        if not self.tune:
+            life.stop_tuning()
+        return life
 
     def stop_tuning(self) -> None:
         """Freeze all settings. PyMC calls this before the first draw that it keeps."""
@@ -224,7 +276,7 @@ class TallStep(Step):
         Parameters
         ----------
         point : dict of str to ndarray
-            The last draw. It is read only at the start of a chain, and only if ``disperse=False``.
+            The last draw. A step that has all the variables reads it only for its start.
 
         Returns
         -------
@@ -235,16 +287,19 @@ class TallStep(Step):
         """
         with interruptible(wait=True), np.errstate(all="ignore"):
             parameters = self._recipe.setup.model.parameters
-            if self._life is None:
-                self._recipe.threads = self._threads
-                start = None if self._disperse else parameters.ravel(point)
-                self._life = Life(
-                    self._recipe, type(self).__name__, self.rng, start, self._fixed_steps
-                )
-                if not self.tune:
-                    self._life.stop_tuning()
-            theta, stats = self._life.draw()
-            return point | parameters.unravel(theta), [stats | self._constant]
+            life = self._life = self._life or self._new_life(point)
+            if self._held is None:
+                theta, stats = life.draw()
+            else:
+                theta, stats = life.draw_given(given := parameters.ravel(point))
+                theta = np.where(self._held, given, theta)
+            plan = self._plan
+            stats |= {
+                "total_rows": plan.rows,
+                "setup_seconds": plan.seconds,
+                "setup_passes": plan.passes,
+            }
+            return point | parameters.unravel(theta), [stats]
 
     def __copy__(self) -> Self:
         """Share the model and what set-up left, which never changes, but not the chain."""
@@ -258,20 +313,21 @@ class TallStep(Step):
 
     def __reduce__(self) -> tuple:
         """Pickle for spawned workers: without the model, and with the rows in a shared file."""
-        self._check_model()
-        self._handover = self._handover or Handover(self._recipe)
+        self._follow_model()
+        self._handover = self._handover or Handover([self._recipe, *self._rivals])
         _PICKLED[key := uuid4().int] = self
-        dropped = dict.fromkeys(["_vars", "_snapshot", "_handover", "_life", "_reviewed"])
-        return _unpickle, (key, type(self), self.__dict__ | dropped | {"_recipe": self._handover})
+        dropped = ["_vars", "_others", "_data", "_snapshot", "_handover", "_life", "_reviewed"]
+        state = self.__dict__ | dict.fromkeys([*dropped, "_recipe", "_rivals"])
+        return _unpickle, (key, type(self), state, self._handover)
 
 
 _PICKLED: WeakValueDictionary[int, TallStep] = WeakValueDictionary()
 
 
-def _unpickle(key: int, cls: type[TallStep], state: dict[str, Any]) -> TallStep:
+def _unpickle(key: int, cls: type[TallStep], state: dict[str, Any], recipes: list) -> TallStep:
     """Where the original lives, copy it, and so keep its model."""
     if key in _PICKLED:
         return copy(_PICKLED[key])
     step = Step.__new__(cls)
-    step.__dict__.update(state)
+    step.__dict__.update(state, _recipe=recipes[0], _rivals=recipes[1:])
     return step

@@ -9,7 +9,9 @@ T = TypeVar("T", bound=type)
 PARTS = {
     "vars": """\
 vars : list of variables, optional
-    If given, it must hold all the model's free variables.""",
+    What the step samples: by default, all the continuous variables. PyMC gives the others their
+    own steps. The Metropolis methods also update discrete variables that are named here; the
+    gradient methods and `PseudoMarginalMH` need all the free variables.""",
     "metropolis": """\
 proposal : {"hmc", "random_walk", "langevin"}, default "hmc"
     NUTS on the proxy posterior, a Gaussian walk, or one step of SGLD. With no proxy, or with a
@@ -49,8 +51,8 @@ steps_per_draw : int, optional
 temperature : float, default 1.0
     Divides the log-likelihood of the rows.
 disperse : bool, default True
-    Start each chain at its own draw from the proxy posterior. With False, chains start at
-    PyMC's initial point, and so at any ``initvals``.""",
+    Start each chain at its own draw from the proxy posterior, but for any ``initvals``. With
+    False, chains start at PyMC's initial point.""",
     "errors": """\
 Raises
 ------

@@ -104,6 +104,7 @@ class PseudoMarginalMH(MetropolisStep):
     """
 
     _needs_memory = "PseudoMarginalMH"
+    _takes_turns = False  # its estimate would go stale when they move
 
     def _method(self, proposal: str) -> Method:
         return Method(PseudoMarginalTest, noisy=True)

@@ -1,9 +1,11 @@
 """Say, before sampling, what set-up found and whether it will pay."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from pymc_tall.fit.mode import Modes
 from pymc_tall.fit.result import Setup
 
 _COSTLY, _DEARER_THAN_NUTS = 0.5, 5  # passes a draw
@@ -11,11 +13,10 @@ _TRIAL_STEPS = 100  # which gives the acceptance rate to within 0.05
 _TRIAL_PASSES = 4  # or fewer steps, if they cost this much
 _TRIAL_ROWS = 2_000_000  # which is no time at all
 
-SEVERAL_MODES = (
-    "Searches from different starts ended in different modes. All chains will sample around the "
-    "best one, so R-hat cannot reveal the others. If the modes mirror each other, as with a "
-    "mixture's labels, add an ordering constraint; otherwise compare with NUTS or pm.sample_smc "
-    "on a subset of the rows."
+SEPARATED = (
+    "The rows show separation: many become certain as some coefficients grow without end. Only the "
+    "prior bounds those, and the rows concerned are exact, so draws may be dear. Look for a "
+    "predictor that gives the outcome away, or choose the prior with care."
 )
 
 
@@ -46,23 +47,45 @@ def trial_run(chain: Any, steps_per_draw: int, n_rows: int) -> Trial:
     return Trial(steps_per_draw * rows / steps, float(np.mean(accepted)), rows / n, steps)
 
 
+def counted(number: int, noun: str) -> str:
+    """Return, say, "1 row" or "2,000 rows"."""
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
 def describe(setup: Setup) -> list[tuple[str, str]]:
     """Return the lines of the plan that all methods share."""
     split, proxy = setup.model, setup.proxy
+    terms = ((t.name, t.rows.n, t.design.n_predictors) for t in split.terms)
     lines = [
-        ("term", f"{t.name}: {t.rows.n:,} rows, {t.design.n_predictors} predictor(s) a row")
-        for t in split.terms
+        ("term", f"{name}: {counted(n, 'row')}, {counted(k, 'predictor')} a row")
+        for name, n, k in terms
     ]
     small = "".join(f", {name}" for name in split.small_terms)
-    bounded = "by interval arithmetic" if proxy.weighted is not None else "none"
+    merged = f", merged into {proxy.n_merged:,}" * (proxy.n_merged < proxy.n_exact)
     return [
         *lines,
-        ("base", f"priors of {len(split.parameters.initial):,} parameters{small}"),
+        ("base", f"priors of {counted(len(split.parameters.initial), 'parameter')}{small}"),
         ("way", setup.fit.way or "a proxy, and tests on a few rows"),
-        ("proxy", f"{proxy.kind.name}; {split.base.n_coefficients:,} coefficients"),
-        ("exact rows", f"{proxy.n_exact:,}, merged into {proxy.n_merged:,}"),
-        ("bounds", bounded),
+        ("proxy", f"{proxy.kind.name}; {counted(split.base.n_coefficients, 'coefficient')}"),
+        ("exact rows", f"{proxy.n_exact:,}{merged}" if proxy.n_exact else "none"),
+        ("bounds", "by interval arithmetic" if proxy.weighted is not None else "none"),
     ]
+
+
+def about_modes(modes: Modes) -> Iterator[str]:
+    """Yield a warning for each kind of other mode."""
+    if modes.rivals:
+        yield (
+            f"Searches ended in {1 + len(modes.rivals)} different modes of comparable mass, and there "
+            "may be more. The chains start in each in turn, so that R-hat shows it. A chain seldom "
+            "leaves its mode, so the shares of the draws are not the modes' masses. Constrain the "
+            "model to one mode, or weigh them with pm.sample_smc on a subset of the rows."
+        )
+    if modes.relabelled:
+        yield (
+            "Searches ended in different modes that only swap labels, as a mixture's do. The chains "
+            "keep to one labelling, which changes no prediction. To choose it, order the components."
+        )
 
 
 def little_gain(setup: Setup, trial: Trial) -> str | None:

@@ -4,12 +4,14 @@ from typing import Any
 
 import numpy as np
 
+from pymc_tall._errors import NotTallError
 from pymc_tall.chains.full_pass import FullPassRecipe
 from pymc_tall.chains.life import Recipe
 from pymc_tall.chains.metropolis import Method, MetropolisRecipe
 from pymc_tall.fit.explore import Job
 from pymc_tall.fit.result import Setup
 from pymc_tall.fit.ways import set_up
+from pymc_tall.model.reader import ModelReader
 from pymc_tall.steps import arguments
 from pymc_tall.steps.base import STATS, TallStep
 from pymc_tall.steps.forecast import Trial
@@ -22,6 +24,9 @@ _LUCK = 0.4  # the sd of one decision, to allow for the luck of a short trial
 
 class MetropolisStep(TallStep):
     """A subclass supplies ``_method`` and ``_claims``."""
+
+    _takes_discrete = True
+    _takes_turns = True  # with other step methods
 
     def __init__(
         self,
@@ -57,10 +62,30 @@ class MetropolisStep(TallStep):
     def _method(self, proposal: str) -> Method:
         raise NotImplementedError
 
+    def _check_variables(self, reader: ModelReader) -> None:
+        if not self._takes_turns:
+            super()._check_variables(reader)
+        if self._others and (self._data is not None or self._temperature != 1):
+            raise ValueError(
+                f"PyMC's steps for {self._others} would know nothing of data= or temperature=, and "
+                "so sample another posterior. Name all free variables: vars=model.free_RVs."
+            )
+        own = [var.name for var in self._vars if "float" not in var.dtype]
+        if own and self._chosen.proposal != "hmc":
+            raise ValueError(
+                f'{type(self).__name__} updates the discrete {own} only with proposal="hmc" and '
+                'proxy="taylor". Pass those, or leave these variables out of vars.'
+            )
+        if tied := [name for name in reader.tied() if name in own]:
+            raise NotTallError(
+                f"The entries of the discrete {tied} are tied to each other, and the step changes "
+                "one at a time. Leave them out of vars, and give them a step that fits."
+            )
+
     def _new_recipe(self, setup: Setup, rng: np.random.Generator) -> Recipe:
         if setup.proxy.n_exact == setup.proxy.n_rows and setup.fit.way:
-            return FullPassRecipe(setup, self._chosen.target)
-        return MetropolisRecipe(setup, self._chosen, rng)
+            return FullPassRecipe(setup, self._chosen.target, self._held)
+        return MetropolisRecipe(setup, self._chosen, rng, self._held)
 
     def _recipe_with_test(self) -> Recipe:
         """Return the chains that the step would run if it could not take full passes."""

@@ -1,36 +1,94 @@
 """Look over what ``pm.sample`` was asked for, before it starts."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
-from pymc_tall._errors import warn
+import numpy as np
+import pymc as pm
+
+from pymc_tall._errors import recording, warn
+from pymc_tall.rows.memory import THREADS
 
 _LARGE_RESULT = 5e8  # bytes; beyond this, a laptop may notice
 _LARGE_DRAWS = 2e9  # bytes; PyMC holds them twice as it builds the result
 _SMALL_VARIABLE = 1000  # entries, or 32 MB of draws
 
 
-def review(asked: dict[str, Any], step_name: str, rows: int, sizes: dict[str, int]) -> None:
-    """Refuse or warn of arguments that will not do what the user expects.
+class Sizes(NamedTuple):
+    """What a draw may cost to store."""
 
-    ``sizes`` are those of the free variables.
-    """
-    if "target_accept" in asked["kwargs"].get("nuts", {}):
+    rows: int
+    free: dict[str, int]  # of the free variables
+    over_rows: dict[str, int]  # of the Deterministics that read all rows
+
+
+class Request(NamedTuple):
+    """What chains need to know of the call. The defaults are for a step that is run by hand."""
+
+    threads: int = THREADS  # that a chain may use
+    initvals: tuple[set[str], ...] = (set(),)  # for each chain, the value variables that have one
+    keys: tuple[tuple[int, ...], ...] = ()  # of each chain's generator, within the seed
+    warnings: tuple[str, ...] = ()
+
+    def chain_number(self, rng: np.random.Generator) -> int:
+        """Return the chain whose generator is ``rng``, or its parent. PyMC does not tell a step."""
+        own = _key(rng)
+        return next((k for k, key in enumerate(self.keys) if own[: len(key)] == key), 0)
+
+
+def _key(rng: np.random.Generator) -> tuple[int, ...]:
+    return tuple(getattr(rng.bit_generator.seed_seq, "spawn_key", ()))
+
+
+def review(asked: dict[str, Any], step_name: str, sizes: Sizes, has_nuts: bool) -> Request:
+    """Return the request, after refusing or warning of what will not do as the user expects."""
+    with recording() as said:
+        _check(asked, step_name, sizes, has_nuts)
+    threads = max(THREADS // min(asked["cores"], asked["chains"]), 1)  # the idle cores
+    return Request(threads, _initvals(asked), tuple(map(_key, asked["rngs"])), tuple(said))
+
+
+def _check(asked: dict[str, Any], step_name: str, sizes: Sizes, has_nuts: bool) -> None:
+    if "target_accept" in asked["kwargs"].get("nuts", {}) and not has_nuts:
         raise ValueError(
             "pm.sample passes target_accept only to its own NUTS. Give it to the step: "
             f"step={step_name}(target_accept={asked['kwargs']['nuts']['target_accept']})."
         )
-    size = 8 * asked["chains"] * asked["draws"] * rows
+    chains, draws, wanted = asked["chains"], asked["draws"], asked["var_names"]
+    size = 8 * chains * draws * sizes.rows
     if (asked["idata_kwargs"] or {}).get("log_likelihood") and size > _LARGE_RESULT:
         warn(
-            f"log_likelihood will take {size / 1e9:.1f} GB, for {asked['chains']} x "
-            f"{asked['draws']:,} draws of {rows:,} rows, and a pass for each draw. Leave it out, "
-            "and compare models with pymc_tall.loo, which does not need it."
+            f"log_likelihood will take {size / 1e9:.1f} GB, for {chains} x {draws:,} draws of "
+            f"{sizes.rows:,} rows, and a pass for each draw. Leave it out, and compare models with "
+            "pymc_tall.loo, which does not need it."
         )
-    kept = {name: size for name, size in sizes.items() if name in (asked["var_names"] or sizes)}
-    if (size := 8 * asked["chains"] * asked["draws"] * sum(kept.values())) > _LARGE_DRAWS:
+    kept = {name: size for name, size in sizes.free.items() if name in (wanted or sizes.free)}
+    if (size := 8 * chains * draws * sum(kept.values())) > _LARGE_DRAWS:
         small = [name for name in kept if kept[name] <= _SMALL_VARIABLE]
         warn(
             f"The draws of {sum(kept.values()):,} parameters will take {size / 1e9:.1f} GB, and "
             f"twice that for a while. To keep only the small variables, pass var_names={small} "
             "to pm.sample."
         )
+    warn_of_row_deterministics(asked["model"], sizes.over_rows, wanted, chains, draws)
+
+
+def warn_of_row_deterministics(
+    model: pm.Model, sizes: dict[str, int], var_names: Any, chains: int, draws: int
+) -> None:
+    """Warn if storing a draw would read all rows."""
+    stored = var_names or [var.name for var in model.free_RVs + model.deterministics]
+    if tall := [name for name in sizes if name in stored]:
+        gigabytes = 8 * chains * draws * sum(sizes[name] for name in tall) / 1e9
+        warn(
+            f"The Deterministics {tall} read all rows for every draw, and take {gigabytes:.1f} GB "
+            f"for {chains} x {draws:,} draws. Pass var_names={[n for n in stored if n not in tall]}, "
+            "and use pm.compute_deterministics on a few draws afterwards."
+        )
+
+
+def _initvals(asked: dict[str, Any]) -> tuple[set[str], ...]:
+    given, model = asked["initvals"], asked["model"]
+    each = given if isinstance(given, (list, tuple)) else [given] * asked["chains"]
+    values = {rv.name: model.rvs_to_values[rv].name for rv in model.free_RVs}
+    names = ([getattr(key, "name", key) for key in initvals or ()] for initvals in each)
+    return tuple({values.get(name, name) for name in chain} for chain in names)

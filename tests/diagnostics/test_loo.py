@@ -3,6 +3,7 @@
 from functools import cache
 
 import arviz as az
+import matplotlib.pyplot as plt
 import numpy as np
 import pymc as pm
 import pytest
@@ -75,3 +76,28 @@ def test_arviz_compares_and_prints_the_results():
 def test_an_unknown_variable():
     with pytest.raises(ValueError, match=r"var_name .* \['y'\]"):
         tall.loo(*fitted("flat", 3000)[::-1], var_name="z")
+
+
+def test_pointwise_values_have_the_models_labels():
+    y, labels = helpers.toy_data("gaussian", 3000), [f"case {k}" for k in range(3000)]
+    y[2345] = 200
+    with pm.Model(coords={"case": labels}) as model:
+        pm.Normal("y", pm.Normal("mu"), observed=y, dims="case")
+    result = tall.loo(helpers.sample(model, tall.ExactMH(model=model)), model, observations=100)
+    assert result.pareto_k.idxmax("case") == "case 2345"
+    assert np.nanargmax(result.pareto_k.values) == field(result, "elpd_i", "loo_i").argmin() == 2345
+    assert "Pareto k" in str(result)
+    plt.switch_backend("agg")
+    az.plot_khat(result)
+    drawn = np.ma.vstack([points.get_offsets() for points in plt.gcf().axes[0].collections])
+    assert drawn[np.ma.masked_invalid(drawn[:, 1]).argmax(), 0] == 2345
+
+
+def test_total_log_likelihood_is_pymcs_summed():
+    with helpers.logistic(3000) as model:
+        pm.Normal("few", model["beta"][0], observed=[0.5, -1.0])
+    idata = helpers.sample(model, helpers.quietly(tall.ExactMH, model), draws=50)
+    ours = tall.total_log_likelihood(idata, model)
+    theirs = pm.compute_log_likelihood(idata, model=model, progressbar=False).log_likelihood
+    for name in ("y", "few"):
+        np.testing.assert_allclose(ours[name], theirs[name].values.sum(axis=-1))

@@ -41,7 +41,6 @@ NOT_TALL = {
         "y", pm.Normal("b") * pm.Data("x", np.ones(100_000)), observed=np.ones((100_000, 1))
     ),
     "Minibatch": minibatch,
-    r"\['k'\] are discrete": lambda: observe(pm.Poisson("k", 2) * x),
     "past a size limit: a row has 40 predictors.* limit is 32": lambda: observe(
         pt.tanh(x[:, None] * pm.Normal("w", shape=40)).sum(1)
     ),

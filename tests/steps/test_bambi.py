@@ -8,6 +8,18 @@ from tests import helpers
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("error::pymc_tall.TallWarning")
+def test_a_healthy_bambi_fit_has_no_warning_and_keeps_its_attributes():
+    bambi = pytest.importorskip("bambi")
+    table = pd.DataFrame(np.random.default_rng(0).normal(size=(50_000, 2)), columns=["x", "y"])
+    spec = bambi.Model("y ~ x", table)
+    spec.build()
+    step = tall.ConfidenceMH(model=spec.backend.model)
+    idata = spec.fit(step=step, draws=100, tune=50, chains=1, progressbar=False)
+    assert idata.posterior.attrs["pymc_tall_step"] == "ConfidenceMH"
+
+
+@pytest.mark.slow
 def test_bambi_with_group_terms_matches_nuts():
     bambi = pytest.importorskip("bambi")
     rng, n = np.random.default_rng(0), 4000

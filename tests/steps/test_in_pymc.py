@@ -50,32 +50,42 @@ def test_senseless_arguments(options):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"cores": 2, "mp_ctx": "fork"}, {"cores": 2, "mp_ctx": "spawn"}]
+    "options", [{}, {"cores": 2, "mp_ctx": "fork"}, *helpers.slow({"cores": 2, "mp_ctx": "spawn"})]
 )
-def test_a_step_is_stale_after_set_data(options):
-    model = helpers.logistic()
+def test_a_step_sets_up_again_after_set_data(options):
+    y = helpers.toy_data("gaussian", 5000)
+    with pm.Model() as model:
+        pm.Normal("y", pm.Flat("mu"), observed=pm.Data("values", y))
+        step = tall.ConfidenceMH()
+        pm.set_data({"values": 3 + y[:4000]})
+    idata = helpers.sample(model, step, **options)
+    assert helpers.worst_z(idata, {"mu": (3 + y[:4000].mean(), 4000**-0.5)}) < helpers.Z_LIMIT
+    assert step.plan.rows == idata.sample_stats["total_rows"].max() == 4000
+
+
+def test_more_rows_take_no_more_passes_than_a_fresh_set_up():
+    model = helpers.logistic(220_000)
+    whole = {name: model[name].get_value() for name in ("x", "y_data")}
+    pm.set_data({name: rows[:200_000] for name, rows in whole.items()}, model)
     step = tall.ConfidenceMH(model=model)
-    pm.set_data({"x": -model["x"].get_value()}, model=model)
-    with pytest.raises(Exception, match=r"set_data has changed \['x'\]"):
-        helpers.sample(model, step, **options)
+    pm.set_data(whole, model)
+    helpers.sample(model, step, draws=2, tune=0)
+    assert step.plan.rows == 220_000
+    assert step.plan.passes <= tall.ConfidenceMH(model=model).plan.passes
 
 
-def test_a_deterministic_over_rows_warns_with_its_size_and_the_remedy():
-    with helpers.logistic() as model:
+def test_a_deterministic_over_rows_warns_if_it_is_to_be_stored():
+    with helpers.logistic() as model, warnings.catch_warnings():
         pm.Deterministic("eta", model["x"] @ model["beta"])
         pm.Deterministic("odds", pm.math.exp(model["beta"]))
-        with pytest.warns(
-            tall.TallWarning, match=r"'eta'.*0.6 GB.*var_names=\['beta', 'odds'\]"
-        ) as w:
-            tall.ConfidenceMH()
-    assert [warning.filename for warning in w] == [__file__]
-
-
-def test_several_modes_warn():
-    with pm.Model():
-        pm.Normal("y", pm.Normal("mu", 0, 2) ** 2, observed=4 + helpers.toy_data("gaussian", 5000))
-        with pytest.warns(tall.TallWarning, match="different modes"):
-            tall.ConfidenceMH()
+        warnings.simplefilter("error", tall.TallWarning)
+        step = tall.ConfidenceMH()
+        helpers.sample(model, step, draws=2, tune=0, var_names=["beta", "odds"])
+        with pytest.raises(tall.TallWarning, match=r"'eta'.*0.6 GB.*var_names=\['beta', 'odds'\]"):
+            pm.sample(step=step, chains=4)
+        with pytest.warns(tall.TallWarning, match="eta") as w:
+            pm.sample(2, tune=0, chains=1, step=step, compute_convergence_checks=False)
+    assert [warning.filename for warning in w if "eta" in str(warning.message)] == [__file__]
 
 
 def test_a_funnel_reports_divergences_and_takes_target_accept(caplog):
@@ -108,13 +118,16 @@ def test_naive_always_warns():
 def test_chains_start_apart_unless_asked_not_to():
     model, start = helpers.logistic(), np.array([-1.0, 0.0, 1.0])
 
-    def first_draws(**options):
+    def first_draws(initvals=None, **options):
         step = tall.ConfidenceMH(model=model, proposal_scale=1e-9, steps_per_draw=1, **options)
-        idata = helpers.sample(model, step, tune=0, draws=2, chains=3, initvals={"beta": start})
+        idata = helpers.sample(model, step, tune=0, draws=2, chains=3, initvals=initvals)
         return idata.posterior["beta"].values[:, 0]
 
     assert first_draws().std(axis=0).min() > 1e-3
-    np.testing.assert_allclose(first_draws(disperse=False), [start] * 3, atol=1e-7)
+    np.testing.assert_allclose(first_draws(disperse=False), 0, atol=1e-7)
+    np.testing.assert_allclose(first_draws({"beta": start}), [start] * 3, atol=1e-7)
+    each = first_draws([None, {model["beta"]: start}, None])
+    assert list(np.isclose(each, start, atol=1e-7).all(axis=1)) == [False, True, False]
 
 
 def test_ctrl_c_keeps_the_draws_so_far():

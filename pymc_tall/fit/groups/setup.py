@@ -14,12 +14,14 @@ from pymc_tall.fit.groups.structure import Structure
 from pymc_tall.fit.groups.tuning import Tuner
 from pymc_tall.fit.identification import check_proper
 from pymc_tall.fit.misfits import light_tailed
-from pymc_tall.fit.mode import ModeSearch
+from pymc_tall.fit.mode import Modes, ModeSearch
 from pymc_tall.fit.pilot import Pilot, begin, run_pilot
 from pymc_tall.fit.result import Fit, Setup
 from pymc_tall.fit.setup import find_mode
 from pymc_tall.kernels.density import Polynomial
 from pymc_tall.kernels.exact_rows import ExactRows
+from pymc_tall.kernels.propose.discrete import Discrete
+from pymc_tall.kernels.recentring import UNCHANGED
 from pymc_tall.proxy.expansion import Expansion
 from pymc_tall.proxy.kinds import NO_PROXY, QUADRATIC
 from pymc_tall.proxy.proxy import Proxy
@@ -37,27 +39,38 @@ _MOST_EXPANSIONS = 6  # Newton's method needs three or four
 
 def on_groups(job: Job, reason: str, may_mix: bool = True) -> Setup:
     """Set up chains that read all rows; or, if ``may_mix``, leave to a proxy those that it fits."""
-    model, few = job.model, len(job.model.parameters.initial) <= _MOST_FOR_NUTS
-    if few:
+    model = job.model
+    few = len(model.parameters.initial) <= _MOST_FOR_NUTS
+    if few or not job.needs.recentre:
         found = find_mode(job).fit
-        theta, several_modes = found.pilot.thetas[0], found.several_modes
+        theta, others = found.pilot.thetas[0], found.other_modes
     else:
         job.report("checking the rows")
         search = ModeSearch(model, job.likelihood, job.rng)
-        theta, several_modes = search.feasible(), False
+        theta, others = search.feasible(), Modes()
         check_proper(model, job.likelihood, theta, search.subsample)
-    job.report("finding the groups")
-    structure = Structure(model, job.is_dense, job.rng)
-    setup = _mixed(job, structure, theta) if may_mix and not few else None
-    setup = setup or _all_rows(job, structure, theta, few)
+    if job.needs.recentre:
+        job.report("finding the groups")
+        structure = Structure(model, job.is_dense, job.rng)
+        setup = _mixed(job, structure, theta) if may_mix and not few else None
+        setup = setup or _all_rows(job, structure, theta, few)
+    else:
+        setup = _all_rows(job, None, theta, True, found.pilot.discrete)
     way = f"full passes: {reason}"
     if setup.proxy.n_exact < model.n_rows:
         way = f"the rows of small groups at every gradient, and a proxy for the rest: {reason}"
-    fit = setup.fit._replace(way=way, passes=job.likelihood.passes, several_modes=several_modes)
+    fit = setup.fit._replace(way=way, passes=job.likelihood.passes, other_modes=others)
     return setup._replace(fit=fit)
 
 
-def _all_rows(job: Job, structure: Structure, theta: np.ndarray, few: bool) -> Setup:
+def _all_rows(
+    job: Job,
+    structure: Structure | None,
+    theta: np.ndarray,
+    few: bool,
+    discrete: Discrete | None = None,
+) -> Setup:
+    """With ``few``, chains run NUTS. With no ``structure``, they keep the model's coordinates."""
     model, size = job.model, len(job.is_dense)
     positions = [np.arange(term.rows.n) for term in model.terms]
     exact, nothing = gathered(job, positions), Expansion.zero(size)
@@ -71,19 +84,23 @@ def _all_rows(job: Job, structure: Structure, theta: np.ndarray, few: bool) -> S
         positions,
     )
     target = _target(job, exact, proxy.polynomial)
-    start = Start.cold(target, structure, theta, job.rng)
-    if structure.families or not few:
-        start = find_start(target, structure, start, job.rng, job.report)
-    if few:
+    recentring = UNCHANGED
+    if structure:
+        start = Start.cold(target, structure, theta, job.rng)
+        if structure.families or not few:
+            start = find_start(target, structure, start, job.rng, job.report)
+        theta, recentring = start.draw, start.recentring
+    if structure and not few:
+        start, pilot = _pilot(job, target, structure, start, np.empty(0, int), 0)
+        recentring = start.recentring
+    else:
         job.report("running a pilot on all rows")
-        density = target.density(start.recentring).density
-        first = begin(density, start.recentring.from_model(start.draw), job.rng)
+        density = target.density(recentring).density
+        first = begin(density, recentring.from_model(theta), job.rng, discrete)
         pilot = run_pilot(density, first, _NUTS_DRAWS, job.rng)
         target.rows_read += pilot.evaluations * target.n_rows
-    else:
-        start, pilot = _pilot(job, target, structure, start, np.empty(0, int), 0)
     _count(job, target)
-    return Setup(model, proxy, Fit(pilot, start.recentring))
+    return Setup(model, proxy, Fit(pilot, recentring))
 
 
 def _mixed(job: Job, structure: Structure, theta: np.ndarray) -> Setup | None:

@@ -40,7 +40,7 @@ class DualAveraging:
 
 
 class MetricWindows:
-    """Fit the metric again after each of a series of windows that double in length."""
+    """Fit the metric again after each of some windows that double. With a ``first`` of 0, never."""
 
     def __init__(self, metric: Metric, first: int, draws_only: bool = False) -> None:
         self.metric, self._draws_only = metric, draws_only
@@ -50,6 +50,8 @@ class MetricWindows:
 
     def update(self, theta: np.ndarray, gradient: np.ndarray) -> bool:
         """Take in one draw, and say whether the metric changed."""
+        if not self._length:
+            return False
         self._draws.append(theta)
         self._gradients.append(gradient)
         if len(self._draws) < self._length:

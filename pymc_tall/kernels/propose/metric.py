@@ -15,7 +15,7 @@ class Metric(NamedTuple):
     """A = diag(scale) × a symmetric matrix that is the identity outside one block.
 
     The block holds the parameters that are correlated with others: all of them in a small model,
-    and a handful in a model with thousands of groups.
+    and a handful in a model with thousands of groups. A parameter with a scale of 0 is held still.
     """
 
     scale: np.ndarray
@@ -26,6 +26,13 @@ class Metric(NamedTuple):
     def diagonal(cls, scale: np.ndarray) -> "Metric":
         """Return diag(scale)."""
         return cls(scale, np.empty(0, np.int64), np.empty((0, 0)))
+
+    def holding(self, held: np.ndarray) -> "Metric":
+        """Return the metric of the other parameters, given the ``held`` ones."""
+        if not (kept := ~held[self.block]).any():
+            return self.diagonal(self.scale * ~held)
+        precision = _power(self.matrix, -2)[np.ix_(kept, kept)]
+        return Metric(self.scale * ~held, self.block[kept], _power(precision, -0.5))
 
 
 @jit

@@ -62,7 +62,7 @@ def nuts(
     thetas, momenta, forces = np.empty((2, d)), np.empty((2, d)), np.empty((2, d))
     total = np.empty(d)  # the sum of all momenta
     for k in range(d):
-        total[k] = rng.standard_normal()
+        total[k] = rng.standard_normal() * (metric.scale[k] > 0)
     for end in range(2):
         assign(thetas[end], theta)
         assign(momenta[end], total)

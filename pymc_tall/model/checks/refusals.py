@@ -7,7 +7,7 @@ import pymc as pm
 from pytensor.graph.basic import Variable
 
 from pymc_tall._compat import without_named_dims
-from pymc_tall._errors import BadDataError, NotTallError, warn
+from pymc_tall._errors import BadDataError, NotTallError
 from pymc_tall.model.graph.facts import Graph
 from pymc_tall.model.graph.traversal import ancestors, inputs_read
 from pymc_tall.model.rules.summands import longest_axis
@@ -15,16 +15,17 @@ from pymc_tall.model.rules.summands import longest_axis
 MOST_PARAMETERS = 1_000_000  # set-up holds about a hundred vectors of them
 MANY_ROWS = 1000  # below this, reading all rows for each gradient is no great loss
 TOLERATED = 20  # the base may read 1/20 of the rows: each gradient then still saves most of a pass
-_TYPICAL_DRAWS = 4000  # four chains of pm.sample's default length
-_COSTLY_ROWS = 10_000  # a number for each of these rows and those draws takes 0.3 GB
+_COSTLY_ROWS = 10_000  # a number for each of these rows, and 4,000 draws, takes 0.3 GB
+_FEW_DISCRETE = 200  # entries; so few cost little, even if each belongs to a row
+_SUM_OUT = "Sum the discrete values out, as pm.Mixture does"
 
 
 class PastLimit(NotTallError):
     """A term is past a size limit. Its rows may well be independent."""
 
 
-def check_variables(model: pm.Model) -> None:
-    """Refuse discrete parameters, imputed ones too, and a model with nothing to sample."""
+def check_variables(model: pm.Model, allow_discrete: bool = False) -> None:
+    """Refuse discrete parameters, imputed ones always, and a model with nothing to sample."""
     free = {
         rv.name for rv in model.free_RVs if model.rvs_to_values[rv] in model.discrete_value_vars
     }
@@ -42,11 +43,22 @@ def check_variables(model: pm.Model) -> None:
             )
     if not model.free_RVs:
         raise ValueError("The model has no free variables to sample.")
-    if discrete := [var.name for var in model.discrete_value_vars]:
+    if not allow_discrete and (discrete := [var.name for var in model.discrete_value_vars]):
         raise NotTallError(
-            f"The free variables {discrete} are discrete, and the proxy needs derivatives. Sum them "
-            "out (pm.Mixture, or pymc_extras.marginalize), or use PyMC's own step methods."
+            f"The free variables {discrete} are discrete, and this method needs derivatives. "
+            f"{_SUM_OUT}, or sample with ConfidenceMH or ExactMH."
         )
+
+
+def check_discrete_are_row_free(graph: Graph, n_rows: int) -> None:
+    """Refuse a discrete variable with about as many entries as there are rows."""
+    for var in graph.point:
+        if "float" not in var.dtype and graph.size(var) >= max(_FEW_DISCRETE, n_rows / 2):
+            raise NotTallError(
+                f"The free variable {var.name!r} is discrete, and has {graph.size(var):,} entries "
+                f"for {n_rows:,} rows, so every draw would visit every row. {_SUM_OUT}: "
+                f"pymc_extras.marginalize(model, [{var.name!r}]) returns such a model."
+            )
 
 
 def check_not_random(graph: Graph, name: str, logp: Variable) -> None:
@@ -84,18 +96,10 @@ def check_reads_no_rows(graph: Graph, roots: Sequence[Variable], n_rows: int, wh
             )
 
 
-def warn_of_row_deterministics(model: pm.Model, graph: Graph, n_rows: int) -> None:
-    """Warn of Deterministics that would read all rows for every draw that PyMC stores."""
+def row_deterministics(model: pm.Model, graph: Graph, n_rows: int) -> dict[str, int]:
+    """Return the sizes of the Deterministics that read all rows for every draw that is stored."""
     if n_rows < _COSTLY_ROWS or not model.deterministics:
-        return
+        return {}
     graphs = without_named_dims(model.replace_rvs_by_values(model.deterministics))
     pairs = zip(model.deterministics, graphs)
-    tall = {d.name: v for d, v in pairs if longest_axis(graph, v) >= n_rows // 2}
-    if tall:
-        gigabytes = sum(map(graph.size, tall.values())) * 8 * _TYPICAL_DRAWS / 1e9
-        keep = [v.name for v in model.free_RVs + model.deterministics if v.name not in tall]
-        warn(
-            f"The Deterministics {list(tall)} read all rows for every draw, and take {gigabytes:.1f} "
-            f"GB for 4 x 1,000 draws. Pass var_names={keep} to pm.sample, and use "
-            "pm.compute_deterministics on a few draws afterwards."
-        )
+    return {d.name: graph.size(v) for d, v in pairs if longest_axis(graph, v) >= n_rows // 2}

@@ -120,6 +120,7 @@ def _check_index(graph: Graph, name: str, var: Variable, length: int) -> None:
     index = graph.value(var, lazy=True)
     ends: Any = np.stack([index.min(), index.max()])  # in Dask, one read serves both
     low, high = map(int, np.asarray(ends))
+    graph.passes += is_lazy(index)
 
     def shown(where: Any) -> tuple[str, str]:
         place, names = first_true(where), [v.name for v in arrays_behind(graph, var) if v.name]

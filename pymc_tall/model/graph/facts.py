@@ -43,6 +43,7 @@ class Graph:
     ) -> None:
         self.point, self._remote = dict(point), dict(remote or {})
         self._values = dict(self._remote)
+        self.passes = 0  # over the remote rows, each for a check, or a statistic such as a mean
         self.n_parameters = sum(value.size for value in point.values())
         self._by_parameter: dict[Variable, bool] = dict.fromkeys(point, True)
         self._is_remote = {var: np.ndim(value) > 0 for var, value in self._values.items()}
@@ -169,7 +170,7 @@ class Graph:
                 result = self._compute(var, [read(parent) for parent in inputs_read(var)])
             keep = getattr(result, "size", 1) <= SMALL and not self.by_parameter(var)
             if keep and is_lazy(result) and drops_rows(var):
-                result = _aligned(result.compute(), var.dtype)
+                result, self.passes = _aligned(result.compute(), var.dtype), self.passes + 1
             (self._values if keep else live)[var] = result
             for parent in inputs_read(var):  # let go of whole columns as soon as possible
                 uses[parent] -= 1

@@ -1,6 +1,7 @@
 """The data that a model holds now."""
 
 import numpy as np
+import pandas as pd
 import pymc as pm
 from pytensor.graph.basic import Constant
 from pytensor.graph.traversal import ancestors
@@ -36,6 +37,14 @@ def row_factor(model: pm.Model, name: str, n_rows: int | None) -> float:
     shape = graph.shape(model.rvs_to_values[rv])
     lengths = zip(totals, (n_rows or shape[0], *shape[1:]))
     return float(np.prod([graph.value(total) / n for total, n in lengths if total is not None]))
+
+
+def row_labels(model: pm.Model, name: str, n_rows: int) -> pd.Index:
+    """Return the labels of a variable's rows, named for their dim; or else their numbers."""
+    for dim in filter(None, model.named_vars_to_dims.get(name) or ()):
+        if Graph({}).value(model.dim_lengths[dim]) == n_rows:
+            return pd.Index(model.coords[dim] or range(n_rows), name=dim, tupleize_cols=False)
+    return pd.RangeIndex(n_rows, name="row")
 
 
 def has_centred_design(model: pm.Model) -> bool:

@@ -77,7 +77,8 @@ class _Index:
 def _value(s: Scalarizer, var: Variable, item: Variable) -> Any:
     """Return the value of a variable in the index of ``var``."""
     if s.graph.by_parameter(item):
-        raise ties_rows(var, "has an index that depends on the parameters")
+        remedy = "for a class z of each group g, write mu[z][g], not mu[z[g]]"
+        raise ties_rows(var, f"has an index that depends on the parameters ({remedy})")
     entry = s.graph.value(item, lazy=True)
     if is_lazy(entry) and entry.dtype == bool:
         raise needs_all_rows(var)

@@ -1,6 +1,7 @@
 """A term: an observed variable or Potential that is a sum over rows."""
 
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +16,8 @@ from pymc_tall.rows.memory import MemoryRows
 from pymc_tall.rows.source import Chunk, Rows
 
 _NO_ARGUMENTS = np.empty((0, 0))
+
+_POINTS = 64  # values of φ at a time, so that a chunk's predictors take a few MB
 
 
 @dataclass
@@ -79,12 +82,20 @@ class Term:
         """Return each row's log-likelihood."""
         return run(self.formula.value(), batch.columns, predictors(self.design, batch, phi))[0]
 
-    def totals(self, phis: list[np.ndarray]) -> np.ndarray:
+    @property
+    def bytes_in_memory(self) -> int:
+        """What all rows would take as exact rows."""
+        return 8 * self.rows.n * (self.n_read + self.derive.n_outputs)
+
+    def totals(self, phis: Any) -> np.ndarray:
         """Make one pass, and return the log-likelihood of all rows at each φ."""
 
         def add_up(chunk: Chunk) -> np.ndarray:
-            batch, etas = self.predict(chunk, np.array(phis))
-            return np.array([run(self.formula.value(), batch.columns, eta).sum() for eta in etas])
+            sums = []
+            for start in range(0, len(phis), _POINTS):
+                batch, etas = self.predict(chunk, np.array(phis[start : start + _POINTS]))
+                sums += [run(self.formula.value(), batch.columns, eta).sum() for eta in etas]
+            return np.array(sums)
 
         return self.rows.sum(add_up)
 

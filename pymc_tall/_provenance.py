@@ -1,0 +1,15 @@
+"""The attributes by which a result says how it was made. Stored results keep these names."""
+
+from collections.abc import Iterable
+from importlib.metadata import version
+
+
+def attributes(step: str, guarantee: str, warnings: Iterable[str], plan: str) -> dict[str, str]:
+    """Return them as plain strings, which netCDF and Zarr both keep."""
+    return {
+        "pymc_tall_step": step,
+        "pymc_tall_version": version("pymc_tall"),
+        "pymc_tall_guarantee": guarantee,
+        "pymc_tall_plan": plan,
+        "pymc_tall_warnings": "\n".join(dict.fromkeys(warnings)),
+    }

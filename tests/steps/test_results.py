@@ -1,0 +1,73 @@
+"""What a result says about how it was made, and what users see on the way."""
+
+import logging
+import re
+
+import arviz as az
+import numpy as np
+import pymc as pm
+import pytest
+import xarray as xr
+
+import pymc_tall as tall
+from tests import helpers
+
+
+def test_a_stored_result_says_how_it_was_made(tmp_path):
+    model = helpers.logistic()
+    step = helpers.quietly(tall.NaiveMH, model)
+    idata = helpers.sample(model, step, draws=5, tune=5)
+    idata.to_netcdf(tmp_path / "fit.nc")
+    xr.Dataset(attrs=idata.posterior.attrs).to_zarr(tmp_path / "fit.zarr")
+    for stored in (
+        az.from_netcdf(tmp_path / "fit.nc").posterior,
+        xr.open_zarr(tmp_path / "fit.zarr"),
+    ):
+        assert stored.attrs["pymc_tall_step"] == "NaiveMH"
+        assert stored.attrs["pymc_tall_version"] == tall.__version__
+        assert stored.attrs["pymc_tall_guarantee"] == step.plan.guarantee
+        assert stored.attrs["pymc_tall_plan"] == str(step.plan)
+        assert "wrong distribution" in stored.attrs["pymc_tall_warnings"]
+
+
+def test_a_healthy_fit_has_its_delta_and_no_warning_and_pymcs_own_have_no_mark():
+    model = helpers.logistic()
+    ours = helpers.sample(model, tall.ConfidenceMH(model=model, delta=0.02), draws=5).posterior
+    assert (ours.attrs["pymc_tall_delta"], ours.attrs["pymc_tall_warnings"]) == (0.02, "")
+    with pm.Model() as model:
+        pm.Normal("a")
+        theirs = helpers.sample(model, pm.Metropolis(), draws=5, tune=5).posterior
+    assert not [name for name in theirs.attrs if "tall" in name]
+
+
+def test_the_plan_and_the_progress_bar_read_well(capfd):
+    with pm.Model() as model:
+        pm.Normal("y", pm.Normal("mu"), observed=helpers.toy_data("gaussian", 5000))
+    step = tall.ConfidenceMH(model=model)
+    for words in ("5,000 rows, 1 predictor a row", "priors of 1 parameter\n", "exact rows  none"):
+        assert words in str(step.plan)
+    helpers.sample(model, step, draws=50, tune=50, progressbar=True)
+    shown = "".join(capfd.readouterr())
+    assert "Accepted" in shown
+    assert len(re.findall(r"\b0\.00\b", shown)) == 0
+
+
+def test_initvals_that_a_chain_cannot_leave_are_given_up_with_a_warning(caplog):
+    model = helpers.logistic()
+    step, start = tall.ExactMH(model=model), {"beta": np.array([-40.0, 0, 40])}
+    with caplog.at_level(logging.WARNING):
+        idata = helpers.sample(model, step, draws=5, tune=50, chains=1, initvals=start)
+    assert abs(idata.posterior["beta"]).max() < 2
+    assert "could not move from its initvals" in caplog.text
+    assert "could not move from its initvals" in idata.posterior.attrs["pymc_tall_warnings"]
+
+
+@pytest.mark.parametrize("partly", [False, True])
+def test_separation_warns(partly):
+    rng = np.random.default_rng(0)
+    x = rng.integers(-20, 20, 20_000) + 0.5
+    x, y = (1.0 * (x > 5), (x > 5) | (rng.random(20_000) < 0.4)) if partly else (x, x > 0)
+    with pm.Model(), pytest.warns(tall.TallWarning, match="show separation"):  # noqa: PT031
+        b = pm.Normal("b", 0, 10, shape=2)
+        pm.Bernoulli("y", logit_p=b[0] + b[1] * x, observed=y)
+        tall.ConfidenceMH()
