@@ -10,6 +10,7 @@ nav:
   - Choosing a method: methods.md
   - How it works: how-it-works.md
   - Many small groups: many-groups.md
+  - Discrete variables and other steps: other-steps.md
   - Reading stats and warnings: stats-and-warnings.md
   - Checking a fit: checking.md
   - After the fit: after-the-fit.md

@@ -116,9 +116,9 @@ def _check_exact_rows_fit(term: Term, some: Term, visit: Callable, n_strata: int
         share = sum(map(len, some.rows.weigh(visit, n_strata)[0].exact_positions)) / some.rows.n
         if share * size > MOST_FETCHED:
             raise NotTallError(
-                f"No proxy fits about {share:.0%} of the rows of {term.name!r}, as with separation or "
-                f"a kink. They would take {share * size / 1e9:.1f} GB of memory, and data= may bring in "
-                f"{MOST_FETCHED / 1e9:.1f}. Use fewer rows, or put them in the model, in memory."
+                f"No proxy fits about {share:.0%} of the rows of {term.name!r}, as with separation "
+                f"or a kink. They would take {share * size / 1e9:.1f} GB of memory, and data= may "
+                f"bring in {MOST_FETCHED / 1e9:.1f}. Use fewer rows, or put them in the model."
             )
 
 

@@ -9,6 +9,7 @@ import pytest
 
 from pymc_tall.fit import explore, setup
 from pymc_tall.fit.explore import Job, Needs
+from pymc_tall.fit.mode import Hints
 from pymc_tall.model.reader import ModelReader
 from pymc_tall.proxy.kinds import NO_PROXY
 from tests import helpers
@@ -31,7 +32,8 @@ def begun(events, **needs):
 def test_find_mode_and_its_short_cut_from_an_earlier_fit():
     job, found, posterior = begun(400)
     assert abs(found.fit.pilot.thetas[0, 0] - np.log(400 / 4000)) < 0.5 * posterior.std()
-    again = setup.find_mode(Job.of(job.model, Needs()), found.fit)
+    hints = Hints(earlier=found.fit.pilot.thetas[-1])
+    again = setup.find_mode(Job.of(job.model, Needs())._replace(hints=hints))
     np.testing.assert_allclose(
         again.fit.pilot.thetas, found.fit.pilot.thetas, atol=0.5 * posterior.std()
     )

@@ -11,7 +11,7 @@ from scipy import optimize, stats
 import pymc_tall as tall
 from pymc_tall.model.base import Base
 from pymc_tall.rows.memory import MemoryRows
-from pymc_tall.shards import centres, gaussian, kernel_products
+from pymc_tall.shards import centres, concerns, gaussian, kernel_products
 from tests import helpers
 
 N, SHARDS = 4000, 4
@@ -174,3 +174,11 @@ def test_bad_input():
     y[3210] = np.inf
     with pytest.raises(tall.BadDataError, match="Row 3210"):
         tall.sample_shards(normal_mean(y), shards=2)
+
+
+def test_draws_that_are_half_an_sd_off_are_warned_of():
+    rng = np.random.default_rng(0)
+    for bias, count in ((0.0, 0), (0.45, 1)):
+        thetas = rng.normal([bias, 0, 0], [0.85, 1, 1], (4000, 3))
+        said = list(concerns.about_result(thetas, thetas[::100], -thetas[::100]))
+        assert len([text for text in said if "sds off" in text]) == count

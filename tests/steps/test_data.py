@@ -282,3 +282,26 @@ def test_the_flights_on_a_cluster_that_loses_a_worker(tmp_path):
         assert largest_gap(run, expected) < Z_LIMIT
         np.testing.assert_array_equal(run.posterior["b"], runs[0].posterior["b"])
     assert tall.compare({"all": expected, "shards": shards}, var_names=["b"]).mean_error.max() < 0.3
+
+
+def test_the_plan_counts_every_pass():
+    reads = []
+
+    def counting(block):
+        reads.append(len(block))
+        return block
+
+    data = lazy()
+    data["g"] = data["g"].map_blocks(counting, meta=G[:0])
+    data["X"] = data["X"].rechunk(6000).map_blocks(counting, meta=X[:0])
+    plan = quietly(tall.ExactMH, build(), data=data).plan
+    # Each read is of one of the two columns, and a pass may read both.
+    assert sum(reads) / N / 2 <= plan.passes <= sum(reads) / N
+
+
+def test_exact_rows_that_would_not_fit_in_memory_are_refused(monkeypatch):
+    for module in ("fit.ways", "proxy.survey"):
+        monkeypatch.setattr(f"pymc_tall.{module}.MOST_FETCHED", 1000)
+    model = build(lambda x, g, y: pm.Laplace("obs", pm.Normal("b"), 1, observed=x[:, 0]))
+    with pytest.raises(tall.NotTallError, match=r"No proxy fits about \d+% of the rows of 'obs'"):
+        tall.ExactMH(model=model, data={"X": lazy()["X"]})
