@@ -126,8 +126,8 @@ def mark_results() -> None:
 
     @wraps(finish)
     def marked(*args: Any, **given: Any) -> Any:
-        step, found = (sample_arguments() or {}).get("step"), {}
-        traces = given.get("traces")
+        step, traces = (sample_arguments() or {}).get("step"), given.get("traces")
+        found: dict[str, Any] = {}
         in_memory = isinstance(traces, list)
         for k, method in enumerate(flatten_steps(step) if step else []):
             if hasattr(method, "_attributes") and isinstance(method, Step):

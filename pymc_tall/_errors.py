@@ -1,6 +1,7 @@
 """The errors and the warning that users can catch."""
 
 import os
+import sys
 import traceback
 import warnings
 from collections.abc import Iterator
@@ -53,7 +54,7 @@ def warn(message: str) -> None:
     """Issue a ``TallWarning`` that points at the user's own line."""
     if (said := _RECORD.get()) is not None:
         said.append(message)
-    package = os.path.dirname(__file__) + os.sep
+    ours = tuple(f"{sys.modules[name].__path__[0]}{os.sep}" for name in ("pymc_tall", "pymc"))
     files = (frame.filename for frame in reversed(traceback.extract_stack()))
-    level = max(k for k, name in enumerate(files, start=2) if name.startswith(package))
+    level = max(k for k, name in enumerate(files, start=1) if name.startswith(ours)) + 1
     warnings.warn(message, TallWarning, stacklevel=level)

@@ -46,7 +46,7 @@ class Formula:
     """A row's log-likelihood f, as a function of its predictors and its columns."""
 
     def __init__(self, f: Expr, n_predictors: int) -> None:
-        self._f = f
+        self._f = f = _with_comparisons(f)
         self.n_predictors = n_predictors
         self.pairs = list(combinations_with_replacement(range(n_predictors), 2))
         self._eta = self._group(0)
@@ -188,6 +188,19 @@ class Formula:
             outputs.append(along_v(outputs[-1]))
         at_anchor = dict(zip(self._eta, self._group(1))) | {e: e for e in self._steps}
         return ex.substitute(outputs, at_anchor)
+
+
+def _with_comparisons(f: Expr) -> Expr:
+    """Write each switch on a bare predictor as one on a comparison, which is how jumps are found."""
+    new: dict[Expr, Expr] = {}
+    for expr in ex.walk([f], stop=lambda e: not e.by_parameter):
+        args = [new.get(arg, arg) for arg in expr.args]
+        parts = ex.walk(args[:1], stop=lambda e: e.op in STEPS) if expr.op == Op.SWITCH else ()
+        if any(part.op == Op.ARGUMENT for part in parts):
+            new[expr] = ex.switch(ex.compare(Op.EQUAL, args[0], ex.ZERO), args[2], args[1])
+        elif any(arg in new for arg in expr.args):
+            new[expr] = ex.make(expr.op, *args, payload=expr.payload)
+    return new.get(f, f)
 
 
 def _size(expr: Expr) -> Expr:

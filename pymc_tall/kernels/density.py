@@ -6,6 +6,9 @@ recentring, its callers' θ is in the recentred coordinates.
 """
 
 import math
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -227,3 +230,14 @@ def locate(density: Density, theta: np.ndarray) -> tuple[np.ndarray, float, floa
     phi = coefficients_at(density, theta)
     value, seen = proxy(density.polynomial, phi, np.empty(len(phi)))
     return phi, value, seen
+
+
+@contextmanager
+def any_index() -> Iterator[None]:
+    """Let a discrete parameter index beyond a table. The density is then 0, and numba says nothing."""
+    hook = sys.unraisablehook
+    sys.unraisablehook = lambda raised: None if raised.exc_type is IndexError else hook(raised)
+    try:
+        yield
+    finally:
+        sys.unraisablehook = hook

@@ -76,7 +76,7 @@ class Base:
     ) -> None:
         theta, constants, v = pt.dvector("theta"), pt.dvector("constants"), pt.dvector("v")
         rebuilder = _Rebuilder(graph, parameters, theta, constants)
-        base = pt.add(np.float64(0), *(rebuilder(part).sum(dtype="float64") for part in parts))
+        base = pt.add(np.float64(0), *(rebuilder(part).astype("float64").sum() for part in parts))
         pieces = [rebuilder(piece) for piece in coefficients]
         sizes = [graph.size(piece) for piece in coefficients]
         # With no rows there are no coefficients. Any one will do, and spares all code a special case.

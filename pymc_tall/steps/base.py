@@ -155,7 +155,8 @@ class TallStep(Step):
         setup = set_up(job)
         report("checking the split against the model")
         ends = np.array([setup.fit.to_model(x) for x in setup.fit.pilot.thetas[[0, -1]]])
-        passes, phis = reader.verify(split, ends), split.coefficients(ends)
+        checked = ends if hints.earlier is None else ends[1:]  # this graph has passed before
+        passes, phis = reader.verify(split, checked), split.coefficients(ends)
         if setup.proxy.n_exact and is_separated(job.likelihood, phis, job.is_dense):
             warn(SEPARATED)
         trial = self._try(job, setup)

@@ -52,6 +52,7 @@ class ConfidenceMH(MetropolisStep):
     """
 
     _needs = Needs(full_passes=True)
+    _delta: float
 
     def __init__(
         self, vars: Any = None, *, delta: float = 0.01, bound: str = "betting", **shared: Any

@@ -40,7 +40,7 @@ def inclusion_z(idata, truth):
     return (abs(draws.mean(axis=(1, 2)) - truth) / np.maximum(errors, floor)).max()
 
 
-Z_SCORES = 50, 4, 3.5, 3, 0, 0
+Z_SCORES = 50, 4, 3.2, 3, 0, 0
 
 
 @pytest.mark.parametrize("method", [tall.ConfidenceMH, *helpers.slow(tall.PseudoMarginalMH)])
@@ -71,27 +71,43 @@ def test_spike_and_slab_beside_pymcs_gibbs_step(n):
     assert inclusion_z(idata, truth) < helpers.Z_LIMIT
 
 
+X = np.random.default_rng(0).normal(1, 1, 5000)
+Y = X + helpers.toy_data("gaussian", 5000)
+
+
 def correlated():
-    x = np.random.default_rng(0).normal(1, 1, 5000)
-    y = x + helpers.toy_data("gaussian", 5000)
     with pm.Model() as model:
-        pm.Normal("y", pm.Normal("a") + pm.Normal("b") * x, observed=y)
-    design = np.c_[np.ones(5000), x]
+        pm.Normal("y", pm.Normal("a") + pm.Normal("b") * X, observed=Y)
+    design = np.c_[np.ones(5000), X]
     covariance = np.linalg.inv(np.eye(2) + design.T @ design)
-    means, sds = covariance @ design.T @ y, covariance.diagonal() ** 0.5
+    means, sds = covariance @ design.T @ Y, covariance.diagonal() ** 0.5
     return model, {name: (means[k], sds[k]) for k, name in enumerate("ab")}
 
 
-def test_pymc_gives_the_other_variables_their_own_steps(monkeypatch):
+def test_pymc_gives_the_other_variables_their_own_steps():
     model, truth = correlated()
     step = tall.ConfidenceMH([model["a"]], model=model)
-    point = {"a": np.array(0.0), "b": np.array(1.01)}
-    assert all(step.step(point)[0]["b"] == 1.01 for _ in range(30))
     idata = helpers.sample(model, step, draws=1000, cores=2, target_accept=0.9)
     assert helpers.worst_z(idata, truth) < helpers.Z_LIMIT
 
-    monkeypatch.setattr("pymc_tall.chains.metropolis.MetropolisChain.move_to", lambda *_: True)
-    assert helpers.worst_z(helpers.sample(model, step, draws=1000), truth) > helpers.Z_LIMIT
+
+@pytest.mark.parametrize("broken", [False, True])
+def test_a_step_samples_given_the_other_variables_and_leaves_them_alone(broken, monkeypatch):
+    model, truth = correlated()
+    step, draws = tall.ExactMH([model["a"]], model=model, rng=0), []
+    if broken:
+        monkeypatch.setattr("pymc_tall.chains.metropolis.MetropolisChain.move_to", lambda *_: True)
+    point = {"a": np.array(0.0), "b": np.array(b := truth["b"][0] + 0.03)}
+    for k in range(600):
+        if k == 100:
+            step.stop_tuning()
+        point = step.step(point)[0]
+        assert point["b"] == b
+        draws.append(point["a"])
+    mean = (Y - b * X).sum() / 5001
+    assert (
+        abs(helpers.z_scores([draws[100:]], mean, 5001**-0.5)).max() > helpers.Z_LIMIT
+    ) == broken
 
 
 @pytest.mark.slow
@@ -138,10 +154,33 @@ def choice_of_prior():
 @pytest.mark.parametrize(
     "build", [choice_of_prior, *helpers.slow(change_point, degrees_of_freedom)]
 )
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 def test_a_discrete_hyperparameter(build):
     model, truth = build()
     idata = helpers.sample(model, helpers.quietly(tall.ExactMH, model, vars=model.free_RVs))
     assert helpers.worst_z(idata, {"k": truth}) < helpers.Z_LIMIT
+
+
+def choice_of_formula():
+    curve, y = np.tanh(X / 3) * 3, 0.1 * X + helpers.toy_data("gaussian", 5000)
+    with pm.Model() as model:
+        k, b = pm.Bernoulli("k", 0.5), pm.Normal("b")
+        pm.Normal("y", pm.math.switch(k, b * X, b * curve), observed=y)
+    logs = [((x @ y) ** 2 / (1 + x @ x) - np.log(1 + x @ x)) / 2 for x in (curve, X)]
+    return model, helpers.moments(np.arange(2), logs)
+
+
+def test_a_switch_on_a_bare_coefficient_is_a_jump(monkeypatch):
+    model, (mean, sd) = choice_of_formula()
+    assert 0.02 < abs(mean - 0.5) < 0.49
+
+    def error():
+        idata = helpers.sample(model, helpers.quietly(tall.ExactMH, model, vars=model.free_RVs))
+        return abs(helpers.z_scores(idata.posterior["k"], mean, sd)[0])
+
+    assert error() < helpers.Z_LIMIT
+    monkeypatch.setattr("pymc_tall.formula.taylor._with_comparisons", lambda f: f)
+    assert error() > helpers.Z_LIMIT
 
 
 def latent_classes():

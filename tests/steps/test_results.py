@@ -1,7 +1,7 @@
 """What a result says about how it was made, and what users see on the way."""
 
 import logging
-import re
+from types import SimpleNamespace
 
 import arviz as az
 import numpy as np
@@ -40,16 +40,16 @@ def test_a_healthy_fit_has_its_delta_and_no_warning_and_pymcs_own_have_no_mark()
     assert not [name for name in theirs.attrs if "tall" in name]
 
 
-def test_the_plan_and_the_progress_bar_read_well(capfd):
+def test_the_plan_and_the_progress_bar_read_well():
     with pm.Model() as model:
         pm.Normal("y", pm.Normal("mu"), observed=helpers.toy_data("gaussian", 5000))
     step = tall.ConfidenceMH(model=model)
     for words in ("5,000 rows, 1 predictor a row", "priors of 1 parameter\n", "exact rows  none"):
         assert words in str(step.plan)
-    helpers.sample(model, step, draws=50, tune=50, progressbar=True)
-    shown = "".join(capfd.readouterr())
-    assert "Accepted" in shown
-    assert len(re.findall(r"\b0\.00\b", shown)) == 0
+    column = step._progressbar_config()[0][-1]
+    task = SimpleNamespace(elapsed=0.1, completed=100, fields={"sampling_speed": 0, "accepted": 1})
+    assert str(column.render(task)) == "1.00"
+    assert task.fields["sampling_speed"] == 1000
 
 
 def test_initvals_that_a_chain_cannot_leave_are_given_up_with_a_warning(caplog):
