@@ -162,7 +162,7 @@ def test_a_discrete_hyperparameter(build):
 
 
 def choice_of_formula():
-    curve, y = np.tanh(X / 3) * 3, 0.1 * X + helpers.toy_data("gaussian", 5000)
+    curve, y = np.tanh(X / 3) * 3, 0.2 * X + helpers.toy_data("gaussian", 5000)
     with pm.Model() as model:
         k, b = pm.Bernoulli("k", 0.5), pm.Normal("b")
         pm.Normal("y", pm.math.switch(k, b * X, b * curve), observed=y)
