@@ -96,7 +96,16 @@ def test_bad_input(method):
     model["x"].set_value(x)
     with pytest.raises(tall.BadDataError, match="Row 4321 of 'y'"):
         method(model=model)
-    with model:
+
+
+def test_other_variables_are_sampled_or_refused(method):
+    with helpers.logistic(N) as model:
         pm.Normal("other")
-    with pytest.raises(ValueError, match=r"lacks \['other'\]"):
-        method([model["beta"]], model=model)
+    if method.__name__ in ("PseudoMarginalMH", "SGLD", "SGHMC", "ZigZag", "BouncyParticle"):
+        with pytest.raises(ValueError, match=r"lacks \[other\]"):
+            method([model["beta"]], model=model)
+    else:
+        step = helpers.quietly(method, model, vars=[model["beta"]], steps_per_draw=2)
+        assert [var.name for var in step.vars] == ["beta"]
+        start = model.initial_point()
+        assert step.step(start)[0]["other"] == start["other"]

@@ -26,7 +26,9 @@ def tail_z(draws, point, share):
 
 
 @pytest.mark.parametrize("kind", ["identical", "exposures", "one group"])
-def test_no_events_leave_a_long_tail(kind):
+def test_no_events_leave_a_long_tail(kind, monkeypatch):
+    # The tail is the proxy's to miss, so keep the proxy even where full passes are cheaper.
+    monkeypatch.setattr("pymc_tall.steps.metropolis._FEWEST_GRADIENTS", np.inf)
     rng = np.random.default_rng(0)
     exposure = np.ones(N) if kind == "identical" else rng.uniform(0.5, 1.5, N)
     group = np.arange(N) % 2 * (kind == "one group")

@@ -113,8 +113,9 @@ def test_threads_give_the_same_draws(monkeypatch):
     model, draws = hierarchy("nested")[0], []
     step = tall.ExactMH(model=model)
     for threads in (1, 2):
-        monkeypatch.setattr("pymc_tall.steps.base.THREADS", threads)
-        draws.append(sample(model, step, draws=10).posterior["a"])
+        monkeypatch.setattr("pymc_tall.steps.request.THREADS", threads)
+        draws.append(sample(model, step, draws=10, cores=1).posterior["a"])
+        assert step._recipe.threads == threads
     np.testing.assert_array_equal(*draws)
 
 
