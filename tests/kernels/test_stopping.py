@@ -60,3 +60,17 @@ def test_a_clear_case_is_decided_early(rule, sign):
         decision, seen = test.look(values[seen:size]), size
     assert decision == (sign > 0)
     assert seen <= 256
+
+
+def test_betting_needs_few_looks_and_reads_few_spare_values():
+    values = np.random.default_rng(0).normal(0.002, 0.001, 100_000)
+    rule, needed = Betting(0.0, 1.0, 0.01), 0
+    while rule.look(values[needed : needed + 1]) is None:
+        needed += 1
+    rule, sizes = Betting(0.0, 1.0, 0.01), [0]
+    while True:
+        sizes.append(rule.next_size())
+        if rule.look(values[sizes[-2] : sizes[-1]]) is not None:
+            break
+    assert len(sizes) <= 5  # growth by a quarter would take 16 looks
+    assert 2000 < needed < sizes[-1] < 1.25 * needed

@@ -51,6 +51,7 @@ def test_the_seed_alone_fixes_the_draws(method):
     assert not np.any(draws[0] == draws[1])
 
 
+@pytest.mark.slow
 def test_spawned_workers_give_the_same_draws(method):
     model, step, first = first_run(method)
     assert_same_run(first, short_run(model, step, cores=2, mp_ctx="spawn"))

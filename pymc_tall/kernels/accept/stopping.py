@@ -11,6 +11,9 @@ import numpy as np
 
 from pymc_tall._jit import jit
 
+# Of the values so far. Less would take many looks, and more would trust a few values too far.
+_LEAST_GROWTH, _MOST_GROWTH = 0.25, 7
+
 
 class StoppingRule(Protocol):
     """The state of one decision."""
@@ -43,9 +46,21 @@ class Betting:
         If the threshold is near 0 that is never, so look by the time that a gap of ½ would show.
         """
         if self._count:
-            return math.ceil(1.25 * self._count) + 4  # few looks, and few rows to spare
+            return self._count + math.ceil(self._more_values())
         gain = math.log1p(self._largest_bet * abs(self._threshold))
         return math.ceil(min(1.1 * self._goal / (gain + 1e-12), 64 + 10 * self._limit))
+
+    def _more_values(self) -> float:
+        """Guess, hopefully, how many more would decide. A look costs as much as hundreds of rows.
+
+        The bets are made value by value, so the guess changes the cost and never the answer.
+        """
+        n, (above, below, total, squares) = self._count, self._state.tolist()
+        gap = (abs(total) + math.sqrt(max(squares - total**2 / n, 0))) / n  # plus a standard error
+        bet = min(self._largest_bet, n * gap / squares) if squares else 0
+        gain = bet * gap - bet**2 * squares / n / 2  # in log wealth, for each value
+        needed = 1.1 * (self._goal - max(above, below)) / (gain + 1e-12)
+        return min(max(needed, _LEAST_GROWTH * n + 4), _MOST_GROWTH * n + 4)
 
     def look(self, values: np.ndarray) -> bool | None:
         """Take in more values. Say whether the mean is above the threshold, or None if unsure."""
