@@ -13,6 +13,7 @@ from pymc_tall.chains.life import Recipe
 from pymc_tall.fit.first_stage import choose_effort, choose_power
 from pymc_tall.fit.result import Setup
 from pymc_tall.kernels.accept.acceptance import AcceptanceTest, Move
+from pymc_tall.kernels.accept.squeeze import SqueezeTest
 from pymc_tall.kernels.propose.basis import Basis
 from pymc_tall.kernels.propose.langevin import Langevin
 from pymc_tall.kernels.propose.metric import Metric
@@ -117,6 +118,8 @@ class MetropolisRecipe(Recipe):
     def __init__(
         self, setup: Setup, method: Method, rng: np.random.Generator, held: np.ndarray | None = None
     ) -> None:
+        if setup.proxy.cells:
+            method = method._replace(test=SqueezeTest, tuning_test=None)
         self.held = held
         self.setup, self._method, self.tuned = setup, method, method.scale is None
         self._effort, self._power = Effort(), 1.0
@@ -128,7 +131,7 @@ class MetropolisRecipe(Recipe):
         elif method.proposal == "hmc":
             effort, self.most_steps = choose_effort(setup, rng), _MOST_HMC_STEPS
             self._effort = effort._replace(target=method.target or effort.target)
-            self._power = choose_power(setup, rng)
+            self._power = 1.0 if setup.proxy.cells else choose_power(setup, rng)
         else:  # a walk needs about 2d steps to forget its start
             self.first_steps = min(2 * setup.fit.pilot.thetas.shape[1] + 1, self.most_steps)
 

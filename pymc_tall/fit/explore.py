@@ -16,7 +16,7 @@ from pymc_tall.model.split import Split
 from pymc_tall.proxy.likelihood import Likelihood
 from pymc_tall.proxy.region import Region
 from pymc_tall.proxy.survey import merge
-from pymc_tall.rows.memory import MemoryRows
+from pymc_tall.rows.memory import MOST_FETCHED, MemoryRows
 
 _MOST_ATTEMPTS = 7  # by then the damping holds any pilot
 _FIRST_DAMPING, _DAMPING_GROWTH = 0.01, 100  # from hardly felt to overwhelming in three steps
@@ -66,6 +66,12 @@ class Job(NamedTuple):
             is_dense[term.design.dense[:, 2]] = True
         likelihood = Likelihood(model, 1 / temperature)
         return cls(model, needs, likelihood, is_dense, np.random.default_rng(0), report)
+
+    @property
+    def may_read_all(self) -> bool:
+        """Whether the method allows full passes, and the rows fit in memory."""
+        remote = (term for term in self.model.terms if not isinstance(term.rows, MemoryRows))
+        return self.needs.full_passes and sum(t.bytes_in_memory for t in remote) <= MOST_FETCHED
 
     @property
     def draws(self) -> int:

@@ -18,7 +18,7 @@ class Fit(NamedTuple):
     pilot: Pilot
     recentring: Recentring = UNCHANGED  # the coordinates of the density, the pilot and the chains
     other_modes: Modes = Modes()
-    way: str = ""  # why every draw reads all rows, or those of the small groups, if it does
+    way: str = ""  # and why, unless it is a Taylor proxy for all rows
     passes: float = 0.0  # that it took
 
     def to_model(self, theta: np.ndarray) -> np.ndarray:

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from pymc_tall.fit.curves import instead_of_exact_rows, may_use_cells, on_cells, taylor_cost
 from pymc_tall.fit.explore import Job, NoProxyError, afresh, expanded_at, explore, without_misfits
 from pymc_tall.fit.identification import check_conditioning, check_proper
 from pymc_tall.fit.misfits import light_tailed
@@ -29,11 +30,23 @@ MOST_WIDENING = 0.5  # of the proposals' tails; see ``first_stage.choose_power``
 
 def on_proxy(job: Job) -> Setup:
     """Build the proxy and the fit."""
-    setup = find_mode(job)
-    setup = move_anchor(job, setup)
+    at_mode = find_mode(job)
+    try:
+        return _from_mode(job, at_mode)
+    except NoProxyError:
+        if found := on_cells(job, at_mode.fit, np.inf):
+            return found
+        raise
+
+
+def _from_mode(job: Job, at_mode: Setup) -> Setup:
+    setup = move_anchor(job, at_mode)
+    cost = taylor_cost(job, _region(job, setup)) if may_use_cells(job) else 0
+    if found := on_cells(job, setup.fit, cost):
+        return found
     if job.needs.bounds:
         setup = bound_rows(job, setup)
-        setup = cover_tails(job, setup)
+        setup = setup if setup.proxy.cells else cover_tails(job, setup)
     setup = as_needed(job, setup)
     return setup._replace(fit=setup.fit._replace(passes=job.likelihood.passes))
 
@@ -94,8 +107,10 @@ def bound_rows(job: Job, setup: Setup, light: np.ndarray | None = None) -> Setup
         forget = number == 1 or (number == 2 and setup.proxy.n_merged > _MANY_EXACT)
         kept = at_first if forget else setup.proxy.exact_positions
         before, setup = setup.proxy.n_merged, _surveyed(job, setup, kind, kept, light)
+        if found := instead_of_exact_rows(job, setup):
+            return found
         share = min(before, setup.proxy.n_merged) / max(setup.proxy.n_rows, 1)  # twice running
-        if job.needs.full_passes and share > _MOST_EXACT and not setup.fit.pilot.effort.jumps:
+        if job.may_read_all and share > _MOST_EXACT and not setup.fit.pilot.effort.jumps:
             raise NoProxyError("Most rows would be exact.")
         setup = explore(job, setup)[0]
         if not setup.proxy.damping and setup.proxy.region.holds(setup.fit.pilot.phis):

@@ -6,7 +6,6 @@ from pymc_tall.fit.groups.rows import LARGE_GROUP
 from pymc_tall.fit.groups.setup import on_groups
 from pymc_tall.fit.result import Setup
 from pymc_tall.fit.setup import on_proxy
-from pymc_tall.rows.memory import MOST_FETCHED, MemoryRows
 
 _MANY_EFFECTS = 50  # fewer cost a proxy little, however small their groups
 _FEW_ROWS = 100  # for each parameter: the residuals are then too large to subsample
@@ -22,7 +21,7 @@ def set_up(job: Job) -> Setup:
         reason = f"{effects:,} effects have only {n:,} rows, or {n / max(effects, 1):,.1f} for each"
     elif n < _FEW_ROWS * d:
         reason = f"the rows are only {n / d:,.1f} times as many as the parameters"
-    if n and reason and may_read_all(job):
+    if n and reason and job.may_read_all:
         return on_groups(job, reason)
     if d > _MOST_FOR_A_PROXY or (effects > LARGE_GROUP and n < _LATENT * effects):
         remedy = "Use ConfidenceMH or ExactMH, with their default proposal and proxy"
@@ -33,14 +32,8 @@ def set_up(job: Job) -> Setup:
             f"every row. {remedy}."
         )
     try:
-        return on_proxy(job._replace(needs=job.needs._replace(full_passes=may_read_all(job))))
+        return on_proxy(job)
     except NoProxyError:
-        if not may_read_all(job):
+        if not job.may_read_all:
             raise
     return on_groups(job, "no proxy fits this posterior", may_mix=False)
-
-
-def may_read_all(job: Job) -> bool:
-    """Say whether the method allows full passes, and the rows fit in memory."""
-    remote = (term for term in job.model.terms if not isinstance(term.rows, MemoryRows))
-    return job.needs.full_passes and sum(t.bytes_in_memory for t in remote) <= MOST_FETCHED

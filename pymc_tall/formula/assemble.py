@@ -1,12 +1,12 @@
-"""Turn scalar expressions into a program for the kernels."""
+"""Turn scalar expressions into a program for the kernels, and back."""
 
 from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from pymc_tall.formula.expressions import Expr, walk
+from pymc_tall.formula.expressions import Expr, constant, make, walk
 from pymc_tall.formula.operations import Op
-from pymc_tall.formula.program import Program
+from pymc_tall.formula.program import FOREIGN_FUNCTIONS, Program
 
 
 def assemble(outputs: Sequence[Expr], same: Collection[Expr] | None = None) -> Program:
@@ -48,3 +48,21 @@ def assemble(outputs: Sequence[Expr], same: Collection[Expr] | None = None) -> P
         free += [registers[arg] for arg in dict.fromkeys(args) if last_use.get(arg) == k]
     numbers = np.array([number for _, _, number, _ in steps], float)
     return Program(code, numbers, n_registers, len(outputs), len(once))
+
+
+def disassemble(program: Program, columns: Sequence[Expr], arguments: Sequence[Expr]) -> list[Expr]:
+    """Run a program on expressions, and return its outputs."""
+    registers: dict[int, Expr] = {}
+    outputs: dict[int, Expr] = {}
+    for (code, to, *sources), number in zip(program.code.tolist(), program.numbers.tolist()):
+        if (op := Op(code)) == Op.OUTPUT:
+            outputs[int(number)] = registers[sources[0]]
+        elif op == Op.CONSTANT:
+            registers[to] = constant(number)
+        elif op in (Op.COLUMN, Op.ARGUMENT):
+            registers[to] = (columns if op == Op.COLUMN else arguments)[int(number)]
+        else:
+            key = int(number) if op == Op.FOREIGN else None
+            count = op.n_inputs if key is None else FOREIGN_FUNCTIONS[key][1]
+            registers[to] = make(op, *(registers[k] for k in sources[:count]), payload=key)
+    return [outputs[k] for k in range(program.n_outputs)]

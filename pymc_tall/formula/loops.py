@@ -39,7 +39,7 @@ def _dispatcher(*registers: str) -> Any:
     for op in Op:
         if (value := op.rules.value) is None:
             continue
-        operands = "abc"[: getattr(value, "py_func", value).__code__.co_argcount]
+        operands = "abc"[: op.n_inputs]
         inputs = [f"{r}[{x}, i]" for x in operands for r in registers]
         names[op.name] = _compiled(len(registers) == 2 and op.rules.interval or value)
         call = f"{op.name}({', '.join(inputs)})"

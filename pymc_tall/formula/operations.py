@@ -4,6 +4,7 @@ In a derivative, y is the result, and dx the rate of change of x. ``@`` is the p
 rule, in which 0 × anything is 0. An interval that may hold an undefined value is (−inf, inf).
 """
 
+import inspect
 import math
 from collections.abc import Callable
 from enum import IntEnum
@@ -49,6 +50,11 @@ class Op(IntEnum):
 
     def __call__(self, first: Any, *rest: Any) -> Any:
         return first.apply(self, *rest)
+
+    @property
+    def n_inputs(self) -> int:
+        """The arguments of an operation that has a value."""
+        return len(inspect.signature(self.rules.value).parameters)  # type: ignore[arg-type]
 
     # The interpreter does these five itself.
     CONSTANT = Rules()

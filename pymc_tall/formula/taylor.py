@@ -46,7 +46,7 @@ class Formula:
     """A row's log-likelihood f, as a function of its predictors and its columns."""
 
     def __init__(self, f: Expr, n_predictors: int) -> None:
-        self._f = f = _with_comparisons(f)
+        self._f = f = with_comparisons(f)
         self.n_predictors = n_predictors
         self.pairs = list(combinations_with_replacement(range(n_predictors), 2))
         self._eta = self._group(0)
@@ -190,7 +190,7 @@ class Formula:
         return ex.substitute(outputs, at_anchor)
 
 
-def _with_comparisons(f: Expr) -> Expr:
+def with_comparisons(f: Expr) -> Expr:
     """Write each switch on a bare predictor as one on a comparison, which is how jumps are found."""
     new: dict[Expr, Expr] = {}
     for expr in ex.walk([f], stop=lambda e: not e.by_parameter):

@@ -89,4 +89,8 @@ class _WithCubic(_Quadratic):
         return np.maximum(1, radii / QUARTIC_RADIUS)
 
 
-NO_PROXY, QUADRATIC, WITH_CUBIC = Kind(), _Quadratic(), _WithCubic()
+class _OnCells(Kind):
+    name = "interpolation in the data"  # see ``cells.py``; nothing is expanded in φ
+
+
+NO_PROXY, QUADRATIC, WITH_CUBIC, ON_CELLS = Kind(), _Quadratic(), _WithCubic(), _OnCells()

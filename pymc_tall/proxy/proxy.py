@@ -8,10 +8,13 @@ import numpy as np
 from pymc_tall._jit import dot
 from pymc_tall.kernels.density import ExactRows, Polynomial
 from pymc_tall.model.terms.term import Term
+from pymc_tall.proxy.cells import Cells
 from pymc_tall.proxy.expansion import Expansion
 from pymc_tall.proxy.kinds import Kind
 from pymc_tall.proxy.region import Region
 from pymc_tall.rows.source import Weighted
+
+_ROUNDING = 1e-8  # for each row, by which a sum of residuals may pass its bound
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,7 @@ class Proxy:
     exact_positions: list[np.ndarray]  # sorted
     weighted: list[Weighted] | None = None  # None if there are no bounds
     damping: float = 0.0  # extra curvature that only proposals see, in units of the rows'
+    cells: list[Cells] | None = None  # with them, ``exact`` also holds their nodes
 
     @cached_property
     def polynomial(self) -> Polynomial:
@@ -55,3 +59,17 @@ class Proxy:
         """Return the log-likelihood of the exact rows."""
         pairs = zip(self.terms, self.exact)
         return sum(dot(term.log_likelihood(rows.batch, phi), rows.counts) for term, rows in pairs)
+
+    def error_bound(self, phi: np.ndarray) -> float:
+        """Bound the size of the sum of all residuals, for a proxy on cells."""
+        assert self.cells is not None
+        return self.tempering * sum(cells.errors(phi).sum() for cells in self.cells)
+
+    def check_error(self, phi: np.ndarray, error: float) -> None:
+        """Raise if a pass has found a sum of residuals that the cells rule out."""
+        if abs(error) > (bound := self.error_bound(phi)) + _ROUNDING * self.n_rows:
+            raise RuntimeError(
+                f"The rows differ from their proxy by {error:.3g}, beyond the bound of {bound:.3g}, "
+                "so the draws cannot be trusted. If you changed the data in place, build the step "
+                "again. Otherwise use NUTS, and please report this model as a bug."
+            )

@@ -31,6 +31,7 @@ class Point:
     position: Position
     inside: bool
     total: float | None = None  # of all residuals, once a pass has found it
+    error_bound: float | None = None  # on that total, once cells have given it
 
 
 @dataclass(slots=True)
@@ -80,6 +81,12 @@ class Residuals:
     def point_bound(self, point: Point) -> Bound:
         """Bound each residual at one point of the trust region."""
         return self._bound(self.proxy.kind.point_factors(point.position.radii))
+
+    def error_bound(self, point: Point) -> float:
+        """Bound the size of the sum of all residuals, for a proxy on cells."""
+        if point.error_bound is None:
+            point.error_bound = self.proxy.error_bound(point.phi)
+        return point.error_bound
 
     def region_bound(self) -> Bound | None:
         """Bound each residual at all points of the trust region."""
@@ -192,4 +199,6 @@ class Residuals:
             for point, total in zip(new, sums):
                 total -= proxy.exact_total(point.phi) + proxy.expansion.value + point.polynomial
                 point.total = float(total) if np.isfinite(total) else -np.inf
+                if proxy.cells:
+                    proxy.check_error(point.phi, point.total)
         return [point.total for point in points]  # type: ignore[misc]

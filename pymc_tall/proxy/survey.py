@@ -23,7 +23,7 @@ from pymc_tall.rows.source import Chunk, Weights
 # rows the proxy's tails are too light, and chains miss the true tails with a healthy R-hat.
 PROBE_SDS, _LARGEST_RESIDUAL = 4.0, 0.01
 _PAGE = 1024  # coefficients, which with their gradient fit in the first cache
-_HEAVIEST_WEIGHT = 0.1  # a heavier row costs more in tests than it would at every leapfrog step
+HEAVIEST_WEIGHT = 0.1  # a heavier row costs more in tests than it would at every leapfrog step
 _GROWTHS, _DEARER = (2.0, 1.4), 1.2  # wider regions to try, and how much more their tests may cost
 _NEGLIGIBLE_TOTAL = 2.0  # of the weights: tests are then so short that tighter bounds gain nothing
 
@@ -148,7 +148,7 @@ def _survey_chunk(
         negligible = _NEGLIGIBLE_TOTAL / (tempering * term.rows.n)
         weights = tempering * boxes.weights(kind, derivatives[-k:], negligible)
         row_weights = weights.sum(axis=0)
-        exact |= ~(row_weights < (_HEAVIEST_WEIGHT if kind.expands else np.inf))
+        exact |= ~(row_weights < (HEAVIEST_WEIGHT if kind.expands else np.inf))
         # One predictor's sd is a small part of the radius that all factors share.
         radii = PROBE_SDS * np.array([max(len(region.whitening), 1) ** -0.5, 1])
         dense, indexed = kind.point_factors(radii)

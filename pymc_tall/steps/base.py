@@ -17,12 +17,13 @@ from pymc_tall._interrupts import interruptible
 from pymc_tall._progress import spinner
 from pymc_tall._provenance import attributes
 from pymc_tall.chains.life import Life, Recipe
+from pymc_tall.fit.curves import on_cells
 from pymc_tall.fit.explore import Job, Needs
 from pymc_tall.fit.groups.setup import on_groups
 from pymc_tall.fit.identification import is_separated
 from pymc_tall.fit.mode import Hints
 from pymc_tall.fit.result import Setup
-from pymc_tall.fit.ways import may_read_all, set_up
+from pymc_tall.fit.ways import set_up
 from pymc_tall.kernels.propose.adaptation import blas_threads
 from pymc_tall.model.graph.snapshot import Snapshot
 from pymc_tall.model.reader import ModelReader
@@ -161,7 +162,11 @@ class TallStep(Step):
             warn(SEPARATED)
         trial = self._try(job, setup)
         passes += trial.passes
-        if may_read_all(job) and (reason := self._why_read_all(trial)):
+        cost = trial.rows_per_draw if self._is_sound(trial) else np.inf
+        if not setup.fit.way and (found := on_cells(job, setup.fit, cost)):
+            trial = self._try(job, found)
+            passes += trial.passes
+        if job.may_read_all and (reason := self._why_read_all(trial)):
             first = self._recipe, trial, self._is_sound(trial)
             trial = self._try(job, on_groups(job, reason, may_mix=False))
             passes += trial.passes

@@ -62,13 +62,17 @@ def describe(setup: Setup) -> list[tuple[str, str]]:
     ]
     small = "".join(f", {name}" for name in split.small_terms)
     merged = f", merged into {proxy.n_merged:,}" * (proxy.n_merged < proxy.n_exact)
+    kind, bounded = proxy.kind.name, proxy.weighted is not None or proxy.cells
+    if proxy.cells:
+        cells = counted(sum(len(cells.sizes) for cells in proxy.cells), "cell")
+        kind += f", on {cells} with {proxy.n_merged - proxy.n_exact:,} nodes"
     return [
         *lines,
         ("base", f"priors of {counted(len(split.parameters.initial), 'parameter')}{small}"),
         ("way", setup.fit.way or "a proxy, and tests on a few rows"),
-        ("proxy", f"{proxy.kind.name}; {counted(split.base.n_coefficients, 'coefficient')}"),
+        ("proxy", f"{kind}; {counted(split.base.n_coefficients, 'coefficient')}"),
         ("exact rows", f"{proxy.n_exact:,}{merged}" if proxy.n_exact else "none"),
-        ("bounds", "by interval arithmetic" if proxy.weighted is not None else "none"),
+        ("bounds", "by interval arithmetic" if bounded else "none"),
     ]
 
 

@@ -89,7 +89,7 @@ class MetropolisStep(TallStep):
 
     def _recipe_with_test(self) -> Recipe:
         """Return the chains that the step would run if it could not take full passes."""
-        if not isinstance(self._recipe, FullPassRecipe):
+        if not (isinstance(self._recipe, FullPassRecipe) or self._recipe.setup.proxy.cells):
             return self._recipe
         setup, needs = self._recipe.setup, self._needs._replace(full_passes=False)
         with np.errstate(all="ignore"):

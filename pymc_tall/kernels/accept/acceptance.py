@@ -53,6 +53,9 @@ class Residuals(Protocol):
     def region_bound(self) -> Bound | None:
         """Bound each residual at all points of the trust region."""
 
+    def error_bound(self, point: Any) -> float:
+        """Bound the size of the sum of all residuals, for a proxy on cells."""
+
     def draw(self, bound: Bound, size: int, rng: np.random.Generator) -> Sample:
         """Draw rows with replacement, in proportion to their bounds."""
 
