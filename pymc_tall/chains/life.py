@@ -84,8 +84,6 @@ class Life:
         self._start_was_given = start is not None
         if recipe.held is not None:  # more steps would not make the other methods mix
             steps = steps or recipe.first_steps
-        for term in recipe.setup.proxy.terms:
-            term.rows.forget()
         self._recipe, self._rng, self._refilled = recipe, rng, recipe.refills()
         self._chain = (
             recipe.dispersed(rng)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from copy import copy
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -121,7 +122,7 @@ class MetropolisRecipe(Recipe):
         if setup.proxy.cells:
             method = method._replace(test=SqueezeTest, tuning_test=None)
         self.held = held
-        self.setup, self._method, self.tuned = setup, method, method.scale is None
+        self.setup, self.method, self.tuned = setup, method, method.scale is None
         self._effort, self._power = Effort(), 1.0
         self._is_split = isinstance(setup.fit.pilot.metric, Basis)
         if self._is_split:  # among so many parameters, a lower power would widen none
@@ -135,9 +136,15 @@ class MetropolisRecipe(Recipe):
         else:  # a walk needs about 2d steps to forget its start
             self.first_steps = min(2 * setup.fit.pilot.thetas.shape[1] + 1, self.most_steps)
 
+    def with_test(self, test: NewTest) -> "MetropolisRecipe":
+        """Return the same first stage before another test."""
+        new = copy(self)
+        new.method = self.method._replace(test=test)
+        return new
+
     def chain(self, theta: np.ndarray, rng: np.random.Generator) -> MetropolisChain:
         """Return a chain at θ."""
-        proxy, method, power = self.setup.proxy, self._method, self._power
+        proxy, method, power = self.setup.proxy, self.method, self._power
         residuals = Residuals(
             proxy, self.setup.density(power), power, method.noisy and not proxy.kind.expands
         )
@@ -149,7 +156,7 @@ class MetropolisRecipe(Recipe):
 
     def _new_proposal(self, residuals: Residuals, rng: np.random.Generator) -> Proposal:
         pilot, density = self.setup.fit.pilot, residuals.density
-        method, d = self._method, pilot.thetas.shape[1]
+        method, d = self.method, pilot.thetas.shape[1]
         if self._is_split:
             return split_proposal(self.setup, self._effort, 1)
         if method.proposal == "hmc":
@@ -177,7 +184,7 @@ class MetropolisRecipe(Recipe):
         """Return the proposal's line of the plan."""
         if self._is_split:
             return [("proposal", "split HMC on the proxy posterior")]
-        if self._method.proposal != "hmc":
-            return [("proposal", self._method.proposal.replace("_", " "))]
+        if self.method.proposal != "hmc":
+            return [("proposal", self.method.proposal.replace("_", " "))]
         power = f"at the power {self._power:.3f}"
         return [("proposal", f"NUTS × {self._effort.repeats} on the proxy posterior, {power}")]

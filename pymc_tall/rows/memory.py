@@ -10,7 +10,7 @@ import numba
 import numpy as np
 
 from pymc_tall.rows.gather import gather
-from pymc_tall.rows.source import Chunk, Weights
+from pymc_tall.rows.source import Chunk, Seat, Weights
 from pymc_tall.rows.weighted import WeightedRows
 
 # numba's setting follows the cores that we may use, and NUMBA_NUM_THREADS caps it. Beyond 8, memory
@@ -89,8 +89,12 @@ class MemoryRows:
             values[:, rows], strata[:, rows] = weights.values * _ROUND_UP, weights.strata
         return total, WeightedRows(self, Weights(values, strata), n_strata)
 
-    def forget(self) -> None:
+    def end_set_up(self) -> None:
         """Do nothing: no row is fetched ahead."""
+
+    def begin_chain(self, seat: Seat, rng: np.random.Generator) -> None:
+        """Leave their cores to the other chains."""
+        self._threads = seat.threads
 
     def deal(self, shards: int, rng: np.random.Generator) -> list["MemoryRows"]:
         """Deal the rows at random into equal shards."""

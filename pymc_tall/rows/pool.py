@@ -4,6 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
+from pymc_tall.rows.source import Seat
+
 # (rows wanted from each stratum, rng) → arrays of independent draws, sorted by stratum
 Fetch = Callable[[np.ndarray, np.random.Generator], list[np.ndarray]]
 
@@ -13,14 +15,28 @@ _SPARE = 32  # more rows for each stratum, or the rare ones would run out first 
 class Pool:
     """Independent draws for each stratum. A row is handed out once, and then it is gone."""
 
-    def __init__(self, totals: np.ndarray, capacity: int) -> None:
+    def __init__(self, totals: np.ndarray, capacity: int, kept: tuple | None = None) -> None:
         self._proportions, self._capacity = totals / (totals.sum() or 1), capacity
-        self.clear()
-
-    def clear(self) -> None:
-        """Drop all rows, and what was learned of the demand for them."""
         self._arrays: list[np.ndarray] = []
-        self._used, self._next, self._ends = np.zeros((3, len(self._proportions)), int)
+        self._used, self._next, self._ends = np.zeros((3, len(totals)), int)
+        self.kept = kept or self._unused()
+
+    def _unused(self) -> tuple:
+        return self._arrays, self._next.copy(), self._ends
+
+    def keep(self) -> None:
+        """Keep the rows that are left, for chains to divide. That saves each chain a pass."""
+        self.kept = self._unused()
+
+    def begin(self, seat: Seat, rng: np.random.Generator) -> None:
+        """Forget the last chain. Take this one's part of the kept rows, in an order of its own."""
+        arrays, firsts, ends = self.kept
+        parts = [
+            rng.permutation(np.arange(*s, seat.chains)) for s in zip(firsts + seat.number, ends)
+        ]
+        places, counts = np.concatenate(parts), np.array([len(part) for part in parts])
+        self._arrays, self._ends = [array[places] for array in arrays], counts.cumsum()
+        self._used, self._next = 0 * counts, self._ends - counts
 
     def draw(self, strata: np.ndarray, fetch: Fetch, rng: np.random.Generator) -> list[np.ndarray]:
         """Hand out one row from each of ``strata``."""

@@ -14,15 +14,14 @@ from weakref import WeakSet
 import dask
 import dask.array as da
 import numpy as np
-from dask.system import CPU_COUNT
 from threadpoolctl import threadpool_limits
 
 from pymc_tall._errors import BadDataError
-from pymc_tall.rows.memory import FETCH_COST, MemoryRows
+from pymc_tall.rows.memory import FETCH_COST, THREADS, MemoryRows
 from pymc_tall.rows.pool import Pool
 from pymc_tall.rows.relay import Relay
 from pymc_tall.rows.shuffles import REMEDY
-from pymc_tall.rows.source import Chunk, Weights
+from pymc_tall.rows.source import Chunk, Seat, Weights
 
 _POOL_BYTES = 2**25  # of random rows fetched ahead: each chain holds its own, so it must be small
 
@@ -58,15 +57,21 @@ class DaskRows:
         self.__dict__.update(state, _pools=WeakSet())
         self._uniform = self.new_pool(np.ones(1))
 
-    def new_pool(self, totals: np.ndarray) -> Pool:
-        """Return a pool that ``forget`` will clear."""
-        self._pools.add(pool := Pool(totals, int(self.pass_cost)))
+    def new_pool(self, totals: np.ndarray, kept: tuple | None = None) -> Pool:
+        """Return a pool that follows set-up and the chains."""
+        self._pools.add(pool := Pool(totals, int(self.pass_cost), kept))
         return pool
 
-    def forget(self) -> None:
-        """Drop the random rows that were fetched ahead."""
+    def end_set_up(self) -> None:
+        """Keep the rows that were drawn by weight. Uniform ones would travel with every task."""
+        for pool in set(self._pools) - {self._uniform}:
+            pool.keep()
+
+    def begin_chain(self, seat: Seat, rng: np.random.Generator) -> None:
+        """Give the chain its part of the kept rows."""
+        seed = rng.integers(2**63)  # the same for all, since pools come in any order
         for pool in self._pools:
-            pool.clear()
+            pool.begin(seat, np.random.default_rng(seed))
 
     def _each(self, function: Callable[[MemoryRows], Any]) -> list:
         return self._run(dict.fromkeys(range(len(self._lengths)), function))
@@ -126,14 +131,19 @@ class DaskWeighted:
     """Implements ``Weighted``, from each block's total weight in each stratum."""
 
     def __init__(
-        self, rows: DaskRows, function: Callable, by_block: np.ndarray, heaviest: float
+        self,
+        rows: DaskRows,
+        function: Callable,
+        by_block: np.ndarray,
+        heaviest: float,
+        kept: tuple | None = None,
     ) -> None:
         self._rows, self._function, self._by_block = rows, function, by_block
         self.totals, self.heaviest = by_block.sum(axis=0), heaviest
-        self._pool = rows.new_pool(self.totals)
+        self._pool = rows.new_pool(self.totals, kept)
 
     def __getstate__(self) -> tuple:
-        return self._rows, self._function, self._by_block, self.heaviest
+        return self._rows, self._function, self._by_block, self.heaviest, self._pool.kept
 
     def __setstate__(self, state: tuple) -> None:
         DaskWeighted.__init__(self, *state)
@@ -195,13 +205,18 @@ def _checksums(block: MemoryRows) -> list[int]:
     return checksums
 
 
+def local_workers() -> int:
+    """Return the threads for Dask's local scheduler: its own setting, or else ours."""
+    return dask.config.get("num_workers", THREADS)
+
+
 def _run(
     blocks: list, checksums: _Checksums, tasks: dict[int, Callable[[MemoryRows], Any]]
 ) -> list:
     calls = (dask.delayed(_visit)(task, blocks[b]) for b, task in tasks.items())
     with threadpool_limits(1):  # Dask brings the threads
         # Off the main thread, Dask's local default would be more threads than cores.
-        visits = dask.compute(*calls, num_workers=dask.config.get("num_workers", CPU_COUNT))
+        visits = dask.compute(*calls, num_workers=local_workers())
     for b, (found, _) in zip(tasks, visits):
         checksums.compare(int(b), found)
     return [result for _, result in visits]

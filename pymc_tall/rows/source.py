@@ -13,6 +13,14 @@ class Chunk(NamedTuple):
     arrays: list[np.ndarray]
 
 
+class Seat(NamedTuple):
+    """A chain's place in a run."""
+
+    number: int
+    chains: int
+    threads: int  # that it may use
+
+
 class Weights(NamedTuple):
     """The weights c of some rows. Both arrays are (entries of a row, rows).
 
@@ -69,8 +77,11 @@ class Rows(Protocol):
     def sample(self, count: int, rng: np.random.Generator) -> Chunk:
         """Draw rows uniformly, with replacement."""
 
-    def forget(self) -> None:
-        """Drop the random rows that were fetched ahead. Each chain must draw its own."""
+    def end_set_up(self) -> None:
+        """Keep the random rows that were fetched ahead and not used."""
+
+    def begin_chain(self, seat: Seat, rng: np.random.Generator) -> None:
+        """Forget the last chain. No two chains of a run may get the same random draws."""
 
     def deal(self, shards: int, rng: np.random.Generator) -> list:
         """Deal the rows at random into equal ``MemoryRows``, or Dask tasks that return them."""

@@ -1,6 +1,5 @@
 """Deal the rows once, and sample all shards as Dask tasks, as often as a combiner asks."""
 
-import os
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -52,10 +51,12 @@ class Runs:
 def _compute(tasks: list) -> Iterator[Any]:
     import dask
 
+    from pymc_tall.rows.remote import local_workers
+
     if client := getattr(dask.base.get_scheduler(), "__self__", None):
         yield from (future.result() for future in client.compute(tasks))
         return
     # A cluster spills to disk, but the local scheduler would hold every shard's rows at once.
-    at_once = os.cpu_count() or 1
+    at_once = local_workers()
     for start in range(0, len(tasks), at_once):
         yield from dask.compute(*tasks[start : start + at_once])

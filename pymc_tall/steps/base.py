@@ -28,6 +28,7 @@ from pymc_tall.kernels.propose.adaptation import blas_threads
 from pymc_tall.model.graph.snapshot import Snapshot
 from pymc_tall.model.reader import ModelReader
 from pymc_tall.model.split import Split
+from pymc_tall.rows.source import Seat
 from pymc_tall.steps import arguments
 from pymc_tall.steps.forecast import SEPARATED, Trial, about_modes, describe, little_gain, trial_run
 from pymc_tall.steps.handover import Handover
@@ -127,9 +128,11 @@ class TallStep(Step):
                     rival, _, more = self._for_one_mode(reader, split, Hints(only=theta), report)
                     self._rivals.append(rival)
                     passes += more
+                for term in recipe.setup.proxy.terms:
+                    term.rows.end_set_up()
                 self._recipe, over_rows = recipe, reader.row_deterministics()
             shared = [("others", f"{others} are left to other steps; PyMC's read all rows")]
-            guarantee, assumes, departs = self._claims
+            guarantee, (_, assumes, departs) = self._guarantee(), self._claims
             self._plan = Plan(
                 rows=split.n_rows,
                 exact_rows=recipe.setup.proxy.n_exact,
@@ -158,7 +161,7 @@ class TallStep(Step):
         ends = np.array([setup.fit.to_model(x) for x in setup.fit.pilot.thetas[[0, -1]]])
         checked = ends if hints.earlier is None else ends[1:]  # this graph has passed before
         passes, phis = reader.verify(split, checked), split.coefficients(ends)
-        if setup.proxy.n_exact and is_separated(job.likelihood, phis, job.is_dense):
+        if setup.proxy.n_merged and is_separated(job.likelihood, phis, job.is_dense):
             warn(SEPARATED)
         trial = self._try(job, setup)
         passes += trial.passes
@@ -200,6 +203,10 @@ class TallStep(Step):
         said = [*self._warnings, *self._request.warnings, *of_chains]
         found = attributes(type(self).__name__, self._plan.guarantee, said, repr(self._plan))
         return found if self._delta is None else found | {"pymc_tall_delta": self._delta}
+
+    def _guarantee(self) -> str:
+        """Return the guarantee of the recipes that set-up chose."""
+        return self._claims[0]
 
     def _check_variables(self, reader: ModelReader) -> None:
         """Refuse a choice of ``vars`` that the method cannot sample rightly."""
@@ -263,6 +270,9 @@ class TallStep(Step):
         number, recipes = self._request.chain_number(self.rng), [self._recipe, *self._rivals]
         recipe = recipes[number % len(recipes)]
         recipe.threads, parameters = self._request.threads, recipe.setup.model.parameters
+        seat = Seat(number, max(len(self._request.keys), 1), recipe.threads)
+        for term in recipe.setup.proxy.terms:
+            term.rows.begin_chain(seat, self.rng)
         given = parameters.marks(self._request.initvals[number] & set(point)) | (not self._disperse)
         start = np.where(given, parameters.ravel(point), np.nan) if given.any() else None
         life = Life(recipe, type(self).__name__, self.rng, start, self._fixed_steps)

@@ -3,13 +3,20 @@
 from functools import partial
 from typing import Any
 
-from pymc_tall.chains.metropolis import Method
-from pymc_tall.fit.explore import Needs
+import numpy as np
+
+from pymc_tall.chains.life import Recipe
+from pymc_tall.chains.metropolis import Method, MetropolisRecipe
+from pymc_tall.fit.explore import Job, Needs
+from pymc_tall.fit.result import Setup
 from pymc_tall.kernels.accept.confidence import ConfidenceTest
 from pymc_tall.kernels.accept.poisson import PoissonTest
 from pymc_tall.steps import arguments
 from pymc_tall.steps.docstrings import with_shared_docs
+from pymc_tall.steps.forecast import Trial
 from pymc_tall.steps.metropolis import ASSUMES_BOUNDS, MetropolisStep
+
+_DEAR = 2500  # rows a draw, which take about as long as all else in it
 
 
 @with_shared_docs
@@ -25,9 +32,11 @@ class ConfidenceMH(MetropolisStep):
     %(vars)s
     delta : float, default 0.01
         The largest chance that a decision differs from the one that all rows would give.
-    bound : {"betting", "bernstein", "serfling"}, default "betting"
-        The stopping rule. The first two draw rows by weight, and betting needs fewer. The last
-        draws rows uniformly, without replacement.
+    bound : {"auto", "betting", "bernstein", "serfling"}, default "auto"
+        The stopping rule. Betting and Bernstein's bound draw rows by weight, and betting needs
+        fewer. Serfling's draws rows uniformly, without replacement. "auto" bets, unless that reads
+        thousands of rows a draw and the test of `ExactMH` reads fewer. It then uses that test, and
+        ``plan.guarantee`` says so.
     %(metropolis)s
     %(shared)s
 
@@ -55,10 +64,10 @@ class ConfidenceMH(MetropolisStep):
     _delta: float
 
     def __init__(
-        self, vars: Any = None, *, delta: float = 0.01, bound: str = "betting", **shared: Any
+        self, vars: Any = None, *, delta: float = 0.01, bound: str = "auto", **shared: Any
     ) -> None:
         self._delta = arguments.number("delta", delta, below=1)
-        self._rule = arguments.choice("bound", bound, ("betting", "bernstein", "serfling"))
+        self._bound = arguments.choice("bound", bound, ("auto", "betting", "bernstein", "serfling"))
         if bound == "serfling":
             self._needs_memory = 'bound="serfling"'
         sure = f"each decision is that of full-data MH with probability at least {1 - delta:g}"
@@ -70,12 +79,32 @@ class ConfidenceMH(MetropolisStep):
         super().__init__(vars, **shared)
 
     def _method(self, proposal: str) -> Method:
+        rule = "betting" if self._bound == "auto" else self._bound
+        test = partial(ConfidenceTest, delta=self._delta, rule=rule)
+        if (rule, proposal) != ("betting", "hmc"):
+            return Method(test)
         # NUTS's tuning does not depend on the test, and ExactMH's reads a tenth of the rows.
-        quick = (
-            partial(PoissonTest, screen=False)
-            if (self._rule, proposal) == ("betting", "hmc")
-            else None
-        )
-        return Method(
-            partial(ConfidenceTest, delta=self._delta, rule=self._rule), tuning_test=quick
-        )
+        return Method(test, tuning_test=partial(PoissonTest, screen=False))
+
+    def _try(self, job: Job, setup: Setup) -> Trial:
+        """Try ExactMH's test too. If the bounds total S, it reads S rows, and a bet 10 to 50 S."""
+        trial, recipe = super()._try(job, setup), self._recipe
+        if self._bound != "auto" or trial.rows_per_draw < _DEAR:
+            return trial
+        if not (isinstance(recipe, MetropolisRecipe) and (exact := recipe.method.tuning_test)):
+            return trial
+        self._recipe = recipe.with_test(exact)
+        other = self._trial(np.random.default_rng(0))
+        passes = trial.passes + other.passes
+        if not (self._is_sound(other) and other.is_cheaper_than(trial)):
+            self._recipe, other = recipe, trial
+        return other._replace(passes=passes)
+
+    def _guarantee(self) -> str:
+        def of(recipe: Recipe) -> str:
+            method = recipe.method if isinstance(recipe, MetropolisRecipe) else self._chosen
+            is_exact = method.test is method.tuning_test
+            return "exact, by the test of ExactMH, which is cheaper here" if is_exact else sure
+
+        sure = self._claims[0]
+        return "; or ".join(dict.fromkeys(map(of, [self._recipe, *self._rivals])))

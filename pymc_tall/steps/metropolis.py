@@ -88,9 +88,9 @@ class MetropolisStep(TallStep):
         return MetropolisRecipe(setup, self._chosen, rng, self._held)
 
     def _recipe_with_test(self) -> Recipe:
-        """Return the chains that the step would run if it could not take full passes."""
-        if not (isinstance(self._recipe, FullPassRecipe) or self._recipe.setup.proxy.cells):
-            return self._recipe
+        """Return the chains that the step would run if it had to use its own test."""
+        if isinstance(self._recipe, MetropolisRecipe) and not self._recipe.setup.proxy.cells:
+            return self._recipe.with_test(self._chosen.test)
         setup, needs = self._recipe.setup, self._needs._replace(full_passes=False)
         with np.errstate(all="ignore"):
             job = Job.of(setup.model, needs, 1 / setup.proxy.tempering)

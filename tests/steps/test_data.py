@@ -18,6 +18,8 @@ from scipy import special
 
 import pymc_tall as tall
 from examples.flights import load_flights
+from pymc_tall.rows.pool import Pool
+from pymc_tall.rows.source import Seat
 from tests import helpers, uncompiled
 from tests.helpers import Z_LIMIT, quietly, sample
 
@@ -113,14 +115,33 @@ def test_the_stand_ins_alone_would_be_caught(in_memory):
     assert largest_gap(sample(model, quietly(tall.ExactMH, model)), in_memory) > Z_LIMIT
 
 
-def test_workers_give_the_same_draws_and_refills_are_counted():
+def test_workers_give_the_same_draws_and_refills_are_counted(monkeypatch):
+    monkeypatch.setattr("pymc_tall.rows.remote._POOL_BYTES", 20_000)
     model = build()
-    step = tall.ExactMH(model=model, data=lazy())
-    first = sample(model, step, draws=50, tune=0)
-    assert (first.sample_stats["full_passes"].sum("draw") >= 1).all()
+    step = tall.ExactMH(model=model, data=lazy(), steps_per_draw=2)
+    first = sample(model, step, draws=250, tune=0)
+    passes = first.sample_stats["full_passes"]
+    assert not passes[:, 0].any()  # set-up has left them rows
+    assert passes.any("draw").all()
     for context in ("fork", "spawn"):
-        other = sample(model, step, draws=50, tune=0, cores=2, mp_ctx=context)
+        other = sample(model, step, draws=250, tune=0, cores=2, mp_ctx=context)
         np.testing.assert_array_equal(first.posterior["b"], other.posterior["b"])
+
+
+def test_chains_divide_the_rows_that_set_up_left():
+    def fetch(counts, rng):
+        return [np.arange(counts.sum()), np.arange(2).repeat(counts)]
+
+    pool, strata = Pool(np.array([1.0, 3.0]), 400), np.array([0, 1, 1] * 10)
+    drawn = [pool.draw(strata, fetch, None)[0]]
+    pool.keep()
+    for number, seed in [(0, 0), (1, 0), (2, 0), (0, 1)]:
+        pool.begin(Seat(number, 3, 1), np.random.default_rng(seed))
+        names, found = pool.draw(strata, None, None)
+        assert (found == strata).all()
+        drawn.append(names)
+    assert len(np.unique(drawn[:4])) == 4 * len(strata)
+    assert (drawn[1] != drawn[4]).any()
 
 
 def test_pooled_rows_are_independent_draws_by_weight():

@@ -179,7 +179,7 @@ def test_a_switch_on_a_bare_coefficient_is_a_jump(monkeypatch):
         return abs(helpers.z_scores(idata.posterior["k"], mean, sd)[0])
 
     assert error() < helpers.Z_LIMIT
-    monkeypatch.setattr("pymc_tall.formula.taylor._with_comparisons", lambda f: f)
+    monkeypatch.setattr("pymc_tall.formula.taylor.with_comparisons", lambda f: f)
     assert error() > helpers.Z_LIMIT
 
 

@@ -94,7 +94,7 @@ def test_rare_categories(monkeypatch):
 
     monkeypatch.setattr("pymc_tall.fit.misfits._HEAVIER_TAIL", np.inf)
     monkeypatch.setattr(survey, "_LARGEST_RESIDUAL", np.inf)
-    monkeypatch.setattr(survey, "_HEAVIEST_WEIGHT", np.inf)
+    monkeypatch.setattr(survey, "HEAVIEST_WEIGHT", np.inf)
     monkeypatch.setattr(ConfidenceTest, "accepts", lambda *args: True)  # the bare proxy
     assert error(tall.ConfidenceMH, model, truth) > Z_LIMIT
 
@@ -171,3 +171,18 @@ def test_a_base_that_pytensor_cannot_cache():
     truth = helpers.moments(grid, -500 * (special.erfinv(grid) - y.mean()) ** 2)
     idata = helpers.sample(model, helpers.quietly(tall.ExactMH, model))
     assert helpers.worst_z(idata, {"u": truth}) < helpers.Z_LIMIT
+
+
+def test_where_a_bet_is_dear_the_default_is_the_exact_test():
+    rng, d = np.random.default_rng(0), 50
+    x = rng.normal(size=(60_000, d))
+    y = rng.poisson(np.exp(x @ rng.normal(0, 0.1, d)))
+    with pm.Model() as model:
+        pm.Poisson("y", pm.math.exp(x @ pm.Normal("b", shape=d)), observed=y)
+        auto, betting = tall.ConfidenceMH(), tall.ConfidenceMH(bound="betting")
+    assert auto.plan.guarantee.startswith("exact")
+    assert betting.plan.guarantee.startswith("each decision")
+    assert auto.plan.rows_per_draw < betting.plan.rows_per_draw / 3
+    assert isinstance(auto._recipe_with_test().dispersed(rng).test, ConfidenceTest)
+    ours, exact = (sample(model, s, draws=50) for s in (auto, tall.ExactMH(model=model)))
+    np.testing.assert_array_equal(ours.posterior["b"], exact.posterior["b"])
