@@ -42,9 +42,9 @@ def overlay(runs: dict, path: str) -> None:
             grid, theirs, color="#E69F00", alpha=0.6, label=f"NUTS (nutpie): {nuts.seconds:.0f} s"
         )
         ax.plot(grid, own, color="#0072B2", label=f"ConfidenceMH: {ours.seconds:.1f} s")
-        ax.set(xlabel=f"β[{k}]", ylim=(0, None))
+        ax.set(xlabel=f"β[{k}]")
         ax.locator_params("x", nbins=3)
-    axes[0].set_ylabel("Posterior density")
+    axes[0].set(ylabel="Posterior density", ylim=(0, 1.1 * max(ax.dataLim.y1 for ax in axes)))
     figure.legend(
         *ax.get_legend_handles_labels(), loc="outside upper center", ncols=2, frameon=False
     )

@@ -1,8 +1,8 @@
 """nutpie, run for real or estimated.
 
 An estimate is its compilation, plus its gradient count times the measured time of a gradient, over
-two cores. The count and the ESS come from a real run on a twin of the model, whose likelihood is the
-quadratic expansion of the true one: the same geometry, without the rows.
+two cores. The count and the ESS come from a real run on a twin of the model, with the same geometry
+and without the rows: by default, its likelihood is the quadratic expansion of the true one.
 """
 
 import time
@@ -13,24 +13,34 @@ import pymc as pm
 from peers import CHAINS, Run, draws_of
 from scipy import sparse
 from scipy.special import expit
+from threadpoolctl import threadpool_limits
 
 
-def _sample(compiled, model: pm.Model):
-    adaptation = (
-        "low_rank" if "by_dest" in model and "dest_z" not in model else "diag"
-    )  # the centred flights
-    options = {"chains": CHAINS, "cores": 2, "seed": 1, "progress_bar": False}
-    return nutpie.sample(compiled, adaptation=adaptation, **options)
+def _sample(compiled, adaptation: str, chains: int = CHAINS):
+    options = {"chains": chains, "cores": 2, "seed": 1, "progress_bar": False}
+    with threadpool_limits(1):  # or each chain starts BLAS threads, and runs 2.7 times slower
+        return nutpie.sample(compiled, adaptation=adaptation, **options)
 
 
-def real(model: pm.Model) -> Run:
+def real(model: pm.Model, adaptation: str, chains: int) -> Run:
     """Run nutpie."""
     started = time.perf_counter()
-    return Run.of(started, draws_of(_sample(nutpie.compile_pymc_model(model), model), model))
+    idata = _sample(nutpie.compile_pymc_model(model), adaptation, chains)
+    run = Run.of(started, draws_of(idata, model))
+    run.more = {"gradients a draw": float(idata.sample_stats["n_steps"].mean())}
+    return run
 
 
+def compilation(model: pm.Model) -> float:
+    """Return the seconds that nutpie takes to compile a model."""
+    started = time.perf_counter()
+    nutpie.compile_pymc_model(model)
+    return time.perf_counter() - started
+
+
+@threadpool_limits.wrap(limits=1)
 def gradient_time(model: pm.Model) -> float:
-    """Return the seconds that PyMC's compiled gradient takes, alone on the machine."""
+    """Return the seconds that PyMC's compiled gradient takes on one core of an idle machine."""
     function = model.logp_dlogp_function(ravel_inputs=True)
     function.set_extra_values({})
     theta = np.concatenate([np.ravel(x) for x in model.initial_point().values()]) + 0.1
@@ -66,12 +76,10 @@ def _twin(model: pm.Model) -> pm.Model:
     return twin
 
 
-def estimate(model: pm.Model) -> Run:
+def estimate(model: pm.Model, adaptation: str, twin: pm.Model | None = None) -> Run:
     """Estimate nutpie's run."""
-    started = time.perf_counter()
-    nutpie.compile_pymc_model(model)
-    compiling, twin = time.perf_counter() - started, _twin(model)
-    idata = _sample(nutpie.compile_pymc_model(twin), twin)
+    started, compiling, twin = time.perf_counter(), compilation(model), twin or _twin(model)
+    idata = _sample(nutpie.compile_pymc_model(twin), adaptation)
     count = sum(int(idata[g]["n_steps"].sum()) for g in ("warmup_sample_stats", "sample_stats"))
     run, seconds = Run.of(started, draws_of(idata, twin)), gradient_time(model)
     run.seconds, run.more = (

@@ -79,7 +79,8 @@ def ours(model: pm.Model, method: type, draws: int = DRAWS, seed: int = 1, **opt
         )
     run = Run.of(started, draws_of(idata, model))
     rows = float(idata.sample_stats["rows_read"].mean())
-    run.more = {"rows": rows, "passes": step.plan.passes, "MB": (max(sizes) - sizes[0]) / 1e6}
+    run.more = {"rows": rows, "MB": (max(sizes) - sizes[0]) / 1e6}
+    run.more |= {"set-up's passes": step.plan.passes, "set-up's seconds": step.plan.seconds}
     return run
 
 

@@ -1,6 +1,6 @@
 """Our steps beside their peers: python examples/benchmarks/run.py [WORK ...]
 
-It takes about a quarter of an hour on two cores, prints the tables of docs/benchmarks.md, and saves
+It takes about half an hour on two cores, prints the tables of docs/benchmarks.md, and saves
 that page's figures to the current folder. Every run has a process of its own.
 """
 
@@ -12,7 +12,9 @@ import sys
 import tempfile
 from pathlib import Path
 
+import curves
 import figures
+import numpy as np
 import peers
 import workloads
 
@@ -25,8 +27,13 @@ PLAN = {
     "1e6x10": [*OURS, "nutpie, estimate", "HMCECS", "BlackJAX SGLD", "Laplace"],
     "1e7x10": [*OURS, "nutpie, estimate", "BlackJAX SGLD", "Laplace"],
     "1e6x100": [*OURS, "nutpie, estimate", "BlackJAX SGLD", "Laplace"],
-    "flights": [*OURS, "nutpie, estimate", "nutpie centred, estimate", "Laplace"],
+    "flights": [*OURS, "nutpie, estimate", "nutpie centred low-rank, estimate", "Laplace"],
+    **{work: ["ConfidenceMH", "nutpie low-rank, estimate"] for work in ("softmax", "ordinal")},
+    **{work: ["ConfidenceMH"] for work in curves.CURVES},
+    **{work: ["ConfidenceMH", "nutpie low-rank"] for work in ("power", "gompertz")},
 }
+CONVERGED = 400  # the least ESS of a peer that a ratio may rest on
+TWIN_ROWS = 5000  # enough for a near-Gaussian posterior, whose shape more rows do not change
 
 
 def fit(work: str, sampler: str) -> peers.Run:
@@ -38,7 +45,13 @@ def fit(work: str, sampler: str) -> peers.Run:
     if sampler.startswith("nutpie"):
         import nuts
 
-        return (nuts.estimate if "estimate" in sampler else nuts.real)(model)
+        if "compilation" in sampler:
+            return peers.Run(nuts.compilation(model), 0, *np.empty((3, 0)), {})
+        adaptation = "low_rank" if "low-rank" in sampler else "diag"
+        if "estimate" not in sampler:  # on two cores, two chains give the ESS per second of four
+            return nuts.real(model, adaptation, 2 if work in curves.CURVES else peers.CHAINS)
+        twin = workloads.BY_ROWS[work][0](TWIN_ROWS) if work in workloads.BY_ROWS else None
+        return nuts.estimate(model, adaptation, twin)
     if sampler == "Laplace":
         return peers.laplace(model)
     if sampler == "reference":
@@ -62,27 +75,42 @@ def in_new_process(work: str, sampler: str, cache: str | None = None) -> peers.R
 
 def table(work: str) -> dict[str, peers.Run]:
     """Run and print all samplers on one model."""
-    truth, runs = in_new_process(work, "reference"), {}  # that also warms our cache
-    for sampler in PLAN[work]:
-        run = runs[sampler] = in_new_process(work, sampler)
+    truth = in_new_process(work, "reference")  # that also warms our cache
+    runs = {sampler: in_new_process(work, sampler) for sampler in PLAN[work]}
+    nutpies = [run for name, run in runs.items() if "nutpie" in name and run.ess >= CONVERGED]
+    best = max((run.ess / run.seconds for run in nutpies), default=np.nan)
+    for sampler, run in runs.items():
         errors = "" if "estimate" in sampler else "{:.2f} sd, {:.0%}".format(*run.gaps(truth))
         more = ", ".join(f"{name} {value:.3g}" for name, value in run.more.items())
         print(
             f"| {work} | {sampler} | {run.seconds:,.1f} | {run.ess:,.0f} | "
-            f"{run.ess / run.seconds:,.2f} | {errors} | {more} |",
+            f"{run.ess / run.seconds:,.2f} | {run.ess / run.seconds / best:,.2f} | {errors} | {more} |",
             flush=True,
         )
     return runs
 
 
 def compilation() -> None:
-    """Print the cost of an empty cache, and then of a model that the cache has not seen."""
-    with tempfile.TemporaryDirectory() as cache:
-        first = in_new_process("1e5x10", "ExactMH", cache)
-        print(f"First run on a machine: {first.seconds:.1f} s")
-        for work in ("1e5x20", "flights"):
-            new, again = (in_new_process(work, "ExactMH", cache) for _ in range(2))
-            print(f"Compilation for a new model, {work}: {new.seconds - again.seconds:.1f} s")
+    """Print the cost of an empty cache, and then of models that the cache has not seen."""
+    with tempfile.TemporaryDirectory() as ours, tempfile.TemporaryDirectory() as theirs:
+        for work in ("1e5x10", "1e5x20", "flights", "lkj"):
+            new, again = (in_new_process(work, "ConfidenceMH", ours).seconds for _ in range(2))
+            peer = in_new_process(work, "nutpie, compilation", theirs).seconds
+            print(
+                f"{work}: {new:.1f} s at first, of which {new - again:.1f} s is compilation; "
+                f"nutpie compiles for {peer:.1f} s",
+                flush=True,
+            )
+
+
+def further_rows(small: dict[str, peers.Run], large: dict[str, peers.Run]) -> None:
+    """Print the cost of a million more rows, from the runs at 10⁶ and 10⁷."""
+    gradient = small["nutpie, estimate"].more["gradient"]
+    for name in OURS:
+        seconds = (large[name].seconds - small[name].seconds) / 9
+        print(
+            f"A further million rows, {name}: {seconds:.2f} s, {seconds / gradient:.1f} gradients"
+        )
 
 
 def main() -> None:
@@ -95,8 +123,10 @@ def main() -> None:
         Path(args.result).write_bytes(pickle.dumps(fit(args.works[0], args.only)))
         return
     in_new_process("3e2x10", "nutpie")  # to warm its cache
-    print("| Work | Sampler | Seconds | ESS | ESS/s | Errors of mean and sd | |")
+    print("| Work | Sampler | Seconds | ESS | ESS/s | × nutpie | Errors of mean and sd | |")
     results = {work: table(work) for work in PLAN if work in (args.works or PLAN)}
+    if {"1e6x10", "1e7x10"} <= set(results):
+        further_rows(results["1e6x10"], results["1e7x10"])
     if not args.works or "compilation" in args.works:
         compilation()
     if not args.works:
