@@ -25,7 +25,7 @@ class ConfidenceMH(MetropolisStep):
 
     Building the step makes a few passes over the data. After that, most draws read a handful of
     rows, or none. Where groups are too small for that, it runs exact Hamiltonian Monte Carlo at a
-    few passes a draw; ``plan`` says which way it took.
+    few passes a draw. On a curved ridge it interpolates in the data. ``plan`` says which way it took.
 
     Parameters
     ----------
@@ -45,7 +45,8 @@ class ConfidenceMH(MetropolisStep):
     Notes
     -----
     **Guarantee.** Each decision is that of full-data Metropolis–Hastings with probability at least
-    1 − δ, provided that the bounds hold. Each row that is read is checked against its bound.
+    1 − δ, provided that the bounds hold. Each row that is read is checked against its bound. With
+    the test of `ExactMH`, the posterior is exact instead.
 
     **Departures** from Bardenet, Doucet & Holmes (2014, 2017). The bounds come from the model's
     graph, and hold in a trust region; outside it a full pass decides. By default rows are drawn by
