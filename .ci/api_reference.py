@@ -26,6 +26,13 @@ def markdown(numpydoc: str) -> str:
     return re.sub(r"\n{3,}", "\n\n", text).replace("  \n", ":\n").strip()
 
 
+def member(thing: object) -> str:
+    """Return the section for a method or a property of `Decision`."""
+    function = getattr(thing, "fget", None) or getattr(thing, "func", thing)
+    call = "()" * (function is thing)
+    return f"#### Decision.{function.__name__}{call}\n\n{markdown(inspect.getdoc(function))}"
+
+
 def entry(thing: type) -> str:
     """Return the section for a class or a function."""
     text, call = inspect.getdoc(thing), ""
@@ -36,6 +43,9 @@ def entry(thing: type) -> str:
         text = re.sub(r"Parameters\n-+\n\n", "", text)
         links = (f"[{title}](#{title.lower().replace(' ', '-')})" for title in used)
         call = f"It also takes the arguments under {', '.join(links)}."
+    elif thing is tall.Decision:
+        members = (m for name, m in vars(thing).items() if not name.startswith("_"))
+        return "\n\n".join([f"### Decision\n\n{markdown(text)}", *map(member, members)])
     elif inspect.isfunction(thing):
         parameters = inspect.signature(thing).parameters.values()
         bare = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])

@@ -5,9 +5,11 @@ from importlib.metadata import version
 from pymc_tall._errors import BadDataError, NotTallError, TallWarning
 from pymc_tall.diagnostics.audit import audit
 from pymc_tall.diagnostics.compare import compare
+from pymc_tall.diagnostics.laplace import laplace
 from pymc_tall.diagnostics.loo import loo
 from pymc_tall.diagnostics.plots import plot_cost, plot_decision
 from pymc_tall.diagnostics.totals import total_log_likelihood
+from pymc_tall.kernels.accept.decision import Decision
 from pymc_tall.shards.sample import sample_shards
 from pymc_tall.steps.approximate import AusterityMH, MinibatchBarker, NaiveMH
 from pymc_tall.steps.confidence import ConfidenceMH
@@ -15,6 +17,7 @@ from pymc_tall.steps.exact import DelayedAcceptanceMH, ExactMH, FireflyMC, Pseud
 from pymc_tall.steps.piecewise import BouncyParticle, ZigZag
 from pymc_tall.steps.schedules import PolynomialDecay
 from pymc_tall.steps.stochastic import SGHMC, SGLD
+from pymc_tall.steps.subsampled import SubsampledMH
 
 __all__ = [
     "SGHMC",
@@ -23,6 +26,7 @@ __all__ = [
     "BadDataError",
     "BouncyParticle",
     "ConfidenceMH",
+    "Decision",
     "DelayedAcceptanceMH",
     "ExactMH",
     "FireflyMC",
@@ -31,10 +35,12 @@ __all__ = [
     "NotTallError",
     "PolynomialDecay",
     "PseudoMarginalMH",
+    "SubsampledMH",
     "TallWarning",
     "ZigZag",
     "audit",
     "compare",
+    "laplace",
     "loo",
     "plot_cost",
     "plot_decision",

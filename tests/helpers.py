@@ -19,6 +19,11 @@ def slow(*values):
     return [pytest.param(value, marks=pytest.mark.slow) for value in values]
 
 
+def slowest(*values):
+    """Mark some of a test's parameters as too long for CI."""
+    return [pytest.param(value, marks=[pytest.mark.slow, pytest.mark.slowest]) for value in values]
+
+
 def quietly(method, model, **options):
     """Build a step without its warnings about cost."""
     with warnings.catch_warnings():

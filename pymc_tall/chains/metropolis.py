@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from copy import copy
+from copy import copy, deepcopy
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,8 +13,9 @@ from pymc_tall.chains.gradient import StochasticGradient
 from pymc_tall.chains.life import Recipe
 from pymc_tall.fit.first_stage import choose_effort, choose_power
 from pymc_tall.fit.result import Setup
-from pymc_tall.kernels.accept.acceptance import AcceptanceTest, Move
-from pymc_tall.kernels.accept.squeeze import SqueezeTest
+from pymc_tall.kernels.accept.acceptance import Move
+from pymc_tall.kernels.accept.decision import Decision, Test
+from pymc_tall.kernels.accept.squeeze import squeeze_test
 from pymc_tall.kernels.propose.basis import Basis
 from pymc_tall.kernels.propose.langevin import Langevin
 from pymc_tall.kernels.propose.metric import Metric
@@ -26,17 +27,15 @@ _LANGEVIN_BATCH = 100  # with a control variate, its noise is small beside the p
 _FIRST_WINDOW = 300  # draws; a shorter one would fit a worse metric than the pilot's
 _MOST_HMC_STEPS = 10  # a draw that needs more has a poor proxy, and is warned of
 
-NewTest = Callable[[Residuals, np.random.Generator], AcceptanceTest]
-
 
 class Method(NamedTuple):
     """What tells one Metropolis method from another."""
 
-    test: NewTest
+    test: Test  # each chain gets a copy, so it may keep state
     proposal: str = "hmc"
     scale: float | None = None  # of a walk that is not tuned
     target: float | None = None  # NUTS's target_accept
-    tuning_test: NewTest | None = None  # a cheaper test for the draws that are not kept
+    tuning_test: Test | None = None  # a cheaper test for the draws that are not kept
     noisy: bool = False  # whether tight bounds on large residuals make the test reject at random
     acceptance: float = 1.0  # how often the test accepts, relative to the rule of Metropolis
 
@@ -48,7 +47,7 @@ class MetropolisChain:
         self,
         residuals: Residuals,
         proposal: Proposal,
-        test: AcceptanceTest,
+        test: Test,
         theta: np.ndarray,
         rng: np.random.Generator,
     ) -> None:
@@ -92,7 +91,7 @@ class MetropolisChain:
             move, stats = self.propose()
             n_steps += stats["n_steps"]
             diverging |= stats.get("diverging", False)
-            if moved := bool(move and test.accepts(move)):
+            if moved := bool(move and test(Decision(move, residuals, self._rng))):
                 self.point = move.proposed  # type: ignore[union-attr, assignment]
                 accepted += 1
             if self._tuning:
@@ -120,7 +119,7 @@ class MetropolisRecipe(Recipe):
         self, setup: Setup, method: Method, rng: np.random.Generator, held: np.ndarray | None = None
     ) -> None:
         if setup.proxy.cells:
-            method = method._replace(test=SqueezeTest, tuning_test=None)
+            method = method._replace(test=squeeze_test, tuning_test=None)
         self.held = held
         self.setup, self.method, self.tuned = setup, method, method.scale is None
         self._effort, self._power = Effort(), 1.0
@@ -136,7 +135,7 @@ class MetropolisRecipe(Recipe):
         else:  # a walk needs about 2d steps to forget its start
             self.first_steps = min(2 * setup.fit.pilot.thetas.shape[1] + 1, self.most_steps)
 
-    def with_test(self, test: NewTest) -> "MetropolisRecipe":
+    def with_test(self, test: Test) -> "MetropolisRecipe":
         """Return the same first stage before another test."""
         new = copy(self)
         new.method = self.method._replace(test=test)
@@ -149,9 +148,9 @@ class MetropolisRecipe(Recipe):
             proxy, self.setup.density(power), power, method.noisy and not proxy.kind.expands
         )
         proposal = self._new_proposal(residuals, rng)
-        chain = MetropolisChain(residuals, proposal, method.test(residuals, rng), theta, rng)
+        chain = MetropolisChain(residuals, proposal, deepcopy(method.test), theta, rng)
         if method.tuning_test:
-            chain.tuning_test = method.tuning_test(residuals, rng)
+            chain.tuning_test = method.tuning_test
         return chain
 
     def _new_proposal(self, residuals: Residuals, rng: np.random.Generator) -> Proposal:

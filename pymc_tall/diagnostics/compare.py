@@ -1,11 +1,17 @@
 """Put samplers' costs and answers side by side."""
 
 from collections.abc import Mapping
+from itertools import product
 from typing import Any
 
 import arviz as az
 import numpy as np
 import pandas as pd
+
+from pymc_tall._errors import warn
+from pymc_tall.diagnostics.costs import rows_read, stat_mean, total_rows
+
+_FEWEST_EFFECTIVE, _LARGEST_R_HAT = 400, 1.01  # the usual checks (Vehtari et al. 2021)
 
 
 def compare(
@@ -37,8 +43,15 @@ def compare(
           reads all rows at each leapfrog step.
         - ``mean_error``: the largest gap to the reference's mean, in its sds.
         - ``sd_error``: the largest relative gap to its sd.
+        - ``mean_error_mcse``, ``sd_error_mcse``: their Monte Carlo standard errors, from both fits.
+          The largest of many gaps can be 3 or 4 of these by chance.
+        - ``mean_error_in``, ``sd_error_in``: the parameters that have them.
+        - ``r_hat``: the largest; and ``divergences``.
 
-        Both errors include Monte Carlo noise: at an ESS of 1,000, expect up to 0.1 and 0.07.
+    Warns
+    -----
+    TallWarning
+        If the reference has an ESS under 400, an R-hat over 1.01 or a divergence.
     """
     if not isinstance(results, Mapping) or not results:
         raise ValueError('compare takes a dict of results by name, such as {"NUTS": idata}.')
@@ -52,23 +65,59 @@ def compare(
     if len({len(x) for x in draws}) > 1:
         raise ValueError("The results' variables differ in shape, so they are not of one model.")
     varies = np.ptp(draws[0], axis=(1, 2)) > 0  # leave out constants, such as a triangle's zeros
-    mean, sd = draws[0][varies].mean(axis=(1, 2)), draws[0][varies].std(axis=(1, 2))
+    names = np.array(_names(posteriors[0], var_names or shared))[varies]
 
     table = {}
-    for (name, idata), x in zip(results.items(), draws):
-        x, (setup, sampling, rows) = x[varies], _costs(idata)
+    for k, ((name, idata), x) in enumerate(zip(results.items(), draws)):
+        x, setup, rows = x[varies], stat_mean(idata, "setup_seconds"), rows_read(idata)
         ess = min(float(az.ess(scalar)) if np.ptp(scalar) else 1.0 for scalar in x)
+        sampling = idata["posterior"].attrs.get("sampling_time", np.nan)
         total = (seconds or {}).get(name, setup + sampling)
+        stats = getattr(idata, "sample_stats", {})
+        in_set_up = stat_mean(idata, "setup_passes") * total_rows(idata)
         table[name] = {
             "seconds": total,
             "setup_seconds": setup,
             "ess": ess,
             "ess_per_second": ess / total,
-            "rows_per_ess": rows / ess,
-            "mean_error": np.abs((x.mean(axis=(1, 2)) - mean) / sd).max(),
-            "sd_error": np.abs(x.std(axis=(1, 2)) / sd - 1).max(),
+            "rows_per_ess": np.nan if rows is None else (rows.sum() + in_set_up) / ess,
+            **_errors(x, draws[0][varies], names, is_reference=k == 0),
+            "r_hat": np.max([_r_hat(scalar) for scalar in x]),
+            "divergences": float(stats["diverging"].sum()) if "diverging" in stats else np.nan,
         }
+    name, first = next(iter(table.items()))
+    if (
+        first["ess"] < _FEWEST_EFFECTIVE
+        or first["r_hat"] > _LARGEST_R_HAT
+        or first["divergences"] > 0
+    ):
+        diverged = f", and {first['divergences']:.0f} divergences" * (first["divergences"] > 0)
+        warn(
+            f"The reference {name!r} has an ESS of {first['ess']:.0f} and an R-hat of "
+            f"{first['r_hat']:.2f}{diverged}, so the errors in this table may be its own. Run it "
+            "for longer, or put another fit first."
+        )
     return pd.DataFrame.from_dict(table, orient="index")
+
+
+def _errors(x: np.ndarray, reference: np.ndarray, names: np.ndarray, is_reference: bool) -> dict:
+    """Return the worst gaps of the means and of the sds, in the reference's sds."""
+    sd, columns, notes = reference.std(axis=(1, 2)), {}, {}
+    shift = x.mean(axis=(1, 2)) - reference.mean(axis=(1, 2))
+    for method, difference in {"mean": shift, "sd": x.std(axis=(1, 2)) - sd}.items():
+        gaps = np.abs(difference) / sd
+        k = gaps.argmax()
+        errors = [np.asarray(az.mcse(y[k], method=method)).item() for y in (x, reference)]
+        columns[f"{method}_error"] = gaps[k]
+        notes[f"{method}_error_mcse"] = np.nan if is_reference else np.hypot(*errors) / sd[k]
+        notes[f"{method}_error_in"] = "" if is_reference else str(names[k])
+    return columns | notes
+
+
+def _r_hat(scalar: np.ndarray) -> float:
+    if not np.ptp(scalar):
+        return np.inf
+    return float(az.rhat(scalar)) if len(scalar) > 1 else np.nan
 
 
 def _scalars(posterior: Any, names: list[str]) -> np.ndarray:
@@ -77,17 +126,11 @@ def _scalars(posterior: Any, names: list[str]) -> np.ndarray:
     return np.concatenate([block.reshape(-1, *block.shape[-2:]) for block in blocks], dtype=float)
 
 
-def _costs(idata: Any) -> tuple[float, float, float]:
-    """Return the seconds of set-up and of sampling, and the rows that were read."""
-    stats, observed = getattr(idata, "sample_stats", {}), getattr(idata, "observed_data", None)
-
-    def mean(name: str) -> float:
-        return float(stats[name].mean()) if name in stats else 0.0
-
-    rows = np.nan
-    if "rows_read" in stats:
-        rows = float(stats["rows_read"].sum()) + mean("setup_passes") * mean("total_rows")
-    elif "n_steps" in stats and observed:
-        n = sum(max(var.shape, default=1) for var in observed.data_vars.values())
-        rows = float(stats["n_steps"].sum()) * n
-    return mean("setup_seconds"), idata["posterior"].attrs.get("sampling_time", np.nan), rows
+def _names(posterior: Any, names: list[str]) -> list[str]:
+    """Return the names of ``_scalars``, such as "beta[hour]"."""
+    found = []
+    for name in names:
+        x = posterior[name].transpose(..., "chain", "draw")
+        labels = product(*(map(str, x[dim].values) for dim in x.dims[:-2]))
+        found += [f"{name}[{', '.join(label)}]" if label else name for label in labels]
+    return found

@@ -1,75 +1,161 @@
-"""Record one decision of a sequential test, look by look."""
+"""Pick one of a chain's decisions, and replay it on the same rows against other thresholds."""
 
+import math
+from collections.abc import Callable, Iterator
+from copy import deepcopy
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from pymc_tall.chains.metropolis import MetropolisChain
-from pymc_tall.kernels.accept.acceptance import Bound, Move
-from pymc_tall.kernels.accept.sequential import SequentialTest
+from pymc_tall.kernels.accept.acceptance import Move
+from pymc_tall.kernels.accept.decision import Decision, Test
 
-_MOST_MOVES, _ENOUGH_LOOKS = 100, 10  # a second's search, and enough looks for a picture
+_MOVES, _MOVES_FOR_AN_ERROR = 100, 1000  # a second's search; ten errors at the default δ
+_FURTHER = 8  # times the rows that the test read, to show what more of them would have settled
+_THRESHOLDS = 120  # enough for a smooth funnel
 
 
-class Decision(NamedTuple):
-    """What a test knew of Σ r_i at each look."""
+class _TooManyRows(BaseException):  # which a test's own `except Exception` lets through
+    """A replay has gone beyond the picture."""
 
-    rows: np.ndarray
-    estimates: np.ndarray
-    intervals: np.ndarray  # (looks, 2): the thresholds that it could not yet have decided on
+
+class _Tape(Decision):
+    """The rows of one move, in an order that a seed fixes, kept as they are read."""
+
+    def __init__(self, chain: MetropolisChain, move: Move, seed: int) -> None:
+        super().__init__(move, chain.residuals, np.random.default_rng([seed, 0]))
+        self.seed = seed
+        self.kept: dict[str, np.ndarray] = {}
+
+    @cached_property
+    def _order(self) -> np.ndarray:
+        return self.rng.permutation(self.n)
+
+    def _unread(self, start: int, stop: int) -> np.ndarray:
+        return self._order[start:stop]  # the chain's shuffle has moved on by the time of a replay
+
+
+class _Playing(Decision):
+    """A decision that reads its rows from a tape."""
+
+    def __init__(self, tape: _Tape, threshold: float, limit: float = math.inf) -> None:
+        super().__init__(tape._move, tape._residuals, np.random.default_rng([tape.seed, 1]))
+        self.threshold, self._bound, self.tape, self._limit = threshold, tape._bound, tape, limit
+        self._read: dict[str, int] = {}
+        self.took_a_pass = False
+
+    def _next(self, name: str, size: int, fetch: Callable) -> np.ndarray:
+        start, kept = self._read.get(name, 0), self.tape.kept.get(name)
+        if kept is None:
+            kept = np.atleast_2d(fetch(size))
+        elif (missing := start + size - kept.shape[1]) > 0:
+            kept = np.hstack([kept, np.atleast_2d(fetch(missing))])
+        self.tape.kept[name], self._read[name] = kept, min(start + size, kept.shape[1])
+        if self.rows > self._limit:
+            raise _TooManyRows
+        return kept[:, start : start + size].copy()
+
+    def uniform(self, size: int, replace: bool = False) -> np.ndarray:
+        name = "with replacement" if replace else "without"
+        return self._next(name, size, lambda size: self.tape.uniform(size, replace))[0]
+
+    def weighted(self, size: int) -> tuple[np.ndarray, np.ndarray]:
+        if self.rows + size > self._limit:  # a bet on a tiny gap asks for billions at once
+            raise _TooManyRows
+        r, bounds = self._next("weighted", size, self.tape.weighted)
+        return r, bounds
+
+    def total(self) -> float:
+        self.took_a_pass = True
+        return super().total()
+
+    @property
+    def rows(self) -> int:
+        """The rows that it read one by one."""
+        return sum(self._read.values())
+
+    def values(self) -> np.ndarray:
+        """Return the Z of the rows that it read most of. Each has the mean Σ r_i."""
+        name = max(self._read, key=self._read.__getitem__)
+        r, *bounds = self.tape.kept[name][:, : self._read[name]]
+        return r * (self.bound / bounds[0] if bounds else self.n)
+
+
+class _Case(NamedTuple):
+    """All that it takes to make a decision again."""
+
+    cost: int
+    move: Move
+    seed: int
+    threshold: float
+
+
+class Record(NamedTuple):
+    """One decision of a test."""
+
+    estimates: np.ndarray  # of Σ r_i, after each row
     threshold: float
     truth: float
-    accepted: bool | None  # None: left to a full pass
+    accepted: bool
+    took_a_pass: bool
+    share: float  # of the chain's decisions that read any row
+    others: np.ndarray  # thresholds
+    needed: np.ndarray  # the rows that each would have taken; inf beyond ``limit``, or for a pass
+    limit: int
 
 
-def record(chain: MetropolisChain, test: SequentialTest, rng: np.random.Generator) -> Decision:
-    """Run a chain until a decision takes several looks, and return the longest one."""
-    longest: tuple | None = None
-    for _ in range(_MOST_MOVES):
-        chain.advance(1)
-        move = chain.propose()[0]
-        if move is None:
-            continue
-        bound, threshold = chain.residuals.move_bound(move), test.log_uniform() - move.known
-        if chain.residuals.proxy.weighted is not None:
-            if bound is None or not bound.total:
-                continue
-            if abs(threshold) >= bound.total:  # no row would be read, so take a u that needs some
-                threshold = bound.total * rng.uniform(-1, 1)
-        looks = list(test.looks(move, bound, threshold))
-        if looks and (longest is None or len(looks) > len(longest[0])):
-            longest = looks, move, bound, threshold
-        if len(looks) >= _ENOUGH_LOOKS:
-            break
-    if longest is None:
+def record(chain: MetropolisChain, which: str, rng: np.random.Generator) -> Record:
+    """Run a chain, and return a "typical", a "hard" or a "wrong" decision among those that read."""
+    test, reading, cases = deepcopy(chain.test), [], []
+    moves = _MOVES_FOR_AN_ERROR if which == "wrong" else _MOVES
+    for move in _moves(chain, moves):
+        seed = int(rng.integers(2**63))
+        d = _Playing(_Tape(chain, move, seed), -rng.standard_exponential() - move.known)
+        answer = deepcopy(test)(d)
+        reading.append(d.rows > 0 or d.took_a_pass)
+        if not reading[-1] and 0 < d.bound < math.inf:  # take a u that needs rows
+            d = _Playing(_Tape(chain, move, seed), d.bound * rng.uniform(-1, 1))
+            answer = deepcopy(test)(d)
+        if d.rows and np.isfinite(d.values()).all():
+            cases.append(_Case(d.rows + d.n * d.took_a_pass, move, seed, d.threshold))
+            if which == "wrong" and answer != (d.tape.total() > d.threshold):
+                return _replayed(chain, test, cases[-1], float(np.mean(reading)))
+    if not cases:
         raise ValueError(
             "This step decides without a subsample: its proxy is exact, or it has no bound."
         )
-    return _decision(test, *longest)
+    if which == "wrong":
+        raise ValueError(f"None of {moves:,} decisions was wrong. Loosen the test to see one.")
+    cases.sort(key=lambda case: case.cost)
+    chosen = cases[-1 if which == "hard" else len(cases) // 2]
+    return _replayed(chain, test, chosen, float(np.mean(reading)))
 
 
-def _decision(
-    test: SequentialTest, looks: list, move: Move, bound: Bound | None, threshold: float
-) -> Decision:
-    batches = [values for values, _ in looks]
-    rows = np.cumsum([len(values) for values in batches])
-    estimates = np.cumsum([values.sum() for values in batches]) / rows
+def _moves(chain: MetropolisChain, count: int) -> Iterator[Move]:
+    for _ in range(count):
+        chain.advance(1)
+        if move := chain.propose()[0]:
+            yield move
 
-    def verdict(candidate: float, count: int) -> bool | None:
-        """Replay the first looks against another threshold."""
-        rule = test.rule(bound, candidate)
-        answers = (rule.look(values) for values in batches[:count])
-        return next((answer for answer in answers if answer is not None), None)
 
-    def edge(count: int, above: bool) -> float:
-        """Bisect for the threshold beyond which the sum is known to be above it, or below."""
-        reach = 100 * (np.abs(batches[0]).max() + abs(threshold))
-        sure, unsure = (-reach, reach) if above else (reach, -reach)
-        for _ in range(50):
-            middle = (sure + unsure) / 2
-            sure, unsure = (middle, unsure) if verdict(middle, count) is above else (sure, middle)
-        return sure
+def _replayed(chain: MetropolisChain, test: Test, case: _Case, share: float) -> Record:
+    d = _Playing(tape := _Tape(chain, case.move, case.seed), case.threshold)
+    answer, values, truth = bool(deepcopy(test)(d)), d.values(), tape.total()
+    estimates = values.cumsum() / np.arange(1, len(values) + 1)
+    limit = max(min(_FURTHER * d.rows, d.n), d.rows)
+    reach = 3 * max(abs(d.threshold - truth), abs(estimates[-1] - truth))
+    others = np.sort([*(truth + reach * np.linspace(-1, 1, _THRESHOLDS)), d.threshold])
 
-    intervals = [(edge(k, True), edge(k, False)) for k in range(1, len(batches) + 1)]
-    truth = test.full_pass(move)
-    return Decision(rows, estimates, np.array(intervals), threshold, truth, looks[-1][1])
+    def needed(threshold: float) -> float:
+        try:
+            deepcopy(test)(again := _Playing(tape, threshold, limit))
+        except _TooManyRows:
+            return math.inf
+        return math.inf if again.took_a_pass else again.rows
+
+    counts = np.array([needed(threshold) for threshold in others])
+    return Record(
+        estimates, d.threshold, truth, answer, d.took_a_pass, share, others, counts, limit
+    )

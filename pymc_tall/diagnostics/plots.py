@@ -1,18 +1,24 @@
 """Plots of what subsampling costs and how it decides. Colours are Okabe and Ito's."""
 
+from collections.abc import Mapping
+from itertools import cycle
 from typing import Any
 
 import numpy as np
 
-from pymc_tall.chains.metropolis import MetropolisChain
+from pymc_tall.diagnostics.costs import rows_read, total_rows
 from pymc_tall.diagnostics.decision import record
-from pymc_tall.kernels.accept.sequential import SequentialTest
+from pymc_tall.steps import arguments
+from pymc_tall.steps.approximate import AusterityMH
+from pymc_tall.steps.confidence import ConfidenceMH
+from pymc_tall.steps.subsampled import SubsampledMH
 
-_BLUE, _VERMILION = "#0072B2", "#D55E00"
+_BLUE, _VERMILION, *_ = _COLOURS = "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9"
+_POINTS = 300  # of a curve
 
 
 def _axes(ax: Any) -> Any:
-    import matplotlib.pyplot as plt  # only the plots need it
+    import matplotlib.pyplot as plt  # slow to import, and only the plots need it
 
     return plt.subplots(figsize=(7, 4.2), layout="constrained")[1] if ax is None else ax
 
@@ -22,8 +28,8 @@ def plot_cost(idata: Any, *, ax: Any = None) -> Any:
 
     Parameters
     ----------
-    idata : DataTree or InferenceData
-        A result of one of this package's steps.
+    idata : DataTree or InferenceData, or a dict of them by name
+        Results of this package's steps, or of NUTS, which reads all rows at each leapfrog step.
     ax : matplotlib.axes.Axes, optional
         Where to draw. By default, in a new figure.
 
@@ -31,42 +37,53 @@ def plot_cost(idata: Any, *, ax: Any = None) -> Any:
     -------
     matplotlib.axes.Axes
     """
-    stats = getattr(idata, "sample_stats", {})
-    if "rows_read" not in stats:
-        raise ValueError("This result has no rows_read stat: it is not from a pymc_tall step.")
-    rows, ax = stats["rows_read"].values.ravel(), _axes(ax)
-    n = int(stats["total_rows"].max()) if "total_rows" in stats else 0
-    edges = np.append(-0.5, 2.0 ** np.arange(np.log2(max(rows.max(), n, 1) + 1) + 1) - 0.5)
-    ax.hist(
-        rows, edges, weights=np.full(len(rows), 100 / len(rows)), color=_BLUE, edgecolor="white"
-    )
-    ax.axvline(
-        rows.mean(),
-        color=_VERMILION,
-        linewidth=2.5,
-        label=f"Mean: {rows.mean():,.{0 if rows.mean() > 100 else 2}f}",
-    )
+    several = isinstance(idata, Mapping) and "posterior" not in idata and len(idata) > 0
+    results, costs = idata if several else {"": idata}, {}
+    for name, result in results.items():
+        if (rows := rows_read(result)) is None:
+            raise ValueError(
+                f"{f'The result {name!r}' if several else 'This result'} does not say what it read: "
+                "it has no rows_read stat, nor NUTS's n_steps beside the observed data."
+            )
+        costs[name] = rows
+    ax, n = _axes(ax), max(map(total_rows, results.values()))
+    most = max(n, 1, *(rows.max() for rows in costs.values()))
+    edges = np.append(-0.5, 2.0 ** np.arange(np.log2(most + 1) + 1) - 0.5)
+    for (name, rows), colour in zip(costs.items(), cycle(_COLOURS)):
+        shares, alpha = np.full(len(rows), 100 / len(rows)), 0.5 if several else 1
+        ax.hist(rows, edges, weights=shares, color=colour, edgecolor="white", alpha=alpha)
+        mean = f"{rows.mean():,.{0 if rows.mean() > 100 else 2}f}"
+        label, colour = (
+            (f"{name}: mean {mean}", colour) if several else (f"Mean: {mean}", _VERMILION)
+        )
+        ax.axvline(rows.mean(), color=colour, linewidth=2.5, label=label)
     if n:
         ax.axvline(n, color="black", linestyle="--", linewidth=2, label=f"All rows: {n:,}")
     ax.set_xscale("symlog", linthresh=1, linscale=0.4)
     ax.set(xlabel="Rows read by a draw", ylabel="Share of draws (%)", xlim=(-0.5, 2 * edges[-1]))
-    ax.set(yscale="log", ylim=(50 / len(rows), 200))  # the rare, dear draws make up the mean
-    ax.legend(loc="best")
+    # The rare, dear draws make up the mean.
+    ax.set(yscale="log", ylim=(50 / max(map(len, costs.values())), 200))
+    ax.legend(loc="best", fontsize="small")
     return ax
 
 
-def plot_decision(step: Any, *, ax: Any = None, random_seed: int = 0) -> Any:
-    """Plot one test's confidence interval as it closes in on the sum of the residuals.
+def plot_decision(
+    step: Any, *, which: str = "typical", ax: Any = None, random_seed: int = 0
+) -> Any:
+    """Plot one decision: how the test closes in on the sum of the residuals.
 
-    The move is accepted if that sum is above the threshold, and the test stops as soon as its
-    interval leaves the threshold out. Most decisions take one look or none, so a longer one is
-    picked. The step is not changed. If it took full passes, and so makes no test, a proxy is set up
-    for the picture.
+    The move is accepted if that sum is above the threshold. The shaded funnel holds the thresholds
+    that the test could not yet decide, found by running it again on the same rows. So it stops
+    where the threshold leaves the funnel. The step is not changed. If it took another way than its
+    own test, a proxy is set up for the picture.
 
     Parameters
     ----------
-    step : ConfidenceMH or AusterityMH
+    step : ConfidenceMH, AusterityMH or SubsampledMH
         A step that has been built.
+    which : {"typical", "hard", "wrong"}, default "typical"
+        Among 100 decisions that read rows, the one of median cost or the dearest. Or the first in
+        1,000 that differs from the full-data decision; that search takes a pass for each.
     ax : matplotlib.axes.Axes, optional
         Where to draw. By default, in a new figure.
     random_seed : int, default 0
@@ -76,28 +93,41 @@ def plot_decision(step: Any, *, ax: Any = None, random_seed: int = 0) -> Any:
     -------
     matplotlib.axes.Axes
     """
+    arguments.choice("which", which, ("typical", "hard", "wrong"))
+    if not isinstance(step, ConfidenceMH | AusterityMH | SubsampledMH):
+        raise TypeError(
+            "plot_decision takes a ConfidenceMH, an AusterityMH or a SubsampledMH, not "
+            f"{type(step).__name__}."
+        )
     rng = np.random.default_rng(random_seed)
-    chain = step._recipe_with_test().dispersed(rng) if hasattr(step, "_recipe_with_test") else None
-    if not (isinstance(chain, MetropolisChain) and isinstance(chain.test, SequentialTest)):
-        raise TypeError(f"plot_decision takes a ConfidenceMH or an AusterityMH, not {type(step)}.")
+    chain: Any = step._recipe_with_test().dispersed(rng)
     chain.stop_tuning()
     with np.errstate(all="ignore"):
-        d = record(chain, chain.test, rng)
-    ax, (low, high) = _axes(ax), d.intervals.T
-    ax.fill_between(d.rows, low, high, color=_BLUE, alpha=0.2, label="Confidence interval")
-    ax.vlines(d.rows, low, high, color=_BLUE, alpha=0.4)
-    ax.plot(d.rows, d.estimates, "o-", color=_BLUE, label="Estimate")
+        d = record(chain, which, rng)
+    ax, rows, n = _axes(ax), len(d.estimates), chain.residuals.n
+    first = max(min(d.needed.min(), rows) // 4, 1)
+    needed = d.needed.clip(first, d.limit)
+    ax.fill_betweenx(d.others, first, needed, color=_BLUE, alpha=0.2, lw=0, label="Still undecided")
+    counts = np.unique(np.geomspace(first, rows, _POINTS).round().astype(int))
+    estimate = {"color": _BLUE, "marker": "o", "markevery": [-1], "label": "Estimate"}
+    ax.plot(counts, d.estimates[counts - 1], **estimate)
     ax.axhline(d.threshold, color=_VERMILION, linewidth=2.5, label="Threshold")
     ax.axhline(d.truth, color="black", linestyle="--", label="All rows")
-    # Early intervals can be vast, and would flatten the end of the story.
-    reach = max(1.5 * np.ptp(d.intervals[-3:]), 3 * abs(d.threshold - d.truth))
-    outcome = {True: "Accepted", False: "Rejected", None: "Left to a full pass"}[d.accepted]
+    ax.axvline(rows, color="grey", linewidth=1)
+    outcome = "Accepted" if d.accepted else "Rejected"
+    if d.took_a_pass:
+        outcome = "Left to a full pass"
+    elif d.accepted != (d.truth > d.threshold):
+        outcome = f"Wrongly {outcome.lower()}"
+    free = f"\n{1 - d.share:.0%} of decisions read no row" * (d.share < 1)
     ax.set(
         xscale="log",
+        xlim=(first, 1.1 * d.limit),
         xlabel="Rows read",
         ylabel="Sum of the residuals' changes",
-        ylim=(d.truth - 1.3 * reach, d.truth + reach),
-        title=f"{outcome} after {d.rows[-1]:,} of {chain.residuals.n:,} rows",
+        ylim=(d.others[0], d.others[-1]),
+        title=f"{outcome} after {rows:,} of {n:,} rows{free}",
     )
-    ax.legend(loc="lower center", ncols=2, framealpha=1, fontsize="small")
+    corner = "lower" if d.threshold > d.truth else "upper"  # away from the threshold
+    ax.legend(loc=f"{corner} center", ncols=2, framealpha=1, fontsize="small")
     return ax

@@ -1,13 +1,13 @@
 """A chain's access to the rows' residuals: subsamples with their bounds, and full passes."""
 
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from pymc_tall._jit import dot
-from pymc_tall.kernels.accept.acceptance import Bound, Move
+from pymc_tall.kernels.accept.acceptance import Bound, Move, Shuffle
 from pymc_tall.kernels.density import Density, locate
 from pymc_tall.kernels.predictors import cubes
 from pymc_tall.kernels.propose.proposal import State
@@ -63,6 +63,18 @@ class Residuals:
             zeros = np.zeros(len(proxy.region.limits))
             self._by_stratum = sum((rows.totals for rows in proxy.weighted), zeros)
             self._heaviest = max((rows.heaviest for rows in proxy.weighted), default=0.0)
+
+    @cached_property
+    def shuffle(self) -> Shuffle:
+        """The order in which rows are drawn without replacement."""
+        return Shuffle(self.n)
+
+    @cached_property
+    def _is_exact(self) -> np.ndarray:
+        marks = np.zeros(self.n, bool)
+        for start, positions in zip(self._starts, self.proxy.exact_positions):
+            marks[start + positions] = True
+        return marks
 
     def point(self, state: State) -> Point:
         """Return the point for a state of ``self.density``."""
@@ -173,6 +185,8 @@ class Residuals:
 
     def _checked(self, sample: Sample, residuals: np.ndarray, logp: np.ndarray) -> np.ndarray:
         bounds = sample.bounds
+        if not len(bounds) and self.proxy.n_exact:
+            return np.where(self._is_exact[sample.positions], 0, residuals)
         if not len(bounds) or (np.abs(residuals) <= bounds).all():
             return residuals
         residuals = np.where(bounds > 0, residuals, 0)  # exact rows are counted elsewhere

@@ -17,9 +17,9 @@ from pymc_tall.model.split import Split
 from pymc_tall.proxy.likelihood import Likelihood
 from pymc_tall.shards import centres, concerns, gaussian, kernel_products
 from pymc_tall.shards.propagation import propagate
-from pymc_tall.shards.result import as_result
 from pymc_tall.shards.runs import Runs
 from pymc_tall.steps import arguments
+from pymc_tall.steps.playback import as_result
 from pymc_tall.steps.request import warn_of_row_deterministics
 
 # Of subposteriors, whose product is the posterior.

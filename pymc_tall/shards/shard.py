@@ -1,5 +1,7 @@
 """The task that samples one shard, with the machinery of ``ExactMH``."""
 
+import threading
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -9,10 +11,13 @@ import numpy as np
 from pymc_tall.chains.metropolis import Method, MetropolisRecipe
 from pymc_tall.fit.explore import Job, Needs
 from pymc_tall.fit.ways import set_up
-from pymc_tall.kernels.accept.poisson import PoissonTest
+from pymc_tall.kernels.accept.poisson import poisson_test
 from pymc_tall.model.split import Split
 
 _BURN_IN = 50  # set-up has tuned the proposal, and chains start at its draws
+# With fewer exact rows a draw is mostly Python. Threads that vie for the interpreter's lock then
+# take twice as long as in turn.
+_FEW_ROWS, _TURN = 10_000, threading.Lock()
 
 
 class Target(NamedTuple):
@@ -44,12 +49,13 @@ def sample_shard(
         setup = set_up(
             Job.of(replace(split, base=base, terms=terms), Needs(), 1 / target.likelihood_power)
         )
-        recipe = MetropolisRecipe(setup, Method(partial(PoissonTest, screen=False)), rng)
-        for c in range(shape[0]):
-            chain = recipe.dispersed(rng)
-            chain.stop_tuning()
-            chain.advance(_BURN_IN)
-            for k in range(shape[1]):
-                rows_read[c, k] = chain.advance(1)["rows_read"]
-                thetas[c, k] = setup.fit.to_model(chain.theta)
+        recipe = MetropolisRecipe(setup, Method(partial(poisson_test, screen=False)), rng)
+        with _TURN if setup.proxy.n_merged < _FEW_ROWS else nullcontext():
+            for c in range(shape[0]):
+                chain = recipe.dispersed(rng)
+                chain.stop_tuning()
+                chain.advance(_BURN_IN)
+                for k in range(shape[1]):
+                    rows_read[c, k] = chain.advance(1)["rows_read"]
+                    thetas[c, k] = setup.fit.to_model(chain.theta)
     return Shard(thetas, rows_read, any(setup.fit.other_modes))

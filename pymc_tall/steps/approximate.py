@@ -5,9 +5,9 @@ from typing import Any
 
 from pymc_tall.chains.metropolis import Method
 from pymc_tall.fit.explore import Needs
-from pymc_tall.kernels.accept.austerity import AusterityTest
-from pymc_tall.kernels.accept.barker import BarkerTest
-from pymc_tall.kernels.accept.naive import NaiveTest
+from pymc_tall.kernels.accept.austerity import austerity_test
+from pymc_tall.kernels.accept.barker import barker_test
+from pymc_tall.kernels.accept.naive import naive_test
 from pymc_tall.steps import arguments
 from pymc_tall.steps.docstrings import with_shared_docs
 from pymc_tall.steps.forecast import Trial
@@ -58,7 +58,7 @@ class AusterityMH(MetropolisStep):
         super().__init__(vars, proxy=proxy, **shared)
 
     def _method(self, proposal: str) -> Method:
-        return Method(partial(AusterityTest, epsilon=self._epsilon, batch_size=self._batch_size))
+        return Method(partial(austerity_test, epsilon=self._epsilon, batch_size=self._batch_size))
 
     _claims = (
         "none: heavy tails or rare rows bias it, silently",
@@ -104,7 +104,7 @@ class MinibatchBarker(MetropolisStep):
 
     def _method(self, proposal: str) -> Method:
         return Method(
-            partial(BarkerTest, batch_size=self._batch_size), acceptance=_BARKER_ACCEPTANCE
+            partial(barker_test, batch_size=self._batch_size), acceptance=_BARKER_ACCEPTANCE
         )
 
     _claims = (
@@ -159,7 +159,7 @@ class NaiveMH(MetropolisStep):
 
     def _method(self, proposal: str) -> Method:
         return Method(
-            partial(NaiveTest, batch_size=self._batch_size, noise_decides=self._noise_decides)
+            partial(naive_test, batch_size=self._batch_size, noise_decides=self._noise_decides)
         )
 
     _claims = (

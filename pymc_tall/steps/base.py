@@ -132,17 +132,16 @@ class TallStep(Step):
                     term.rows.end_set_up()
                 self._recipe, over_rows = recipe, reader.row_deterministics()
             shared = [("others", f"{others} are left to other steps; PyMC's read all rows")]
-            guarantee, (_, assumes, departs) = self._guarantee(), self._claims
             self._plan = Plan(
                 rows=split.n_rows,
                 exact_rows=recipe.setup.proxy.n_exact,
                 passes=passes + recipe.refills() + reader.passes,
                 seconds=time.perf_counter() - started,
                 rows_per_draw=trial.rows_per_draw,
-                guarantee=guarantee,
+                guarantee=self._guarantee(),
                 _title=name,
                 _details=(*describe(recipe.setup), *recipe.details(), *shared[: len(others)]),
-                _fine_print=(("assumes", assumes), ("departs", departs)),
+                _fine_print=self._fine_print(),
             )
             blocks = split.parameters.slices
             free = {rv.name: b.stop - b.start for rv, b in zip(model.free_RVs, blocks)}
@@ -198,6 +197,16 @@ class TallStep(Step):
         """What set-up found, what a draw will cost, and the guarantee that holds. Print it."""
         return self._plan
 
+    @property
+    def exact_positions(self) -> dict[str, np.ndarray]:
+        """For each term of the plan, which of its rows are exact, counted from 0."""
+        proxy = self._recipe.setup.proxy
+        found: dict[str, np.ndarray] = {}
+        for term, positions in zip(proxy.terms, proxy.exact_positions):
+            twins = sum(name.startswith(term.name + " #") or name == term.name for name in found)
+            found[f"{term.name} #{twins + 1}" if twins else term.name] = positions.copy()
+        return found
+
     def _attributes(self, of_chains: list[str]) -> dict[str, Any]:
         """Return what a result says of how it was made."""
         said = [*self._warnings, *self._request.warnings, *of_chains]
@@ -207,6 +216,10 @@ class TallStep(Step):
     def _guarantee(self) -> str:
         """Return the guarantee of the recipes that set-up chose."""
         return self._claims[0]
+
+    def _fine_print(self) -> tuple[tuple[str, str], ...]:
+        """Return what the guarantee assumes, and how the step departs from its paper."""
+        return tuple(zip(("assumes", "departs"), self._claims[1:]))
 
     def _check_variables(self, reader: ModelReader) -> None:
         """Refuse a choice of ``vars`` that the method cannot sample rightly."""

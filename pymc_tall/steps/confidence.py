@@ -9,8 +9,8 @@ from pymc_tall.chains.life import Recipe
 from pymc_tall.chains.metropolis import Method, MetropolisRecipe
 from pymc_tall.fit.explore import Job, Needs
 from pymc_tall.fit.result import Setup
-from pymc_tall.kernels.accept.confidence import ConfidenceTest
-from pymc_tall.kernels.accept.poisson import PoissonTest
+from pymc_tall.kernels.accept.confidence import confidence_test
+from pymc_tall.kernels.accept.poisson import poisson_test
 from pymc_tall.steps import arguments
 from pymc_tall.steps.docstrings import with_shared_docs
 from pymc_tall.steps.forecast import Trial
@@ -81,11 +81,11 @@ class ConfidenceMH(MetropolisStep):
 
     def _method(self, proposal: str) -> Method:
         rule = "betting" if self._bound == "auto" else self._bound
-        test = partial(ConfidenceTest, delta=self._delta, rule=rule)
+        test = partial(confidence_test, delta=self._delta, rule=rule)
         if (rule, proposal) != ("betting", "hmc"):
             return Method(test)
         # NUTS's tuning does not depend on the test, and ExactMH's reads a tenth of the rows.
-        return Method(test, tuning_test=partial(PoissonTest, screen=False))
+        return Method(test, tuning_test=partial(poisson_test, screen=False))
 
     def _try(self, job: Job, setup: Setup) -> Trial:
         """Try ExactMH's test too. If the bounds total S, it reads S rows, and a bet 10 to 50 S."""
@@ -103,6 +103,8 @@ class ConfidenceMH(MetropolisStep):
 
     def _guarantee(self) -> str:
         def of(recipe: Recipe) -> str:
+            if recipe.setup.proxy.n_exact == recipe.setup.proxy.n_rows:
+                return "exact, since no row is left to a test"
             method = recipe.method if isinstance(recipe, MetropolisRecipe) else self._chosen
             is_exact = method.test is method.tuning_test
             return "exact, by the test of ExactMH, which is cheaper here" if is_exact else sure

@@ -5,9 +5,9 @@ from typing import Any
 
 from pymc_tall.chains.metropolis import Method
 from pymc_tall.fit.explore import Needs
-from pymc_tall.kernels.accept.delayed import DelayedTest, FullDataTest
-from pymc_tall.kernels.accept.firefly import FireflyTest
-from pymc_tall.kernels.accept.poisson import PoissonTest
+from pymc_tall.kernels.accept.delayed import delayed_test, full_data_test
+from pymc_tall.kernels.accept.firefly import firefly_test
+from pymc_tall.kernels.accept.poisson import poisson_test
 from pymc_tall.kernels.accept.pseudo_marginal import PseudoMarginalTest
 from pymc_tall.steps.docstrings import with_shared_docs
 from pymc_tall.steps.forecast import Trial
@@ -48,7 +48,7 @@ class ExactMH(MetropolisStep):
     _needs = Needs(full_passes=True)
 
     def _method(self, proposal: str) -> Method:
-        return Method(partial(PoissonTest, screen=proposal != "hmc"), noisy=True)
+        return Method(partial(poisson_test, screen=proposal != "hmc"), noisy=True)
 
     _claims = "exact", ASSUMES_BOUNDS, "automatic bounds in a trust region, full passes outside"
 
@@ -76,7 +76,7 @@ class FireflyMC(MetropolisStep):
     """
 
     def _method(self, proposal: str) -> Method:
-        return Method(FireflyTest, noisy=True)
+        return Method(firefly_test, noisy=True)
 
     _claims = "exact", ASSUMES_BOUNDS, "lower bounds from the proxy; all bits redrawn by thinning"
 
@@ -107,7 +107,7 @@ class PseudoMarginalMH(MetropolisStep):
     _takes_turns = False  # its estimate would go stale when they move
 
     def _method(self, proposal: str) -> Method:
-        return Method(PseudoMarginalTest, noisy=True)
+        return Method(PseudoMarginalTest(), noisy=True)
 
     _claims = "exact", ASSUMES_BOUNDS, "a rate high enough that no estimate is negative"
 
@@ -141,7 +141,7 @@ class DelayedAcceptanceMH(MetropolisStep):
         super().__init__(vars, proxy=proxy, **shared)
 
     def _method(self, proposal: str) -> Method:
-        return Method(DelayedTest if self._needs.taylor else FullDataTest)
+        return Method(delayed_test if self._needs.taylor else full_data_test)
 
     def _warning(self, trial: Trial) -> str | None:
         return super()._warning(trial._replace(rows_per_draw=0))  # passes are what was asked for

@@ -69,7 +69,7 @@ def describe(setup: Setup) -> list[tuple[str, str]]:
     return [
         *lines,
         ("base", f"priors of {counted(len(split.parameters.initial), 'parameter')}{small}"),
-        ("way", setup.fit.way or "a proxy, and tests on a few rows"),
+        ("way", setup.fit.way or "a proxy, and a few rows a step"),
         ("proxy", f"{kind}; {counted(split.base.n_coefficients, 'coefficient')}"),
         ("exact rows", f"{proxy.n_exact:,}{merged}" if proxy.n_exact else "none"),
         ("bounds", "by interval arithmetic" if bounded else "none"),

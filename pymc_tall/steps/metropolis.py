@@ -59,6 +59,11 @@ class MetropolisStep(TallStep):
             self._declare_stats(STATS | {"diverging": (bool, []), "energy": (np.float64, [])})
         super().__init__(vars, **shared)
 
+    def _fine_print(self) -> tuple[tuple[str, str], ...]:
+        proxies = [recipe.setup.proxy for recipe in (self._recipe, *self._rivals)]
+        has_a_test = any(proxy.n_exact < proxy.n_rows for proxy in proxies)
+        return super()._fine_print() if has_a_test else ()
+
     def _method(self, proposal: str) -> Method:
         raise NotImplementedError
 

@@ -42,6 +42,7 @@ def test_it_measures_a_shift_and_a_width():
 
 
 @pytest.mark.slow
+@pytest.mark.slowest
 def test_twenty_seeds():
     model, exact, naive = fitted()
     with model:

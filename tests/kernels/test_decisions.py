@@ -4,14 +4,14 @@ A chain's own thresholds are seldom near the sum of the residuals, so even δ = 
 looking right. Here each threshold is put as near as it can be while a subsample still decides.
 """
 
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import pytest
 from scipy import stats
 
 import pymc_tall as tall
-from pymc_tall.kernels.accept.confidence import ConfidenceTest
+from pymc_tall.kernels.accept.confidence import confidence_test
 from tests import helpers
 
 DELTA, MOVES, FALSE_ALARM = 0.01, 400, 1e-3
@@ -51,15 +51,14 @@ def chain_and_moves(rule, proxy, delta):
     return chain, moves
 
 
-def decide(test, moves, gap, monkeypatch):
+def decide(chain, moves, gap, test=None):
     """Return the number of wrong decisions, and the number that a subsample made."""
-    residuals, full_pass, passes, wrong, subsampled = test.residuals, test.full_pass, [], 0, 0
-    monkeypatch.setattr(test, "log_uniform", lambda: 0.0)
-    monkeypatch.setattr(test, "full_pass", lambda move: passes.append(move) or full_pass(move))
+    residuals, rng, wrong, subsampled = chain.residuals, np.random.default_rng(1), 0, 0
     for k, (move, total, truth) in enumerate(moves):
-        threshold, residuals.rows_read = truth + (-1) ** k * gap * total, 0
-        passes.clear()
-        wrong += test.accepts(move._replace(known=-threshold)) != (truth > threshold)
+        d, passes, residuals.rows_read = tall.Decision(move, residuals, rng), [], 0
+        d.threshold = truth + (-1) ** k * gap * total
+        d.total = lambda passes=passes, total=d.total: passes.append(1) or total()
+        wrong += (test or chain.test)(d) != (truth > d.threshold)
         subsampled += not passes and 0 < residuals.rows_read < residuals.n
     return int(wrong), int(subsampled)
 
@@ -70,29 +69,29 @@ def at_most(delta, wrong, decisions):
 
 
 @pytest.mark.parametrize(("rule", "proxy", "gap"), CASES)
-def test_decisions_are_those_of_all_rows(rule, proxy, gap, monkeypatch):
+def test_decisions_are_those_of_all_rows(rule, proxy, gap):
     chain, moves = chain_and_moves(rule, proxy, DELTA)
-    wrong, subsampled = decide(chain.test, moves, gap, monkeypatch)
+    wrong, subsampled = decide(chain, moves, gap)
     assert subsampled > 0.7 * MOVES
     assert at_most(DELTA, wrong, MOVES)
 
 
 @pytest.mark.parametrize(("rule", "proxy", "gap"), CASES)
-def test_a_rule_that_is_looser_than_it_claims_is_caught(rule, proxy, gap, monkeypatch):
+def test_a_rule_that_is_looser_than_it_claims_is_caught(rule, proxy, gap):
     chain, moves = chain_and_moves(rule, proxy, DELTA)
-    loose = ConfidenceTest(chain.residuals, np.random.default_rng(1), LOOSE[rule], rule)
-    assert not at_most(DELTA, decide(loose, moves, gap, monkeypatch)[0], MOVES)
+    loose = partial(confidence_test, delta=LOOSE[rule], rule=rule)
+    assert not at_most(DELTA, decide(chain, moves, gap, loose)[0], MOVES)
 
 
-def test_betting_errs_nearly_as_often_as_it_may(monkeypatch):
+def test_betting_errs_nearly_as_often_as_it_may():
     """Next to the sum, the bet is nearly fair, so Ville's inequality is nearly an equality."""
     delta = 0.25
     chain, moves = chain_and_moves("betting", "taylor", delta)
-    wrong, _ = decide(chain.test, moves, 1e-6, monkeypatch)
+    wrong, _ = decide(chain, moves, 1e-6)
     assert at_most(delta, wrong, MOVES)
     assert not at_most(delta / 4, wrong, MOVES)
 
 
-def test_a_pass_decides_what_the_subsample_cannot(monkeypatch):
+def test_a_pass_decides_what_the_subsample_cannot():
     chain, moves = chain_and_moves("bernstein", "taylor", DELTA)
-    assert decide(chain.test, moves[:40], 1e-6, monkeypatch) == (0, 0)
+    assert decide(chain, moves[:40], 1e-6) == (0, 0)

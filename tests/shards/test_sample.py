@@ -150,7 +150,7 @@ def test_the_result_is_like_that_of_pm_sample():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("combine", ["consensus", "ep"])
+@pytest.mark.parametrize("combine", ["consensus", *helpers.slowest("ep")])
 def test_logistic_regression_in_eight_shards(combine):
     model = helpers.logistic(100_000, 5)
     full = helpers.sample(model, tall.ExactMH(model=model), draws=4000)

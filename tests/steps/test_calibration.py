@@ -97,7 +97,7 @@ def miscalibration(method, **options):
     return np.abs(errors).max() * ranks.shape[1] ** 0.5, means
 
 
-@pytest.mark.parametrize("method", SIZES)
+@pytest.mark.parametrize("method", [*METROPOLIS, *helpers.slowest(*PIECEWISE)])
 def test_ranks_are_uniform(method):
     error, stats = miscalibration(method)
     assert error < helpers.Z_LIMIT
@@ -108,8 +108,7 @@ def test_ranks_are_uniform(method):
         assert stats["full_passes"] < 0.25
 
 
-@pytest.mark.parametrize(
-    ("method", "temperature"), [(tall.ExactMH, 0.5), (tall.BouncyParticle, 0.3)]
-)
-def test_a_sampler_that_miscounts_the_rows_is_caught(method, temperature):
+@pytest.mark.parametrize("method", [tall.ExactMH, *helpers.slowest(tall.BouncyParticle)])
+def test_a_sampler_that_miscounts_the_rows_is_caught(method):
+    temperature = 0.5 if method in METROPOLIS else 0.3
     assert miscalibration(method, temperature=temperature)[0] > helpers.Z_LIMIT

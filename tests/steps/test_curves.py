@@ -9,7 +9,6 @@ import pytest
 
 import pymc_tall as tall
 from pymc_tall.fit import curves
-from pymc_tall.kernels.accept.squeeze import SqueezeTest
 from pymc_tall.proxy.proxy import Proxy
 from tests.helpers import Z_LIMIT, moments, quietly, sample, slow, worst_z
 
@@ -58,7 +57,7 @@ def test_coarse_cells_cost_passes_and_not_correctness(tested, monkeypatch):
     monkeypatch.setattr(curves, "_LARGEST_ERROR", np.inf)
     monkeypatch.setattr(tall.ConfidenceMH, "_why_read_all", lambda *_: None)
     if not tested:
-        monkeypatch.setattr(SqueezeTest, "accepts", lambda *_: True)
+        monkeypatch.setattr("pymc_tall.chains.metropolis.squeeze_test", lambda _: True)
     model, truth = saturation()
     step = quietly(tall.ConfidenceMH, model)
     assert "cells" in repr(step.plan)
@@ -73,10 +72,9 @@ def test_each_decision_is_the_full_data_decision():
     for _ in range(100):
         chain.advance(1)
         if move := chain.propose()[0]:
-            threshold = move.known + chain.test.full_pass(move)
-            log_u = threshold + rng.choice([-1, 1]) * 10 ** rng.uniform(-7, 0)
-            chain.test.log_uniform = lambda log_u=log_u: log_u
-            assert chain.test.accepts(move) == (log_u < threshold)
+            d = tall.Decision(move, chain.residuals, rng)
+            d.threshold = d.total() + rng.choice([-1, 1]) * 10 ** rng.uniform(-7, 0)
+            assert chain.test(d) == (d.total() > d.threshold)
 
 
 def test_a_pass_that_breaks_the_bound_is_an_error(monkeypatch):

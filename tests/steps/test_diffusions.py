@@ -74,6 +74,7 @@ def test_tuning_keeps_the_bias_under_two_percent(method, control_variate):
 
 
 @pytest.mark.slow
+@pytest.mark.slowest
 def test_both_modes_of_welling_and_tehs_mixture():
     rng = np.random.default_rng(3)
     x = rng.integers(2, size=100) + rng.normal(0, 2**0.5, 100)

@@ -12,7 +12,6 @@ from scipy import special, stats
 
 import pymc_tall as tall
 from pymc_tall.fit import scales
-from pymc_tall.kernels.accept.confidence import ConfidenceTest
 from pymc_tall.model.reader import ModelReader
 from tests import helpers
 from tests.helpers import Z_LIMIT, mcse, quietly, sample, worst_z
@@ -164,7 +163,7 @@ def test_a_chain_that_freezes_in_tuning_starts_again(monkeypatch):
 
     def first_is_frozen(theta, rng):
         chains.append(new_chain(theta, rng))
-        chains[0].test.accepts = lambda move: False
+        chains[0].test = chains[0].tuning_test = lambda decision: False
         return chains[-1]
 
     monkeypatch.setattr(step._recipe, "chain", first_is_frozen)
@@ -175,7 +174,7 @@ def test_a_chain_that_freezes_in_tuning_starts_again(monkeypatch):
 def test_a_chain_that_never_moves_ends_the_run(monkeypatch):
     model = helpers.logistic()
     step = tall.ConfidenceMH(model=model)
-    monkeypatch.setattr(ConfidenceTest, "accepts", lambda *args: False)
+    monkeypatch.setattr(step, "_recipe", step._recipe.with_test(lambda d: False))
     with pytest.raises(SamplingError, match="stuck"):
         sample(model, step, chains=1)
 
@@ -183,7 +182,7 @@ def test_a_chain_that_never_moves_ends_the_run(monkeypatch):
 def test_a_chain_that_halts_later_warns_once(monkeypatch, caplog):
     model, decisions = helpers.logistic(), iter(range(10**6))
     step = tall.ConfidenceMH(model=model)
-    monkeypatch.setattr(ConfidenceTest, "accepts", lambda *args: next(decisions) < 200)
+    monkeypatch.setattr(step, "_recipe", step._recipe.with_test(lambda d: next(decisions) < 200))
     with caplog.at_level(logging.WARNING):
         sample(model, step, chains=1)
     assert sum("stuck" in record.message for record in caplog.records) == 1

@@ -6,7 +6,7 @@ import pytest
 from scipy import special, stats
 
 import pymc_tall as tall
-from pymc_tall.kernels.accept.confidence import ConfidenceTest
+from pymc_tall.kernels.accept.confidence import confidence_test
 from pymc_tall.proxy import survey
 from tests import helpers
 from tests.helpers import Z_LIMIT, moments, quietly, sample, worst_z
@@ -34,7 +34,7 @@ def test_toy_with_the_proxy(kind, options):
 
 
 @pytest.mark.parametrize("kind", ["gaussian", "lognormal"])
-@pytest.mark.parametrize("n", [3000, pytest.param(100_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("n", [3000, *helpers.slowest(100_000)])
 def test_toy_without_the_proxy(kind, n):
     model, truth = helpers.normal(helpers.toy_data(kind, n))
     idata = sample(model, quietly(tall.ConfidenceMH, model, **METHOD_OF_2014), draws=1500)
@@ -95,7 +95,8 @@ def test_rare_categories(monkeypatch):
     monkeypatch.setattr("pymc_tall.fit.misfits._HEAVIER_TAIL", np.inf)
     monkeypatch.setattr(survey, "_LARGEST_RESIDUAL", np.inf)
     monkeypatch.setattr(survey, "HEAVIEST_WEIGHT", np.inf)
-    monkeypatch.setattr(ConfidenceTest, "accepts", lambda *args: True)  # the bare proxy
+    # The bare proxy
+    monkeypatch.setattr("pymc_tall.steps.confidence.confidence_test", lambda *_, **__: True)
     assert error(tall.ConfidenceMH, model, truth) > Z_LIMIT
 
 
@@ -183,6 +184,6 @@ def test_where_a_bet_is_dear_the_default_is_the_exact_test():
     assert auto.plan.guarantee.startswith("exact")
     assert betting.plan.guarantee.startswith("each decision")
     assert auto.plan.rows_per_draw < betting.plan.rows_per_draw / 3
-    assert isinstance(auto._recipe_with_test().dispersed(rng).test, ConfidenceTest)
+    assert auto._recipe_with_test().dispersed(rng).test.func is confidence_test
     ours, exact = (sample(model, s, draws=50) for s in (auto, tall.ExactMH(model=model)))
     np.testing.assert_array_equal(ours.posterior["b"], exact.posterior["b"])

@@ -1,10 +1,9 @@
-"""What an acceptance test may ask of the rows, and what it must answer.
+"""What lies behind a ``Decision``: the move, and the access to the rows.
 
 The log Metropolis ratio of a move is ``known + Σ_i r_i``. The known part holds the base, the exact
 rows, the proxy and the Hastings term. r_i is the change in row i's residual.
 """
 
-import math
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -47,6 +46,10 @@ class Residuals(Protocol):
     n: int
     pass_cost: float  # reading this many rows at random takes as long as a pass
 
+    @property
+    def shuffle(self) -> "Shuffle":
+        """The order in which rows are drawn without replacement."""
+
     def move_bound(self, move: Move) -> Bound | None:
         """Bound |r_i|, the same way for a move and its reverse. None: only a pass can tell."""
 
@@ -70,26 +73,6 @@ class Residuals(Protocol):
 
     def totals(self, *points: Any) -> list[float]:
         """Return the sum of all residuals at each point. It costs a full pass, once a point."""
-
-
-class AcceptanceTest:
-    """Decides moves for one chain. Subclasses own their state and their fallback."""
-
-    def __init__(self, residuals: Residuals, rng: np.random.Generator) -> None:
-        self.residuals, self.rng = residuals, rng
-
-    def accepts(self, move: Move) -> bool:
-        """Decide."""
-        raise NotImplementedError
-
-    def log_uniform(self) -> float:
-        """Draw log u."""
-        return -self.rng.standard_exponential()
-
-    def full_pass(self, move: Move) -> float:
-        """Return Σ r_i over all rows."""
-        before, after = self.residuals.totals(move.current, move.proposed)
-        return after - before if after > -math.inf else -math.inf
 
 
 def next_look(count: int, batch_size: int) -> int:

@@ -5,8 +5,9 @@ import math
 import numpy as np
 from scipy.special import stdtr
 
-from pymc_tall.kernels.accept.acceptance import Bound, Move, Residuals, Shuffle, next_look
-from pymc_tall.kernels.accept.sequential import SequentialTest
+from pymc_tall.kernels.accept.acceptance import next_look
+from pymc_tall.kernels.accept.decision import Decision
+from pymc_tall.kernels.accept.sequential import decide
 
 
 class TTest:
@@ -40,30 +41,12 @@ class TTest:
         return None
 
 
-class AusterityTest(SequentialTest):
+def austerity_test(d: Decision, epsilon: float, batch_size: int) -> bool:
     """Add rows, without replacement, until a t-test is significant.
 
     Nothing bounds its error: the looks are not corrected for, and their mean may be far from normal.
     """
-
-    def __init__(
-        self, residuals: Residuals, rng: np.random.Generator, epsilon: float, batch_size: int
-    ) -> None:
-        super().__init__(residuals, rng)
-        self._epsilon, self._batch_size = epsilon, batch_size
-        self._shuffle = Shuffle(residuals.n)
-        if epsilon == 0 or residuals.n <= batch_size:
-            self.most_rows = -1
-
-    def accepts(self, move: Move) -> bool:
-        """Decide."""
-        return self.decide(move, None, self.log_uniform() - move.known)
-
-    def rule(self, bound: Bound | None, threshold: float) -> TTest:
-        """Return the rule for one decision."""
-        return TTest(threshold, self._epsilon, self._batch_size, self.residuals.n)
-
-    def values(self, move: Move, bound: Bound | None, start: int, stop: int) -> np.ndarray:
-        """Read more rows, and return Z = n r_i."""
-        sample = self.residuals.take(self._shuffle.rows(start, stop, self.rng))
-        return self.residuals.n * self.residuals.change(sample, move)
+    if epsilon == 0 or d.n <= batch_size:
+        return d.threshold < d.total()
+    rule = TTest(d.threshold, epsilon, batch_size, d.n)
+    return decide(d, rule, lambda size: d.n * d.uniform(size))

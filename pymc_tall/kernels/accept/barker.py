@@ -7,7 +7,8 @@ import numpy as np
 from scipy.optimize import nnls
 from scipy.special import expit, ndtr
 
-from pymc_tall.kernels.accept.acceptance import AcceptanceTest, Move, Residuals, next_look
+from pymc_tall.kernels.accept.acceptance import next_look
+from pymc_tall.kernels.accept.decision import Decision
 
 
 @cache
@@ -22,29 +23,20 @@ def correction() -> tuple[np.ndarray, np.ndarray]:
     return values, masses / masses.sum()
 
 
-class BarkerTest(AcceptanceTest):
+def barker_test(d: Decision, batch_size: int) -> bool:
     """Barker's rule accepts if Δ + logistic noise > 0. Let a minibatch supply part of that noise."""
-
-    def __init__(self, residuals: Residuals, rng: np.random.Generator, batch_size: int) -> None:
-        super().__init__(residuals, rng)
-        self._batch_size = batch_size
-        self._values, masses = correction()
-        self._cumulative = masses.cumsum()
-
-    def accepts(self, move: Move) -> bool:
-        """Decide."""
-        n, b, total, squares = self.residuals.n, 0, 0.0, 0.0
-        while (stop := next_look(b, self._batch_size)) < n:
-            sample = self.residuals.take(self.rng.integers(n, size=stop - b))
-            terms = n * self.residuals.change(sample, move)
-            b, total, squares = stop, total + terms.sum(), squares + np.square(terms).sum()
-            if not math.isfinite(squares):  # a row is impossible at the proposed point
-                return False
-            variance = max(squares / b - (total / b) ** 2, 0) / (b - 1)  # of the estimate of Δ
-            if variance < 1:
-                top_up = math.sqrt(1 - variance) * self.rng.standard_normal()
-                k = self._cumulative.searchsorted(self._cumulative[-1] * self.rng.random())
-                return move.known + total / b + top_up + self._values[k] > 0
-            if b >= 10 * self._batch_size and variance * b > 2 * n:  # it would take all the rows
-                break
-        return move.known + self.full_pass(move) + self.rng.logistic() > 0
+    b, total, squares = 0, 0.0, 0.0
+    while (stop := next_look(b, batch_size)) < d.n:
+        terms = d.n * d.uniform(stop - b, replace=True)
+        b, total, squares = stop, total + terms.sum(), squares + np.square(terms).sum()
+        if not math.isfinite(squares):  # a row is impossible at the proposed point
+            return False
+        variance = max(squares / b - (total / b) ** 2, 0) / (b - 1)  # of the estimate of Δ
+        if variance < 1:
+            top_up, (values, masses) = math.sqrt(1 - variance) * d.rng.normal(), correction()
+            cumulative = masses.cumsum()
+            k = cumulative.searchsorted(cumulative[-1] * d.rng.random())
+            return d.known + total / b + top_up + values[k] > 0
+        if b >= 10 * batch_size and variance * b > 2 * d.n:  # it would take all the rows
+            break
+    return d.known + d.total() + d.rng.logistic() > 0

@@ -1,19 +1,13 @@
 """Tests that read every row: plain Metropolis, and delayed acceptance (Christen & Fox 2005)."""
 
-from pymc_tall.kernels.accept.acceptance import AcceptanceTest, Move
+from pymc_tall.kernels.accept.decision import Decision
 
 
-class FullDataTest(AcceptanceTest):
-    """The Metropolis–Hastings rule itself."""
-
-    def accepts(self, move: Move) -> bool:
-        """Decide."""
-        return self.log_uniform() < move.known + self.full_pass(move)
+def full_data_test(d: Decision) -> bool:
+    """Apply the Metropolis–Hastings rule itself."""
+    return d.threshold < d.total()
 
 
-class DelayedTest(AcceptanceTest):
+def delayed_test(d: Decision) -> bool:
     """Test the two factors of the ratio in turn. Only moves that the proxy accepts cost a pass."""
-
-    def accepts(self, move: Move) -> bool:
-        """Decide."""
-        return self.log_uniform() < move.known and self.log_uniform() < self.full_pass(move)
+    return d.threshold < 0 and -d.rng.standard_exponential() < d.total()

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pymc_tall.kernels.accept.acceptance import AcceptanceTest, Move, Point, Residuals
+from pymc_tall.kernels.accept.acceptance import Point
+from pymc_tall.kernels.accept.decision import Decision
 
 _BLOCKS = 10  # one is drawn again with each move, so successive estimates correlate at 0.9
 _MARGIN = 1.1  # of the rate over the bound, which keeps every factor away from 0
@@ -18,7 +19,7 @@ class _Rows(NamedTuple):
     blocks: np.ndarray
 
 
-class PseudoMarginalTest(AcceptanceTest):
+class PseudoMarginalTest:
     """Replace exp(Σ R_i) by an unbiased estimate, which is kept until a move is accepted.
 
     Z = S R_i / B_i, for a row drawn in proportion to its bound, has mean Σ R_i and |Z| ≤ S. The
@@ -26,24 +27,27 @@ class PseudoMarginalTest(AcceptanceTest):
     trust region the estimate is the exact value, whatever the rows.
     """
 
-    def __init__(self, residuals: Residuals, rng: np.random.Generator) -> None:
-        super().__init__(residuals, rng)
-        self._bound = residuals.region_bound()
+    _log_estimate: float | None = None  # at the chain's point
+
+    def _start(self, d: Decision) -> float:
+        """Draw the first rows, and return their estimate. It needs R_i at single points."""
+        self.residuals, self.rng = d._residuals, d.rng
+        self._bound = self.residuals.region_bound()
         self._rate = max(_MARGIN * self._bound.total, _LOWEST_RATE) if self._bound else np.inf
-        if self._rate >= residuals.pass_cost:
+        if self._rate >= self.residuals.pass_cost:
             self._bound = None
         self._rows = _Rows(np.empty(0, int), np.empty(0, int))
         for block in range(_BLOCKS):
             self._rows = self._redrawn(block)
-        self._log_estimate: float | None = None
+        return self._estimate(d._move.current, self._rows)
 
-    def accepts(self, move: Move) -> bool:
+    def __call__(self, d: Decision) -> bool:
         """Decide on the new θ and one new block of rows together."""
         if self._log_estimate is None:
-            self._log_estimate = self._estimate(move.current, self._rows)
+            self._log_estimate = self._start(d)
         rows = self._redrawn(int(self.rng.integers(_BLOCKS)))
-        log_estimate = self._estimate(move.proposed, rows)
-        accepted = self.log_uniform() < move.known + log_estimate - self._log_estimate
+        log_estimate = self._estimate(d._move.proposed, rows)
+        accepted = d.threshold < log_estimate - self._log_estimate
         if accepted:
             self._rows, self._log_estimate = rows, log_estimate
         return accepted

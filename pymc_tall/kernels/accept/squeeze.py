@@ -1,14 +1,11 @@
 """The full-data decision, with no row read unless a bound on all residuals leaves it open."""
 
-from pymc_tall.kernels.accept.acceptance import AcceptanceTest, Move
+from pymc_tall.kernels.accept.decision import Decision
 
 
-class SqueezeTest(AcceptanceTest):
-    """For a proxy so good that the bound is far below 1."""
-
-    def accepts(self, move: Move) -> bool:
-        """Decide."""
-        threshold, bound = self.log_uniform() - move.known, self.residuals.error_bound
-        if abs(threshold) > bound(move.current) + bound(move.proposed):
-            return threshold < 0
-        return self.full_pass(move) > threshold
+def squeeze_test(d: Decision) -> bool:
+    """Decide for a proxy on cells, whose bound is far below 1."""
+    bound = d._residuals.error_bound
+    if abs(d.threshold) > bound(d._move.current) + bound(d._move.proposed):
+        return d.threshold < 0
+    return d.total() > d.threshold

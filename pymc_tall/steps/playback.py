@@ -1,4 +1,4 @@
-"""Turn combined draws into what ``pm.sample`` returns, by playing them back through it."""
+"""Turn given draws into what ``pm.sample`` returns, by playing them back through it."""
 
 from typing import Any
 
@@ -12,9 +12,8 @@ from pymc_tall.model.base import Parameters
 class _Playback(Step):
     """Hands out given draws. Chains run one after another, so they come in order."""
 
-    stats_dtypes_shapes = {"rows_read": (np.int64, []), "total_rows": (np.int64, [])}
-
     def __init__(self, model: pm.Model, points: Any, stats: Any) -> None:
+        self._declare_stats(dict.fromkeys(stats[0], (np.int64, [])))
         self.vars, self._draws = list(model.value_vars), zip(points, stats)
 
     def _start_chain(self, rng: np.random.Generator) -> None:

@@ -1,0 +1,102 @@
+"""The Laplace approximation, as a result that ``compare`` and ``audit`` take."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pymc as pm
+from scipy import linalg, optimize
+
+from pymc_tall._provenance import attributes
+from pymc_tall.model.base import Parameters
+from pymc_tall.steps import arguments
+from pymc_tall.steps.playback import as_result
+
+_MOST_PARAMETERS = 2000  # a dense Hessian takes two passes for each
+_MOST_ROUNDS, _CLIMBS = 8, 200  # each round whitens by the last Hessian; two or three are usual
+_AT_THE_MODE = 0.05  # the Newton step that is left, in sds
+_STEP = 1e-4  # of a difference, in sds once they are known
+
+
+def laplace(
+    model: pm.Model | None = None,
+    *,
+    draws: int = 1000,
+    chains: int = 4,
+    random_seed: Any = None,
+) -> Any:
+    """Draw from the Gaussian at the posterior's mode, to learn whether MCMC was needed.
+
+    It works on the unconstrained scale, with the Jacobian, by PyMC's own gradient on all rows.
+
+    Parameters
+    ----------
+    model : pymc.Model, optional
+        By default, the model of the enclosing ``with`` block.
+    draws, chains : int, default 1000 and 4
+        The shape of the result. The draws are independent.
+    random_seed : int or numpy.random.Generator, optional
+        For the draws.
+
+    Returns
+    -------
+    DataTree or InferenceData
+        As from ``pm.sample``. Put it beside a fit in `compare`.
+
+    Raises
+    ------
+    ValueError
+        If there is no mode with a Gaussian around it, as in many centred hierarchies. Also for
+        discrete variables, and for more than 2,000 parameters.
+    """
+    model, started = pm.modelcontext(model), time.perf_counter()
+    shape = arguments.count("chains", chains), arguments.count("draws", draws)
+    if model.discrete_value_vars or not model.value_vars:
+        raise ValueError("A Laplace approximation needs free variables that are all continuous.")
+    point = model.initial_point(0)
+    parameters = Parameters({var.name: point[var.name] for var in model.value_vars})
+    if (d := len(parameters.initial)) > _MOST_PARAMETERS:
+        raise ValueError(f"The model has {d:,} parameters, and laplace takes {_MOST_PARAMETERS:,}.")
+    function = model.logp_dlogp_function(ravel_inputs=True)
+    function.set_extra_values({})
+
+    def logp(theta: np.ndarray) -> tuple[float, np.ndarray]:
+        value, gradient = function(theta.astype(function.dtype))
+        return float(value), gradient.astype(float)
+
+    with np.errstate(all="ignore"):
+        mode, root = _gaussian(logp, parameters.initial)
+    thetas = mode + np.random.default_rng(random_seed).standard_normal((*shape, d)) @ root.T
+    idata = as_result(model, parameters, thetas, [{}] * (chains * draws))
+    idata["posterior"].attrs["sampling_time"] = time.perf_counter() - started
+    idata["posterior"].attrs.update(attributes("laplace", "none", [], "a Gaussian at the mode"))
+    return idata
+
+
+def _gaussian(logp: Callable, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the mode, and a root of the covariance."""
+    root = np.eye(len(theta))
+
+    def whitened(u: np.ndarray) -> tuple[float, np.ndarray]:
+        value, gradient = logp(theta + root @ u)
+        return (-value, -gradient @ root) if np.isfinite(value) else (np.inf, 0 * u)
+
+    for _ in range(_MOST_ROUNDS):
+        options = {"maxiter": _CLIMBS, "ftol": 0, "gtol": _AT_THE_MODE / 10}
+        found = optimize.minimize(whitened, 0 * theta, jac=True, method="L-BFGS-B", options=options)
+        theta = theta + root @ found.x
+        steps = _STEP * np.eye(len(theta))
+        precision = np.array([whitened(h)[1] - whitened(-h)[1] for h in steps]) / (2 * _STEP)
+        if not np.isfinite(precision).all():
+            break
+        values, vectors = linalg.eigh((precision + precision.T) / 2)
+        if not values.all():
+            break
+        root = root @ vectors / np.sqrt(np.abs(values))
+        if values[0] > 0 and np.linalg.norm(whitened(0 * theta)[1]) < _AT_THE_MODE:
+            return theta, root
+    raise ValueError(
+        "The search found no mode with a Gaussian around it, so Laplace would not have done. In a "
+        "centred hierarchy, the density can grow without end as a scale shrinks."
+    )
