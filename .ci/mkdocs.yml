@@ -3,6 +3,7 @@ docs_dir: ../docs
 site_dir: ../site
 theme: readthedocs
 strict: true
+hooks: [lessons.py]
 validation: {omitted_files: warn, unrecognized_links: warn, anchors: warn}
 nav:
   - Getting started: index.md
@@ -13,6 +14,7 @@ nav:
   - Discrete variables and other steps: other-steps.md
   - Reading stats and warnings: stats-and-warnings.md
   - Checking a fit: checking.md
+  - Writing an acceptance test: writing-a-test.md
   - After the fit: after-the-fit.md
   - Data beyond memory: dask.md
   - API reference: api.md

@@ -1,4 +1,4 @@
-"""The lessons and the Python blocks of the README and docs run, from top to bottom."""
+"""The Python blocks of the README and docs run, from top to bottom. The docs build runs the lessons."""
 
 import os
 import re
@@ -28,7 +28,8 @@ def execute(notebook, folder, monkeypatch):
 
 
 def test_every_block_is_of_a_kind_that_ci_runs():
-    assert {language for blocks in PAGES.values() for language, _ in blocks} == {"python", "sh"}
+    languages = {language for blocks in PAGES.values() for language, _ in blocks}
+    assert languages == {"python", "sh", "text"}  # the last is output
 
 
 @pytest.mark.slow
@@ -48,12 +49,12 @@ def test_a_page(page, tmp_path, monkeypatch):
     assert all(cell.execution_count for cell in notebook.cells)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "path", sorted(ROOT.glob("examples/lessons/*.ipynb")), ids=lambda p: p.stem
 )
-def test_a_lesson(path, tmp_path, monkeypatch):
-    notebook = nbformat.read(path, 4)
-    outputs = execute(notebook, tmp_path, monkeypatch)
-    assert sum("image/png" in output.get("data", {}) for output in outputs) >= 2
-    assert "## Exercises" in notebook.cells[-1].source
+def test_a_lesson_ends_with_exercises_and_their_solutions(path):
+    cells = nbformat.read(path, 4).cells
+    k = next(k for k, cell in enumerate(cells) if cell.source.startswith("## Exercises"))
+    exercises = len(re.findall(r"^\d\. ", cells[k].source, re.M))
+    assert exercises in (2, 3)
+    assert [cell.cell_type for cell in cells[k + 2 :]] == ["markdown", "code"] * exercises
