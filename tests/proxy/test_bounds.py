@@ -24,6 +24,16 @@ def test_bounds_hold_and_are_not_vacuous(name, proxy):
     assert 0.05 < uncompiled.worst_ratio(uncompiled.residuals(step), tries=10) <= 1
 
 
+def test_the_bound_of_a_cubic_proxy_covers_the_fourth_order():
+    """At even odds the third derivative is 0, so the residuals are all of fourth order."""
+    rows = np.arange(20_000)
+    with pm.Model() as model:
+        pm.Bernoulli("y", logit_p=pm.Normal("a", shape=5)[rows % 5], observed=rows % 2)
+    step = helpers.quietly(tall.ExactMH, model)
+    assert "cubic" in repr(step.plan)
+    assert 0.01 < uncompiled.worst_ratio(uncompiled.residuals(step), tries=10) <= 1
+
+
 def test_a_violated_bound_raises(monkeypatch):
     weights = Boxes.weights
     monkeypatch.setattr(Boxes, "weights", lambda *args: weights(*args) / 10)
