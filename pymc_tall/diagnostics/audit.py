@@ -19,6 +19,7 @@ from scipy import stats
 from pymc_tall._errors import NotTallError
 from pymc_tall.diagnostics import belonging
 from pymc_tall.diagnostics.fit import Fit
+from pymc_tall.diagnostics.flat import entry_names, logp_and_gradient
 from pymc_tall.kernels.propose.metric import Metric, fit_metric
 from pymc_tall.model.checks.probes import logps
 from pymc_tall.steps import arguments
@@ -120,12 +121,9 @@ def _gradients(fit: Fit) -> np.ndarray:
     if split:
         belonging.check_logp(fit, partial(logps, split))
         return split.gradients(fit.flat)
-    function = fit.model.logp_dlogp_function(ravel_inputs=True)  # slower, but for any model
-    function.set_extra_values({})
-    belonging.check_logp(
-        fit, lambda some: [float(function(x)[0]) for x in some.astype(function.dtype)]
-    )
-    return np.array([function(theta)[1].copy() for theta in fit.flat.astype(function.dtype)])
+    logp = logp_and_gradient(fit.model)
+    belonging.check_logp(fit, lambda some: [logp(theta)[0] for theta in some])
+    return np.array([logp(theta)[1] for theta in fit.flat])
 
 
 def _labels(model: pm.Model) -> list[str]:
@@ -136,8 +134,7 @@ def _labels(model: pm.Model) -> list[str]:
         for k, dim in enumerate(dims[: len(shape)]):
             if len(model.coords.get(dim) or ()) == shape[k]:
                 axes[k] = model.coords[dim]
-        indices = (", ".join(str(axis[i]) for axis, i in zip(axes, at)) for at in np.ndindex(shape))
-        labels += [f"{var.name}[{index}]" if shape else var.name for index in indices]
+        labels += entry_names(var.name, axes)
     return labels
 
 

@@ -1,7 +1,6 @@
 """Put samplers' costs and answers side by side."""
 
 from collections.abc import Mapping
-from itertools import product
 from typing import Any
 
 import arviz as az
@@ -10,6 +9,7 @@ import pandas as pd
 
 from pymc_tall._errors import warn
 from pymc_tall.diagnostics.costs import rows_read, stat_mean, total_rows
+from pymc_tall.diagnostics.flat import entry_names
 
 _FEWEST_EFFECTIVE, _LARGEST_R_HAT = 400, 1.01  # the usual checks (Vehtari et al. 2021)
 
@@ -131,6 +131,5 @@ def _names(posterior: Any, names: list[str]) -> list[str]:
     found = []
     for name in names:
         x = posterior[name].transpose(..., "chain", "draw")
-        labels = product(*(map(str, x[dim].values) for dim in x.dims[:-2]))
-        found += [f"{name}[{', '.join(label)}]" if label else name for label in labels]
+        found += entry_names(name, [x[dim].values for dim in x.dims[:-2]])
     return found

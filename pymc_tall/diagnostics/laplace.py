@@ -9,6 +9,7 @@ import pymc as pm
 from scipy import linalg, optimize
 
 from pymc_tall._provenance import attributes
+from pymc_tall.diagnostics.flat import logp_and_gradient
 from pymc_tall.model.base import Parameters
 from pymc_tall.steps import arguments
 from pymc_tall.steps.playback import as_result
@@ -58,13 +59,7 @@ def laplace(
     parameters = Parameters({var.name: point[var.name] for var in model.value_vars})
     if (d := len(parameters.initial)) > _MOST_PARAMETERS:
         raise ValueError(f"The model has {d:,} parameters, and laplace takes {_MOST_PARAMETERS:,}.")
-    function = model.logp_dlogp_function(ravel_inputs=True)
-    function.set_extra_values({})
-
-    def logp(theta: np.ndarray) -> tuple[float, np.ndarray]:
-        value, gradient = function(theta.astype(function.dtype))
-        return float(value), gradient.astype(float)
-
+    logp = logp_and_gradient(model)
     with np.errstate(all="ignore"):
         mode, root = _gaussian(logp, parameters.initial)
     thetas = mode + np.random.default_rng(random_seed).standard_normal((*shape, d)) @ root.T
