@@ -1,21 +1,20 @@
 """Every difference between the supported versions of PyMC and ArviZ, and every private name."""
 
 import inspect
+import re
 import sys
 from collections.abc import Callable, Sequence
 from copy import copy
-from functools import cache, partial, wraps
+from functools import partial
 from importlib import import_module
 from typing import Any, Self
 
 import arviz as az
 import numpy as np
-import pymc as pm
 import pytensor
 import xarray as xr
 from numba import types
-from pymc.sampling import mcmc
-from pymc.step_methods.compound import BlockedStep, flatten_steps
+from pymc.step_methods.compound import BlockedStep
 from pymc.variational.minibatch_rv import MinibatchRandomVariable
 from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.basic import Apply, Variable, clone
@@ -74,8 +73,15 @@ def without_named_dims(outputs: list[Variable]) -> list[Variable]:
     if not any(hasattr(var.type, "dims") for var in ancestors(outputs)):
         return outputs
     plain = [var.values if hasattr(var.type, "dims") else var for var in outputs]
-    copies = clone(list(graph_inputs(plain)), plain, copy_inputs=False, copy_orphans=False)[1]
-    return list(rewrite_graph(copies, include=("lower_xtensor",)))
+    return rewritten(plain, ("lower_xtensor",))
+
+
+def rewritten(
+    outputs: list[Variable], stages: tuple[str, ...] = ("canonicalize", "stabilize", "specialize")
+) -> list[Variable]:
+    """Return a copy of a graph after PyTensor's rewrites: by default, those that change values."""
+    copies = clone(list(graph_inputs(outputs)), outputs, copy_inputs=False, copy_orphans=False)[1]
+    return list(rewrite_graph(copies, include=stages))
 
 
 class FunctionPointer(types.WrapperAddressProtocol):
@@ -108,44 +114,6 @@ class FunctionPointer(types.WrapperAddressProtocol):
         return FunctionPointer, (self._function, self._signature)
 
 
-def sample_arguments() -> dict[str, Any] | None:
-    """Return the arguments of the ``pm.sample`` that is running, if any. No hook passes them."""
-    frame = inspect.currentframe()
-    while frame and frame.f_code is not inspect.unwrap(pm.sample).__code__:
-        frame = frame.f_back
-    return frame and dict(frame.f_locals)
-
-
-@cache
-def mark_results() -> None:
-    """Have ``pm.sample`` put our steps' attributes on its result. No hook does that.
-
-    Its last stage is wrapped, once. A call without one of our steps passes through untouched.
-    """
-    finish = mcmc._sample_return
-
-    @wraps(finish)
-    def marked(*args: Any, **given: Any) -> Any:
-        step, traces = (sample_arguments() or {}).get("step"), given.get("traces")
-        found: dict[str, Any] = {}
-        in_memory = isinstance(traces, list)
-        for k, method in enumerate(flatten_steps(step) if step else []):
-            if hasattr(method, "_attributes") and isinstance(method, Step):
-                each = (t.get_sampler_stats("warning", k) for t in traces) if in_memory else ()  # type: ignore[union-attr]
-                said = [warning.message for chain in each for warning in chain if warning]
-                for name, value in method._attributes(said).items():
-                    join = max if isinstance(value, float) else lambda *both: "\n".join(both)
-                    found[name] = join(found[name], value) if name in found else value
-        if found and not in_memory:  # a ZarrTrace, whose store is the result
-            traces.posterior.attrs.update(found)  # type: ignore[union-attr]
-        result = finish(*args, **given)
-        if found and in_memory and given["return_inferencedata"]:
-            result["posterior"].attrs.update(found)
-        return result
-
-    mcmc._sample_return = marked
-
-
 class _LastColumn(TextColumn):
     """It also mends PyMC's next one, which shows a speed of 0 for a chain that ends in 0.25 s."""
 
@@ -168,6 +136,8 @@ class Step(BlockedStep):
 
     def _declare_stats(self, stats: dict[str, tuple]) -> None:
         self.stats_dtypes_shapes = stats
+        # A ZarrTrace needs every stat in every draw.
+        self._no_stats = {name: None if s is None else t(0) for name, (t, s) in stats.items()}
         self.stats_dtypes = [{name: dtype for name, (dtype, _) in stats.items()}]
 
     def _start_chain(self, rng: np.random.Generator) -> None:
@@ -202,12 +172,28 @@ class Step(BlockedStep):
         return (update,)
 
 
+def as_groups(result: Any) -> Any:
+    """Return a result as ArviZ holds it. It may be a ``ZarrTrace``."""
+    return result.to_inferencedata() if hasattr(result, "straces") else result
+
+
 def group(idata: Any, name: str) -> dict[str, Any]:
-    """Return the variables of one of a result's groups, or none if it is absent."""
+    """Return the variables of one of a result's groups, or none if it is absent.
+
+    A ``ZarrTrace`` has "sampler_0__x" where others have "x", with a dimension for several steps.
+    """
     try:
-        return dict(idata[name].data_vars)
+        variables = dict(idata[name].data_vars)
     except KeyError:
         return {}
+    by_step: dict[str, list] = {}
+    for key in list(variables):
+        if match := re.fullmatch(r"sampler_\d+__(.+)", key):
+            by_step.setdefault(match[1], []).append(variables.pop(key))
+    for key, parts in by_step.items():
+        joined = xr.concat(parts, "step").transpose(..., "step") if parts[1:] else parts[0]
+        variables[{"tree_size": "n_steps"}.get(key, key)] = joined
+    return variables
 
 
 def recorded_logp(idata: Any) -> np.ndarray | None:
@@ -218,6 +204,8 @@ def recorded_logp(idata: Any) -> np.ndarray | None:
     if logp is None or logp.dims != ("chain", "draw") or {"accept", "nstep_in"} & set(stats):
         return None
     if any(stats[name].ndim > 2 for name in {"energy"} & set(stats)):
+        return None
+    if not np.ptp(logp.values):  # PyMC keeps only the last step's, and a Gibbs step has none
         return None
     try:
         return logp.sel(chain=posterior["chain"].values, draw=posterior["draw"].values).values
@@ -333,18 +321,29 @@ def is_new_axis(item: Any) -> bool:
     return item is None or type(getattr(item, "type", None)).__name__ == "NoneTypeT"
 
 
-# How the names of Dask's tasks begin: those that may move rows, those that write to a shuffle on
-# disk, the outputs of a shuffle or a merge, and the inputs of a shuffle between workers.
-DASK_REORDERING = ".*(shuffle|merge|join|sort|sample|duplicates)"
-DASK_DISK_WRITE = "shuffle-partition-"
-DASK_SHUFFLED = "((disk|task|simple)shuffle|broadcastjoin|blockwisemerge)-"
-DASK_NETWORK_SHUFFLE = "(shuffle|hash-join)-transfer-"
+def dask_table(frame: Any) -> Any:
+    """Return the Dask collection of which ``frame`` is a row-by-row function; or else ``frame``."""
+    expressions = import_module("dask.dataframe.dask_expr._expr")
+
+    def table(expr: Any) -> Any:
+        if not isinstance(expr, (expressions.Elemwise, expressions.UFuncElemwise)):
+            return expr
+        parts = map(table, (part for part in expr.dependencies() if not expr._broadcast_dep(part)))
+        found = {part._name: part for part in parts}
+        return found.popitem()[1] if len(found) == 1 else expr
+
+    return import_module("dask.dataframe.dask_expr").new_collection(table(frame.expr))
 
 
-def dask_names(key: tuple | str, task: Any) -> list[str]:
-    """Return the name of a Dask task, and those of the tasks that have been fused into it."""
-    inner = next(iter(getattr(task, "args", ())), None)
-    fused = inner.items() if isinstance(inner, dict) else ()
-    keys = [(k, t) for k, t in fused if isinstance(k, (tuple, str))]
-    own = key[0] if isinstance(key, tuple) else key
-    return [str(own), *(name for k, t in keys for name in dask_names(k, t))]
+def dask_is_stored(table: Any) -> bool:
+    """Say whether a Dask dataframe is files, or a pandas table, in their own order."""
+    io, expr = import_module("dask.dataframe.dask_expr.io"), table.expr
+    if isinstance(expr, io.FromPandas):  # it sorts by the index
+        return not expr.sort or expr.operand("frame").index.is_monotonic_increasing
+    return isinstance(expr, io.BlockwiseIO) and not expr.dependencies()
+
+
+def dask_computed_frames(array: Any) -> frozenset[str]:
+    """Return the names of the dataframes behind a Dask array, but for plain reads of Parquet."""
+    names = (name for name in map(str, array.dask.layers) if re.search(r"\bvalues-", name))
+    return frozenset(n for n in names if not re.match("read_parquet-(getitem-)?values-", n))

@@ -110,3 +110,18 @@ def rare_counts(events=4, n=4000):
     with pm.Model() as model:
         pm.Poisson("y", pm.math.exp(pm.Flat("a", initval=-5.0)), observed=np.arange(n) < events)
     return model, stats.loggamma(events, loc=-np.log(n))
+
+
+def zarr_trace():
+    from pymc.backends.zarr import ZarrTrace
+    from zarr.storage import MemoryStore
+
+    try:
+        return ZarrTrace(store=MemoryStore(), draws_per_chunk=100)
+    except (RuntimeError, ImportError, TypeError) as error:
+        pytest.skip(f"this PyMC's ZarrTrace needs another Zarr: {error}")
+
+
+def elpd(result):
+    """ArviZ 0.x has another name for it."""
+    return result.elpd if hasattr(result, "elpd") else result.elpd_loo

@@ -1,11 +1,14 @@
 """Split and bound a model without compiling its base, which takes seconds for each new model."""
 
+from functools import partial
 from unittest.mock import patch
 
 import numpy as np
 
+from pymc_tall.fit.feasible import impossible_rows
 from pymc_tall.kernels.accept.acceptance import Move
 from pymc_tall.kernels.density import proxy as polynomial_at
+from pymc_tall.model.checks.every_row import first_mismatch
 from pymc_tall.model.reader import ModelReader
 from pymc_tall.proxy.kinds import NO_PROXY, QUADRATIC, WITH_CUBIC
 from pymc_tall.proxy.likelihood import Likelihood
@@ -44,11 +47,13 @@ def split(model, data=None):
 
 
 def sum_of_rows(model, data=None):
-    """Return logp near the initial point, once the rows have been checked as set-up does."""
+    """Return logp near the initial point."""
     parts = split(model, data)
     theta = parts.parameters.initial + np.linspace(0.1, 0.3, len(parts.parameters.initial))
     phi = parts.base.phi(theta)
-    Likelihood(parts, 1.0).check_rows([phi])
+    for term in parts.terms:  # as set-up names a row that no point makes possible
+        if found := term.rows.sum(partial(impossible_rows, term, phi)):
+            raise term.bad_row(found[0], 0)
     return parts.base.logp(theta) + sum(term.totals([phi])[0] for term in parts.terms)
 
 
@@ -61,6 +66,20 @@ def assert_equals_logp(model, parts):
         expected = logp(parts.parameters.unravel(theta))
         assert np.isfinite(expected)
         np.testing.assert_allclose(parts.base.logp(theta) + rows, expected, rtol=1e-6)
+
+
+def assert_every_row(model, data=None, sd=0.2):
+    """Each row must have the value that PyTensor's own operations give it."""
+    reader = ModelReader(model, data)
+    with patch("pymc_tall.model.reader.Base", InterpretedBase):
+        parts = reader.split()
+    theta = np.random.default_rng(0).normal(parts.parameters.initial, sd)
+    values, graph = parts.parameters.unravel(theta), reader._graph
+    point, phi = {var: values[var.name] for var in graph.point}, parts.base.phi(theta)
+    precision = np.finfo(model.value_vars[0].dtype).eps
+    with np.errstate(all="ignore"):
+        for term, array in zip(parts.terms, reader._arrays):
+            assert first_mismatch(graph, array, term, point, phi, float(precision)) is None
 
 
 def bounded(parts, taylor=True, sd=0.01):

@@ -5,7 +5,6 @@ posterior. If draws from a Gaussian posterior of covariance Σ are shifted by b 
 then −Σ E[g] = b and −E[(θ − mean) gᵀ] = w² I, so the same averages also measure the errors.
 """
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -20,6 +19,7 @@ from pymc_tall._errors import NotTallError
 from pymc_tall.diagnostics import belonging
 from pymc_tall.diagnostics.fit import Fit
 from pymc_tall.diagnostics.flat import entry_names, logp_and_gradient
+from pymc_tall.kernels.density import quietly
 from pymc_tall.kernels.propose.metric import Metric, fit_metric
 from pymc_tall.model.checks.probes import logps
 from pymc_tall.steps import arguments
@@ -67,7 +67,7 @@ def audit(
     model: Any = None,
     *,
     draws: int = 1000,
-    data: Mapping[str, Any] | None = None,
+    data: Any = None,
 ) -> Audit:
     """Check any sampler's draws against the model's full-data gradient.
 
@@ -81,7 +81,7 @@ def audit(
         By default, the model of the enclosing ``with`` block.
     draws : int, default 1000
         The most draws at which to take the gradient. The time grows with draws × rows.
-    data : dict, optional
+    data : dataframe or dict, optional
         The real rows, if the step was given ``data``.
 
     Returns
@@ -100,7 +100,7 @@ def audit(
         raise ValueError(
             f"An audit needs {_FEWEST_EFFECTIVE} draws in all, and {_SHORTEST} in each chain."
         )
-    with np.errstate(all="ignore"):
+    with quietly():
         gradients = _gradients(fit).reshape(thetas.shape)
         if not np.isfinite(gradients).all():
             raise ValueError(

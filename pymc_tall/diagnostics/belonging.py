@@ -10,8 +10,10 @@ import numpy as np
 from pymc_tall._compat import group, recorded_logp
 from pymc_tall._errors import warn
 from pymc_tall.diagnostics.fit import Fit
+from pymc_tall.kernels.density import quietly
 from pymc_tall.model.checks.probes import logps
 from pymc_tall.model.graph import inputs
+from pymc_tall.model.graph.stand_ins import by_name
 from pymc_tall.model.split import Split
 
 REMEDY = (
@@ -31,7 +33,7 @@ _POWERS = 0.7 ** np.arange(60)  # 1 / temperature, down to 1e-9
 
 def checked_split(fit: Fit) -> Split:
     """Return the model's split, after all of these checks."""
-    with np.errstate(all="ignore"):
+    with quietly():
         split = fit.split()
         check_rows(fit, split)
         check_logp(fit, partial(logps, split))
@@ -47,7 +49,8 @@ def check_rows(fit: Fit, split: Split | None) -> None:
         raise ValueError(f"The draws are from {total:,} rows, not {split.n_rows:,}. {REMEDY}")
     observed, stored = inputs.observed(fit.model), group(fit.idata, "observed_data")
     names = {rv.name for rv in fit.model.observed_RVs}
-    if stored and (set(stored) - names or set(observed) - set(stored)):
+    missing = set(observed) - set(stored) if fit.data is None else set()  # stand-ins are left out
+    if stored and (set(stored) - names or missing):
         raise ValueError(f"The result observed {sorted(stored)}, not {sorted(names)}. {REMEDY}")
     pairs = (observed, stored), (inputs.named_data(fit.model), group(fit.idata, "constant_data"))
     for current, recorded in pairs:
@@ -55,12 +58,14 @@ def check_rows(fit: Fit, split: Split | None) -> None:
             now, then = np.atleast_1d(current[name]), np.atleast_1d(recorded[name].values)
             if now.shape == then.shape:
                 # With data=, both are stand-ins, and any will do.
-                stand_in = fit.data and (current is observed or name in fit.data)
+                stand_in = fit.data is not None and (
+                    current is observed or name in by_name(fit.model, fit.data)
+                )
                 if not stand_in and (row := _first_difference(now, then)) is not None:
                     raise ValueError(
                         f"Row {row} of {name!r} is not the one in the result. {REMEDY}"
                     )
-            elif not (counted or fit.data):  # else one of them is a stand-in
+            elif not counted and fit.data is None:  # else one of them is a stand-in
                 raise ValueError(
                     f"{name!r} has the shape {now.shape}, and in the result {then.shape}. {REMEDY}"
                 )

@@ -7,6 +7,7 @@ import arviz as az
 import numpy as np
 import pandas as pd
 
+from pymc_tall._compat import as_groups, group
 from pymc_tall._errors import warn
 from pymc_tall.diagnostics.costs import rows_read, stat_mean, total_rows
 from pymc_tall.diagnostics.flat import entry_names
@@ -57,6 +58,7 @@ def compare(
         raise ValueError('compare takes a dict of results by name, such as {"NUTS": idata}.')
     if unknown := set(seconds or ()) - set(results):
         raise ValueError(f"seconds names {sorted(unknown)}, which are not among the results.")
+    results = {name: as_groups(result) for name, result in results.items()}
     posteriors = [idata["posterior"] for idata in results.values()]
     shared = [name for name in posteriors[0].data_vars if all(name in p for p in posteriors)]
     if not shared or not set(var_names or ()) <= set(shared):
@@ -73,7 +75,7 @@ def compare(
         ess = min(float(az.ess(scalar)) if np.ptp(scalar) else 1.0 for scalar in x)
         sampling = idata["posterior"].attrs.get("sampling_time", np.nan)
         total = (seconds or {}).get(name, setup + sampling)
-        stats = getattr(idata, "sample_stats", {})
+        stats = group(idata, "sample_stats")
         in_set_up = stat_mean(idata, "setup_passes") * total_rows(idata)
         table[name] = {
             "seconds": total,

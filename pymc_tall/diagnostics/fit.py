@@ -1,13 +1,13 @@
 """A model and its draws, ready for arithmetic on all rows."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pymc as pm
 
-from pymc_tall._compat import from_bambi, is_bambi_model, is_bambi_result
+from pymc_tall._compat import as_groups, from_bambi, is_bambi_model, is_bambi_result
 from pymc_tall.model.checks.refusals import check_variables
 from pymc_tall.model.graph.inputs import has_centred_design
 from pymc_tall.model.graph.transforms import unconstrain
@@ -23,7 +23,7 @@ class Fit:
 
     idata: Any
     model: pm.Model
-    data: Mapping[str, Any] | None
+    data: Any
     kept: slice  # of the draws
     thetas: np.ndarray  # (chain, draw, parameter)
 
@@ -32,11 +32,12 @@ class Fit:
         cls,
         idata: Any,
         model: Any,
-        data: Mapping[str, Any] | None,
+        data: Any,
         most: int,
         allow_discrete: bool = False,
     ) -> "Fit":
         """Keep up to ``most`` draws. The model may be Bambi's."""
+        idata = as_groups(idata)
         chains, draws = (idata["posterior"].sizes[dim] for dim in ("chain", "draw"))
         kept = slice(None, None, -(-draws // max(most // chains, 1)))
         posterior = idata["posterior"].isel(draw=kept)
@@ -67,9 +68,13 @@ class Fit:
         """Return up to ``count`` evenly spaced positions in ``flat``."""
         return np.unique(np.linspace(0, len(self.flat) - 1, count).astype(int))
 
+    @cached_property
+    def reader(self) -> ModelReader:
+        """The reader of the model."""
+        return ModelReader(self.model, self.data, allow_discrete=True)
+
     def split(self) -> Split:
         """Return the model's split, checked against PyMC's logp at and around some draws."""
-        reader = ModelReader(self.model, self.data, allow_discrete=True)
-        split = reader.split()
-        reader.verify(split, self.flat[self.spaced(_VERIFIED_DRAWS)])
+        split = self.reader.split()
+        self.reader.verify(split, self.flat[self.spaced(_VERIFIED_DRAWS)])
         return split

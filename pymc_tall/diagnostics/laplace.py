@@ -63,10 +63,9 @@ def laplace(
     with np.errstate(all="ignore"):
         mode, root = _gaussian(logp, parameters.initial)
     thetas = mode + np.random.default_rng(random_seed).standard_normal((*shape, d)) @ root.T
-    idata = as_result(model, parameters, thetas, [{}] * (chains * draws))
-    idata["posterior"].attrs["sampling_time"] = time.perf_counter() - started
-    idata["posterior"].attrs.update(attributes("laplace", "none", [], "a Gaussian at the mode"))
-    return idata
+    attrs: dict[str, Any] = attributes("laplace", "none", [], "a Gaussian at the mode")
+    attrs["sampling_time"] = time.perf_counter() - started
+    return as_result(model, parameters, thetas, [{}] * (chains * draws), attrs)
 
 
 def _gaussian(logp: Callable, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -5,7 +5,6 @@ at their mean. To second order, the row's leave-one-out score is f + tr(HV)/2 �
 part of the effective parameters is gᵀVg. PSIS on a few rows corrects the sum of these.
 """
 
-from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -24,6 +23,7 @@ from pymc_tall.steps import arguments
 
 _MOST_DRAWS = 10_000  # PSIS holds a number for each of them and each row of the subsample
 _MOST_FACTORS = 100  # each costs every row a product, and PSIS corrects a rough covariance
+_CONSTANT = 1e-9  # a smaller range of a row's log-likelihood is rounding
 _INFLUENTIAL = 4  # random rows for each influential one: the surrogate is poor in few rows
 
 
@@ -34,7 +34,7 @@ def loo(
     var_name: str | None = None,
     observations: int = 1000,
     random_seed: int = 0,
-    data: Mapping[str, Any] | None = None,
+    data: Any = None,
 ) -> Any:
     """Estimate the leave-one-out predictive score from a few passes and a subsample of the rows.
 
@@ -52,7 +52,7 @@ def loo(
         The random rows that get PSIS. So do a quarter as many of the most influential rows.
     random_seed : int, default 0
         Picks the random rows. Use the same one for all the models that you compare.
-    data : dict, optional
+    data : dataframe or dict, optional
         The real rows, if the step was given ``data``.
 
     Returns
@@ -70,21 +70,31 @@ def loo(
     observations = arguments.count("observations", observations, least=2)
     fit = Fit.of(idata, model, data, _MOST_DRAWS, allow_discrete=True)
     split = belonging.checked_split(fit)
-    term = _term(split, var_name)
-    thetas, phis = fit.thetas, split.coefficients(fit.flat)
-    scale = row_factor(fit.model, term.name, term.rows.n if data else None)
-    n, centre = term.rows.n, phis.mean(axis=0)
-    parts = term.rows.sum(partial(_surrogate, term, scale, centre, _factors(phis - centre)))
-    scores, penalties = np.concatenate(parts, axis=1)
+    terms = _terms(split, var_name)
+    thetas, phis, name, n = fit.thetas, split.coefficients(fit.flat), terms[0].name, terms[0].rows.n
+    scale = row_factor(fit.model, name, None if data is None else n)
+    # What reads no row, such as n log σ, is shared equally. It is the last of the coefficients here.
+    phis = np.column_stack([phis, fit.reader.row_free_part(name, fit.flat) / (n * len(terms))])
+    surrogate = partial(_surrogate, scale, phis.mean(axis=0), _factors(phis - phis.mean(axis=0)))
+    parts = (np.hstack(term.rows.sum(partial(surrogate, term))) for term in terms)
+    scores, penalties = sum(parts, np.zeros((2, n)))
 
     m = min(observations, n)
     sampled = np.sort(np.random.default_rng(random_seed).choice(n, m, replace=False))
     influence = np.where(np.isfinite(scores), penalties, np.inf)
     influential = np.argpartition(-influence, m // _INFLUENTIAL)[: m // _INFLUENTIAL]
     rows = np.union1d(sampled, influential)
-    batch = term.batch(term.rows.take(rows))
-    log_likelihood = np.array([term.log_likelihood(batch, phi) for phi in phis]) / scale
-    exact_scores, pareto_k = psis_loo(thetas, log_likelihood.reshape(*thetas.shape[:2], -1))
+    log_likelihood = np.zeros((len(phis), len(rows)))
+    for term in terms:
+        batch = term.batch(term.rows.take(rows))
+        log_likelihood += (
+            np.array([term.log_likelihood(batch, phi) + phi[-1] for phi in phis]) / scale
+        )
+    # A row that is the same in every draw has no tail for PSIS to fit, and needs none.
+    exact_scores, pareto_k = log_likelihood[0].copy(), np.zeros(len(rows))
+    if (varies := np.ptp(log_likelihood, axis=0) > _CONSTANT).any():
+        by_chain = log_likelihood[:, varies].reshape(*thetas.shape[:2], -1)
+        exact_scores[varies], pareto_k[varies] = psis_loo(thetas, by_chain)
     fitted = np.logaddexp.reduce(log_likelihood, axis=0) - np.log(len(log_likelihood))
 
     # The difference estimator. Influential rows count for themselves, and random ones for the rest.
@@ -103,20 +113,21 @@ def loo(
         subsampling_se=n * errors.std(ddof=1) * np.sqrt((1 - m / n) / m),
         sampled=sampled,
         pareto_k=all_k,
-        labels=row_labels(fit.model, term.name, n),
+        labels=row_labels(fit.model, name, n),
         n_samples=len(log_likelihood),
     )
 
 
-def _term(split: Split, name: str | None) -> Term:
-    names = [term.name for term in split.terms]
+def _terms(split: Split, name: str | None) -> list[Term]:
+    """Return the terms of one variable. A Potential may add up several sums over its rows."""
+    names = list(dict.fromkeys(term.name for term in split.terms))
     matching = [term for term in split.terms if name in (None, term.name)]
-    if len(matching) != 1:
+    if len({(term.name, term.rows.n) for term in matching}) != 1:
         raise ValueError(
             f"var_name must name one sum over many rows, and this model has {names}. For a "
             "variable of few rows, use az.loo."
         )
-    return matching[0]
+    return matching
 
 
 def _factors(centred: np.ndarray) -> np.ndarray:
@@ -128,15 +139,16 @@ def _factors(centred: np.ndarray) -> np.ndarray:
 
 
 def _surrogate(
-    term: Term, scale: float, centre: np.ndarray, factors: np.ndarray, chunk: Chunk
+    scale: float, centre: np.ndarray, factors: np.ndarray, term: Term, chunk: Chunk
 ) -> list:
     """Return each row's approximate score, and its part of the effective parameters."""
     batch, k = term.batch(chunk), term.design.n_predictors
     etas = predictors(term.design, batch, centre)
     f, *rest = run(term.formula.expansion(2), batch.columns, etas) / scale
-    moves, curvature, penalty = along(term.design, batch, factors), 0.0, 0.0
+    moves, curvature = along(term.design, batch, factors), 0.0
     for (i, j), second in zip(term.formula.pairs, rest[k:]):
-        covariance = (2 - (i == j)) * np.einsum("fr,fr->r", moves[i], moves[j])
-        curvature = curvature + second * covariance
-        penalty = penalty + rest[i] * rest[j] * covariance
-    return [np.array([f + (curvature - penalty) / 2, penalty])]  # lists add up by joining
+        curvature = curvature + (2 - (i == j)) * second * np.einsum("fr,fr->r", moves[i], moves[j])
+    changes = np.einsum("jr,jfr->fr", rest[:k], moves) + factors[:, -1:] / scale
+    penalty = np.einsum("fr,fr->r", changes, changes)
+    scores = f + centre[-1] / scale + (curvature - penalty) / 2
+    return [np.array([scores, penalty])]  # lists add up by joining

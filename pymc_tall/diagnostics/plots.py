@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from pymc_tall._compat import as_groups
 from pymc_tall.diagnostics.costs import rows_read, total_rows
 from pymc_tall.diagnostics.decision import record
+from pymc_tall.kernels.density import quietly
 from pymc_tall.steps import arguments
 from pymc_tall.steps.approximate import AusterityMH
 from pymc_tall.steps.confidence import ConfidenceMH
@@ -38,7 +40,7 @@ def plot_cost(idata: Any, *, ax: Any = None) -> Any:
     matplotlib.axes.Axes
     """
     several = isinstance(idata, Mapping) and "posterior" not in idata and len(idata) > 0
-    results, costs = idata if several else {"": idata}, {}
+    results, costs = {k: as_groups(x) for k, x in (idata if several else {"": idata}).items()}, {}
     for name, result in results.items():
         if (rows := rows_read(result)) is None:
             raise ValueError(
@@ -102,7 +104,7 @@ def plot_decision(
     rng = np.random.default_rng(random_seed)
     chain: Any = step._recipe_with_test().dispersed(rng)
     chain.stop_tuning()
-    with np.errstate(all="ignore"):
+    with quietly():
         d = record(chain, which, rng)
     ax, rows, n = _axes(ax), len(d.estimates), chain.residuals.n
     first = max(min(d.needed.min(), rows) // 4, 1)

@@ -1,19 +1,15 @@
 """Each draw's log-likelihood, summed over the rows."""
 
 import sys
-from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import xarray as xr
 
 from pymc_tall.diagnostics.belonging import checked_split
 from pymc_tall.diagnostics.fit import Fit
 
 
-def total_log_likelihood(
-    idata: Any, model: Any = None, *, data: Mapping[str, Any] | None = None
-) -> xr.Dataset:
+def total_log_likelihood(idata: Any, model: Any = None, *, data: Any = None) -> xr.Dataset:
     """Return each draw's log-likelihood, summed over the rows.
 
     That is all that ``az.psense_summary`` needs. ``pm.compute_log_likelihood`` would hold a number
@@ -25,7 +21,7 @@ def total_log_likelihood(
         A result of any sampler that holds all the model's free variables.
     model : pymc.Model or bambi.Model, optional
         By default, the model of the enclosing ``with`` block.
-    data : dict, optional
+    data : dataframe or dict, optional
         The real rows, if the step was given ``data``.
 
     Returns
@@ -40,13 +36,10 @@ def total_log_likelihood(
     """
     fit = Fit.of(idata, model, data, sys.maxsize, allow_discrete=True)
     split = checked_split(fit)
-    totals: dict[str, Any] = {}
+    names = [term.name for term in split.terms] + [rv.name for rv in fit.model.observed_RVs]
+    totals = {name: fit.reader.row_free_part(name, fit.flat) for name in dict.fromkeys(names)}
     for term in split.terms:
-        totals[term.name] = totals.get(term.name, 0) + term.totals(split.coefficients(fit.flat))
-    for rv in fit.model.observed_RVs:
-        if rv.name in split.small_terms:
-            logp = fit.model.compile_logp([rv])
-            totals[rv.name] = np.array([logp(split.parameters.unravel(x)) for x in fit.flat])
+        totals[term.name] += term.totals(split.coefficients(fit.flat))
     dims, shape = ("chain", "draw"), fit.thetas.shape[:2]
-    coords = {dim: idata["posterior"][dim].values for dim in dims}
+    coords = {dim: fit.idata["posterior"][dim].values for dim in dims}
     return xr.Dataset({name: (dims, x.reshape(shape)) for name, x in totals.items()}, coords)

@@ -13,6 +13,7 @@ from pymc_tall.proxy.expansion import Expansion
 from pymc_tall.proxy.kinds import ON_CELLS, QUADRATIC
 from pymc_tall.proxy.proxy import Proxy
 from pymc_tall.proxy.region import Region
+from pymc_tall.proxy.residuals import Residuals
 from pymc_tall.proxy.survey import HEAVIEST_WEIGHT
 
 _MOST_COLUMNS = 5  # the nodes of a cell multiply with each column that is not discrete
@@ -72,7 +73,8 @@ def on_cells(job: Job, start: Fit, to_beat: float) -> Setup | None:
     if _has_wall(job, proxy, np.array([start.to_model(theta) for theta in pilot.thetas])):
         return None
     for phi, truth in zip(probes, job.likelihood.totals(*probes[:2])):
-        proxy.check_error(phi, truth - proxy.exact_total(phi))
+        error = truth - proxy.exact_total(phi)
+        Residuals(proxy, density).check_total(phi, error, proxy.error_bound(phi))
     way = "cells: a Taylor proxy would be dear, and the rows have few columns"
     fit = start._replace(pilot=pilot, way=way, passes=job.likelihood.passes)
     return Setup(job.model, proxy, fit)

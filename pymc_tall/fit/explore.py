@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pymc_tall.fit.feasible import feasible
 from pymc_tall.fit.misfits import gross_misfits
 from pymc_tall.fit.mode import Hints
 from pymc_tall.fit.pilot import Pilot, begin, run_pilot
@@ -108,8 +109,11 @@ def explore(job: Job, setup: Setup, trusted: Pilot | None = None) -> tuple[Setup
         job.report("running a pilot on the proxy")
         density, old = setup.density(), setup.fit.pilot
         possible = (theta for theta in old.thetas[::-1] if State.at(density, theta).logp > -np.inf)
-        if not np.array_equal(start := next(possible, old.thetas[-1]), old.thetas[-1]):
-            old = begin(density, start, job.rng, old.discrete)  # exact rows rule its last draw out
+        if (start := next(possible, None)) is None:  # new exact rows rule all its draws out
+            near = setup.fit.to_model(old.thetas[-1])
+            start = setup.fit.from_model(feasible(job.model, job.likelihood, near, job.rng))
+        if not np.array_equal(start, old.thetas[-1]):
+            old = begin(density, start, job.rng, old.discrete)
         new = _with_rare_values(job, setup, run_pilot(density, old, job.draws, job.rng))
         error = _error_at(job, setup, new.phis.mean(axis=0), trusted.phis.mean(axis=0))
         if error < job.gross_error or _climbed(job, setup, old, new):
@@ -181,7 +185,10 @@ def _restrained(setup: Setup) -> Setup:
 def _error_at(job: Job, setup: Setup, phi: np.ndarray, trusted: np.ndarray) -> float:
     """Return the proxy less the truth at φ. Within a fifth of an sd of a trusted point, 0."""
     proxy, step = setup.proxy, phi - trusted
-    if abs(step @ (proxy.expansion.hessian @ step)) < 1 + 0.05 * len(phi):
+    is_near = abs(step @ (proxy.expansion.hessian @ step)) < 1 + 0.05 * len(phi)
+    if (
+        is_near and abs(step @ proxy.expansion.gradient) < job.gross_error
+    ):  # a line has no curvature
         return 0.0
     claimed = proxy.expansion.value + polynomial_at(proxy.polynomial, phi, np.empty(len(phi)))[0]
     return claimed + proxy.exact_total(phi) - job.likelihood.totals(phi)[0]

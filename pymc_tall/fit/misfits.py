@@ -36,7 +36,7 @@ def gross_misfits(
 
 def _gross(term: Term, anchor: np.ndarray, phis: np.ndarray, limit: float, chunk: Chunk) -> list:
     batch, (eta, *shifts) = term.predict(chunk, np.array([anchor, *(phis - anchor)]))
-    residuals = [QUADRATIC.residuals(term.formula, batch.columns, eta, h)[0] for h in shifts]
+    residuals = [QUADRATIC.residuals(term.formula, batch.columns, eta, h) for h in shifts]
     return [chunk.positions[0] + np.flatnonzero(~(np.array(residuals) > -limit).all(axis=0))]
 
 
@@ -62,7 +62,7 @@ def light_tailed(
 def _at_probes(proxy: Proxy, term: Term, batch: Batch, shift: np.ndarray) -> np.ndarray:
     eta = predictors(term.design, batch, proxy.region.anchor)
     ends = [
-        QUADRATIC.residuals(term.formula, batch.columns, eta, s * shift)[0]
+        QUADRATIC.residuals(term.formula, batch.columns, eta, s * shift)
         for s in (PROBE_SDS, -PROBE_SDS)
     ]
     return proxy.tempering * np.nan_to_num(ends, nan=-np.inf)

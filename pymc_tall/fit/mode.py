@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pymc_tall.fit.feasible import feasible
 from pymc_tall.fit.scales import find_scales
 from pymc_tall.kernels.density import Density, Polynomial, coefficients_at
 from pymc_tall.kernels.laplace import laplace
@@ -85,7 +86,7 @@ class ModeSearch:
     def __init__(self, split: Split, likelihood: Likelihood, rng: np.random.Generator) -> None:
         self._base, self._likelihood, self._rng = split.base, likelihood, rng
         self._initial, self._is_discrete = split.parameters.initial, split.parameters.is_discrete
-        self.prior = split.base.prior
+        self._split, self.prior = split, split.base.prior
         if State.at(self.prior, self._initial).logp == -np.inf:
             raise ValueError(
                 "The priors, or a term of few rows, have no finite log-density at the model's "
@@ -215,27 +216,37 @@ class ModeSearch:
 
     def feasible(self, near: np.ndarray | None = None) -> np.ndarray:
         """Return a point at which every row is possible, or raise ``BadDataError``."""
-        theta = self._initial if near is None else near
-        jitters = self._rng.normal(size=(3, len(theta))) * np.array([[1e-3], [0.1], [1]])
-        jitters[:, self._is_discrete] = 0
-        # Never the initial point itself: at its round numbers, as in 0 ** (a − 1), a row may be
-        # possible that is impossible all around.
-        between = [self._initial + fraction * (theta - self._initial) for fraction in (0.9, 0.5)]
-        points = [*(between + jitters[0]), self._initial - jitters[0], *(self._initial + jitters)]
-        phis = [self._phi(point) for point in points]
-        for point, total in zip(points, self._likelihood.totals(*phis)):
-            if np.isfinite(total + State.at(self.prior, point).logp):
-                return point
-        self._likelihood.check_rows(phis)
-        self._likelihood.check_rows(phis[2:3])
-        return points[2]
+        near = self._initial if near is None else near
+        return feasible(self._split, self._likelihood, near, self._rng)
+
+    def _believed(self, density: Density, start: np.ndarray) -> Objective:
+        """Return ``density``, but −inf where rounding has swamped the rows' log-likelihood.
+
+        A difference of huge numbers can be anything, and a climb would find its highest error.
+        """
+        sound = start
+
+        def at(theta: np.ndarray) -> tuple[float, np.ndarray]:
+            nonlocal sound
+            value, gradient = State.at(density, theta)[1:]
+            if value > -np.inf and abs(theta - sound).max() > 1:  # nearer, no size changes much
+                if self._likelihood.is_noise(self._phi(theta)):
+                    return -np.inf, gradient
+                sound = theta
+            return value, gradient
+
+        return at
 
     def _climb(
         self, density: Density, theta: np.ndarray, rng: np.random.Generator | None = None
     ) -> _End:
+        if self._likelihood.is_noise(self._phi(theta)):
+            return _End(theta, -np.inf, False)
         for _ in range(3):  # scales change on the way up, so measure them again
             scale = scales_at(density, theta, self.discrete, rng or self._rng) * self._free
-            theta, value, converged = maximise(objective(density), theta, scale, _CLIMB_STEPS)
+            theta, value, converged = maximise(
+                self._believed(density, theta), theta, scale, _CLIMB_STEPS
+            )
             if converged:
                 break
         return _End(theta, value, converged)

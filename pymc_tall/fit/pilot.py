@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pymc_tall.fit.jumps import has_jump, has_wall
 from pymc_tall.fit.mode import scales_at
 from pymc_tall.kernels.density import Density, coefficients_at, exact_row_count
 from pymc_tall.kernels.propose.discrete import Discrete, Jumps, JumpsAndHamiltonian
@@ -13,6 +14,7 @@ from pymc_tall.kernels.propose.proposal import ACROSS_JUMPS, Effort, Hamiltonian
 # A pilot only has to be roughly right, so its leapfrog steps are rationed. A draw may read this many
 # rows on average, which takes milliseconds, within these limits on its steps.
 _ROWS_A_DRAW, _FEWEST_STEPS, _MOST_STEPS = 300_000, 15, 127
+_RETRIES = 4  # a pilot that still climbs after so many runs is on an improper proxy
 _ADVANCE = 30  # draws whose steps may be spent early, while the metric is still poor
 
 
@@ -70,8 +72,10 @@ class _Rationed:
         return proposed
 
 
-def run_pilot(density: Density, last: Pilot, draws: int, rng: np.random.Generator) -> Pilot:
-    """Go on from ``last``: tune, then draw."""
+def run_pilot(
+    density: Density, last: Pilot, draws: int, rng: np.random.Generator, retries: int = _RETRIES
+) -> Pilot:
+    """Go on from ``last``: tune, then draw; and again, while the draws are still on their way."""
     d = last.thetas.shape[1]
     longest = 80  # the last window; a dense metric needs more draws than there are parameters
     while longest < 2 * d <= 2 * LARGEST_BLOCK:
@@ -91,10 +95,19 @@ def run_pilot(density: Density, last: Pilot, draws: int, rng: np.random.Generato
     some = pilot.thetas[:: draws // 4].copy()
     if last.discrete:  # NUTS never crosses their jumps
         some[:, last.discrete.places] = some[0, last.discrete.places]
-    if suspect and has_jump(density, some):
+    is_walled = pilot.diverged and not (last.effort.jumps or last.discrete)
+    if (suspect and has_jump(density, some)) or (is_walled and has_wall(density, pilot.thetas)):
         restart = pilot._replace(thetas=pilot.thetas[-1:], effort=ACROSS_JUMPS)
         return run_pilot(density, restart, draws, rng)
+    if retries and _is_climbing(density, pilot.thetas):
+        return run_pilot(density, pilot, draws, rng, retries - 1)
     return pilot
+
+
+def _is_climbing(density: Density, thetas: np.ndarray) -> bool:
+    """Say whether the density has risen by far more than the √(d/2) by which it varies at rest."""
+    first, last = (State.at(density, theta).logp for theta in thetas[[0, -1]])
+    return last - first > 10 + 5 * np.sqrt(thetas.shape[1])
 
 
 def draw(proposal: Hamiltonian, state: State, draws: int, rng: np.random.Generator) -> Pilot:
@@ -116,20 +129,3 @@ def draw(proposal: Hamiltonian, state: State, draws: int, rng: np.random.Generat
         proposal.effort,
         rationed.spent,
     )
-
-
-def has_jump(density: Density, thetas: np.ndarray) -> bool:
-    """Say whether the density jumps between any two consecutive ``thetas``. Gradients miss that."""
-
-    def unexplained(ends: tuple[State, State]) -> float:
-        a, b = ends
-        return abs(b.logp - a.logp - (a.gradient + b.gradient) @ (b.theta - a.theta) / 2)
-
-    for start, end in zip(thetas, thetas[1:]):
-        for _ in range(8):  # close in on the piece that the gradient explains least
-            states = [State.at(density, theta) for theta in np.linspace(start, end, 9)]
-            worst = max(zip(states, states[1:]), key=unexplained)
-            start, end = worst[0].theta, worst[1].theta
-        if unexplained(worst) > 1e-2:  # a smaller jump would bias nothing
-            return True
-    return False

@@ -44,3 +44,28 @@ def _difference(y: Expr, k: int) -> Expr:
         for moved in (x + step, x - step)
     )
     return (up - down) / (2 * step)
+
+
+def rounding(f: Expr, of_arguments: Mapping[Expr, Expr]) -> Expr:
+    """Bound the rounding error of f to first order, in units of the machine's precision.
+
+     Each operation y(x) adds its own error to those that it inherits: e_y = |y| + Σ_k |∂y/∂x_k| e_k.
+    . So a small difference of large numbers has a large error.
+    """
+    errors = dict(of_arguments)
+    for y in ex.walk([f], stop=lambda e: e in errors or not e.by_parameter):
+        if y in errors:
+            continue
+        if y.op in STEPS:
+            errors[y] = ZERO
+        elif not y.by_parameter:
+            errors[y] = make(Op.ABS, y)
+        elif y.op == Op.SWITCH:
+            errors[y] = ex.switch(y.args[0], errors[y.args[1]], errors[y.args[2]])
+        else:
+            inherited = (
+                _rule(y, [errors[x] if j == k else ZERO for j, x in enumerate(y.args)])
+                for k in range(len(y.args))
+            )
+            errors[y] = ex.total([make(Op.ABS, part) for part in (y, *inherited)])
+    return errors[f]

@@ -13,7 +13,7 @@ from typing import Any
 
 from pymc_tall.formula import expressions as ex
 from pymc_tall.formula.assemble import assemble
-from pymc_tall.formula.derivatives import Derivative
+from pymc_tall.formula.derivatives import Derivative, rounding
 from pymc_tall.formula.expressions import Expr, chain
 from pymc_tall.formula.operations import STEPS, Op
 from pymc_tall.formula.program import FOREIGN_FUNCTIONS, Program
@@ -96,6 +96,11 @@ class Formula:
         """η → f, then its derivative in each predictor."""
         return [self._f, *map(self._partial, range(self.n_predictors))]
 
+    @_built_once
+    def rounding(self) -> list[Expr]:
+        """η, its rounding errors → that of f. Errors are in units of the machine's precision."""
+        return [rounding(self._f, dict(zip(self._eta, self._group(1))))]
+
     def sweeps(self, same: tuple[int, ...]) -> tuple[Program, Program]:
         """Return ``gradient``, with f and with 0 for it, where some predictors are the ``same``."""
         with _BUILDING:
@@ -122,7 +127,7 @@ class Formula:
 
     @_built_once
     def residual(self, order: int) -> list[Expr]:
-        """η̂, η − η̂, cubes → f(η) less its Taylor polynomial at η̂, and f(η).
+        """η̂, η − η̂, cubes → f(η) less its Taylor polynomial at η̂.
 
         The polynomial has the terms below ``order``; of the third, only Σ_j f_jjj cubes_j / 6.
         """
@@ -132,7 +137,7 @@ class Formula:
             parts += [self._partial(j, k) * h[j] * h[k] / (1 + (j == k)) for j, k in self.pairs]
         if order > 3:
             parts += [self._partial(j, j, j) * cube / 6 for j, cube in enumerate(self._group(2))]
-        return [moved - self._f - ex.total(parts), moved]
+        return [moved - self._f - ex.total(parts)]
 
     @_built_once
     def residual_gradient(self, quadratic: bool) -> list[Expr]:

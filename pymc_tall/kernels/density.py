@@ -233,11 +233,20 @@ def locate(density: Density, theta: np.ndarray) -> tuple[np.ndarray, float, floa
 
 
 @contextmanager
-def any_index() -> Iterator[None]:
-    """Let a discrete parameter index beyond a table. The density is then 0, and numba says nothing."""
-    hook = sys.unraisablehook
-    sys.unraisablehook = lambda raised: None if raised.exc_type is IndexError else hook(raised)
+def quietly() -> Iterator[None]:
+    """Let the density be 0 without a word, where it overflows or the model's graph raises.
+
+    Behind a function pointer, numba cannot raise. It prints the error, and returns empty arrays.
+    """
+
+    def hook(raised: Any) -> None:
+        if "numba" not in str(raised.object):
+            outer(raised)
+
+    outer, sys.unraisablehook = sys.unraisablehook, hook
     try:
-        yield
+        with np.errstate(all="ignore"):
+            yield
     finally:
-        sys.unraisablehook = hook
+        if sys.unraisablehook is hook:  # or else another thread has put its own around it
+            sys.unraisablehook = outer

@@ -1,10 +1,11 @@
 """Split a model's logp into a base and terms that are sums over rows."""
 
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from pymc_tall.model.base import Base, Parameters
 from pymc_tall.model.checks import refusals, slips
 from pymc_tall.model.checks.causes import Causes
 from pymc_tall.model.checks.verify import Verifier
+from pymc_tall.model.graph.data_arithmetic import as_compiled, comparisons
 from pymc_tall.model.graph.facts import Graph
 from pymc_tall.model.graph.stand_ins import StandIns
 from pymc_tall.model.graph.traversal import ancestors
@@ -56,9 +58,7 @@ class ModelReader:
     """Reads a model once, and later checks the split against it."""
 
     @_deep_recursion()
-    def __init__(
-        self, model: pm.Model, data: Mapping[str, Any] | None = None, allow_discrete: bool = False
-    ) -> None:
+    def __init__(self, model: pm.Model, data: Any = None, allow_discrete: bool = False) -> None:
         refusals.check_variables(model, allow_discrete)
         self._model = model
         self._named = model.observed_RVs + model.potentials
@@ -68,7 +68,7 @@ class ModelReader:
         values = {var: point[var.name] for var in model.value_vars}
         self._stand_ins = None if data is None else StandIns(model, data, self._logps)
         self._graph = Graph(values, self._stand_ins.values() if self._stand_ins else None)
-        self._logps = self._graph.varies.exposed(self._logps)
+        self._logps = as_compiled(self._graph, self._graph.varies.exposed(self._logps))
         if self._stand_ins:
             self._stand_ins.check(self._graph)
 
@@ -99,6 +99,7 @@ class ModelReader:
         refusals.check_reads_no_rows(graph, priors, n_rows, "a prior")
 
         self._arrays: list[Variable] = []  # behind the terms
+        self._rests: dict[str, list[Variable]] = {}  # what each variable leaves to the base
         phi, terms, small = Coefficients(graph), [], []
         for (name, array), length in zip(sums, lengths):
             term, rest = None, [array]
@@ -111,6 +112,7 @@ class ModelReader:
                     if must_split:
                         raise self._not_a_sum(name, error) from None
             base += rest
+            self._rests.setdefault(name, []).extend(rest)
             refusals.check_reads_no_rows(graph, rest + phi.pieces(), n_rows, repr(name))
             if term and remote and self._stand_ins:
                 self._stand_ins.check_term(name, term.rows.n)
@@ -130,6 +132,26 @@ class ModelReader:
         if self._stand_ins:
             return {}
         return refusals.row_deterministics(self._model, self._graph, self._n_rows)
+
+    @_deep_recursion()
+    def left_out(self) -> set[str]:
+        """Return the names of all that PyMC would compute from stand-in rows, and store."""
+        return self._stand_ins.left_out(self._graph) if self._stand_ins else set()
+
+    def _values(self, variables: list[Variable], theta: np.ndarray) -> list[np.ndarray]:
+        point = self._parameters.unravel(theta)
+        return self._graph.values(variables, {var: point[var.name] for var in self._graph.point})
+
+    @_deep_recursion()
+    def row_free_part(self, name: str, thetas: np.ndarray) -> np.ndarray:
+        """Return, at each θ, the part of a variable's logp that is in the base and in no term."""
+        parts = self._rests[name]
+        return np.array([sum(map(np.sum, self._values(parts, x)), 0.0) for x in thetas])
+
+    @_deep_recursion()
+    def comparisons(self) -> Callable[[np.ndarray], list[np.ndarray]]:
+        """Return θ → the outcome of each comparison in the base and the coefficients."""
+        return partial(self._values, comparisons(self._graph, [*chain(*self._row_free)]))
 
     @property
     def passes(self) -> float:
@@ -199,6 +221,8 @@ class ModelReader:
 
         def read(s: Scalarizer) -> tuple[int, Scalarizer, ex.Expr, list[ex.Expr]]:
             root = ex.total(list(s.rows(array, shape.index(n), Pick.of(range(n))).flat))
+            valid = reduce(ex.multiply, dict.fromkeys(s.row_checks), ex.ONE)
+            root = ex.switch(valid, root, ex.MINUS_INFINITY)
             return n, s, root, cut_term(root)
 
         def logarithms(root: ex.Expr) -> int:

@@ -7,7 +7,6 @@ import numpy as np
 from pymc_tall.kernels.density import add_base, coefficients_at
 from pymc_tall.model.base import Base, Parameters
 from pymc_tall.model.terms.term import Term
-from pymc_tall.rows.memory import MemoryRows
 
 
 @dataclass
@@ -26,7 +25,7 @@ class Split:
 
     def without_rows(self) -> "Split":
         """Return a copy that is small to pickle. Give its terms rows before you use them."""
-        return replace(self, terms=[replace(t, rows=MemoryRows([], 0, 1)) for t in self.terms])
+        return replace(self, terms=[term.without_rows() for term in self.terms])
 
     def coefficients(self, thetas: np.ndarray) -> np.ndarray:
         """Return φ at each θ."""

@@ -20,7 +20,7 @@ from pymc_tall.model.terms.term import Term
 from pymc_tall.proxy.kinds import QUARTIC_RADIUS, Kind
 from pymc_tall.proxy.region import Region
 
-_SMOOTH_JOIN = 1e-7  # branches this close meet smoothly; PyMC has float32 constants in some
+SMOOTH_JOIN = 1e-7  # branches this close meet smoothly; PyMC has float32 constants in some
 # For each predictor, when a box of this many is split. It keeps the pieces to 16 at most.
 _PIECES = {1: 6, 2: 3, 3: 2, 4: 2}
 
@@ -114,7 +114,7 @@ class Boxes:
             _stack(eta - widths, eta, direction),
             _stack(eta + widths, eta, direction),
         )
-        return rows[~((high - low).sum(axis=0) < _SMOOTH_JOIN)]
+        return rows[~((high - low).sum(axis=0) < SMOOTH_JOIN)]
 
 
 def _stack(*groups: np.ndarray) -> np.ndarray:

@@ -35,11 +35,10 @@ class Kind:
         shift: np.ndarray,
         cubes: Callable | None = None,
     ) -> np.ndarray:
-        """Return each row's residual at η + shift, and its log-likelihood there."""
+        """Return each row's residual at η + shift."""
         groups = [eta, shift, cubes()] if self.has_cubic and cubes else [eta, shift]
-        return run(
-            formula.residual(self.order), columns, np.ascontiguousarray(np.concatenate(groups))
-        )
+        arguments = np.ascontiguousarray(np.concatenate(groups))
+        return run(formula.residual(self.order), columns, arguments)[0]
 
     def point_factors(self, radii: np.ndarray) -> np.ndarray:
         """Return M at these radii."""

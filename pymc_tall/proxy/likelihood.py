@@ -19,6 +19,7 @@ from pymc_tall.rows.source import Chunk
 _SUBSAMPLE, _ROWS_A_COEFFICIENT, _ROWS_A_TERM = 4000, 40, 200
 _LONG = 24  # times the few rows; on shorter tables, a Newton step on all rows is no dearer
 _FAIR = 0.4  # the few rows' curvature may be off by this share and still speak for all
+_NOISE = 1e-6  # of a row's log-likelihood: over a million rows, such errors may add up to 1
 _SMOOTHING = 0.1  # of the distance in η over which one row's log-likelihood changes by 1
 
 
@@ -68,7 +69,7 @@ class Likelihood:
         error, spread = 0.0, np.zeros(self.size)
         for term, batch in zip(self.terms, self.batches):
             eta, shift = (predictors(term.design, batch, x) for x in (anchor, phi - anchor))
-            residuals = QUADRATIC.residuals(term.formula, batch.columns, eta, shift)[0]
+            residuals = QUADRATIC.residuals(term.formula, batch.columns, eta, shift)
             m, scale = len(residuals), self.tempering * term.rows.n
             error += scale * (abs(residuals.mean()) + 3 * residuals.std() / m**0.5)
             derivatives = run(term.formula.expansion(), batch.columns, eta)
@@ -98,11 +99,15 @@ class Likelihood:
         self.count_pass()
         return self.tempering * sum((t.totals(list(phis)) for t in self.terms), np.zeros(len(phis)))
 
-    def check_rows(self, phis: list[np.ndarray]) -> None:
-        """Raise ``BadDataError`` for a row that is impossible at every one of ``phis``."""
-        self.count_pass()
-        for term in self.terms:
-            term.rows.sum(partial(_check, term, phis))
+    def is_noise(self, phi: np.ndarray) -> bool:
+        """Say whether rounding has swamped the log-likelihood, going by a few rows."""
+        for term, batch in zip(self.terms, self.batches):
+            m = batch.columns.shape[1]
+            some = batch.select(np.arange(0, m, 1 + m // _ROWS_A_TERM))
+            shares = term.rounding(some, phi) / (1 + abs(term.log_likelihood(some, phi)))
+            if np.nan_to_num(shares).mean() > _NOISE:
+                return True
+        return False
 
     def expansion(self, phi: np.ndarray, left_out: list[np.ndarray] | None = None) -> Expansion:
         """Expand all rows to second order, with kinks smoothed so that they have a curvature."""
@@ -118,14 +123,6 @@ def within(chunk: Chunk, positions: np.ndarray) -> np.ndarray:
     """Return the places in a chunk of a pass of those sorted ``positions`` that it holds."""
     start, stop = chunk.positions[0], chunk.positions[-1] + 1
     return positions[slice(*positions.searchsorted([start, stop]))] - start
-
-
-def _check(term: Term, phis: list[np.ndarray], chunk: Chunk) -> int:
-    batch = term.batch(chunk)
-    fine = np.any([np.isfinite(term.log_likelihood(batch, phi)) for phi in phis], 0)
-    if not fine.all():
-        raise term.bad_row(chunk, int(fine.argmin()))
-    return len(fine)
 
 
 def _expand(
@@ -153,25 +150,33 @@ def smooth_derivatives(
 
 
 def kink_widths(term: Term, batch: Batch, phi: np.ndarray) -> np.ndarray | None:
-    """Return how far to smooth each predictor, or None if all rows take the same branches."""
-    eta = predictors(term.design, batch, phi)
-    sides = run(term.formula.comparisons(), batch.columns, eta)
+    """Return how far to smooth each predictor, or None if no row has a kink that near."""
+    sides = term.comparisons(batch, phi)
     if np.all(sides == sides[:, :1]):
         return None
-    slopes = np.nan_to_num(run(term.formula.gradient(), batch.columns, eta)[1:], posinf=0, neginf=0)
-    return _SMOOTHING / np.sqrt((slopes**2).mean(axis=1)).clip(1e-8)
+    formula, eta = term.formula, predictors(term.design, batch, phi)
+    slopes = np.nan_to_num(run(formula.gradient(), batch.columns, eta)[1:], posinf=0, neginf=0)
+    widths = _SMOOTHING / np.sqrt((slopes**2).mean(axis=1)).clip(1e-8)
+    for step in (*np.diag(widths), *-np.diag(widths)):
+        moved = eta + step[:, None]
+        flips = (run(formula.comparisons(), batch.columns, moved) != sides).any(axis=0)
+        if np.isfinite(run(formula.value(), batch.columns, moved)[0, flips]).any():  # else an edge
+            return widths
+    return None
 
 
 def _smooth(
     term: Term, batch: Batch, eta: np.ndarray, widths: np.ndarray, derivatives: np.ndarray
 ) -> None:
-    """Replace second derivatives by differences of the gradient."""
+    """Replace second derivatives by differences of the gradient, in rows that stay possible."""
     k = len(eta)
     steps = np.diag(widths)[:, :, None]
     up, down = (
-        np.array([run(term.formula.gradient(), batch.columns, eta + sign * s)[1:] for s in steps])
+        np.array([run(term.formula.gradient(), batch.columns, eta + sign * s) for s in steps])
         for sign in (1, -1)
     )
-    secant = (up - down) / (2 * widths[:, None, None])
+    secant = (up - down)[:, 1:] / (2 * widths[:, None, None])
+    possible = np.isfinite(up[:, 0] + down[:, 0])
     for row, (i, j) in enumerate(term.formula.pairs, start=1 + k):
-        derivatives[row] = (secant[i, j] + secant[j, i]) / 2
+        smoothed = (secant[i, j] + secant[j, i]) / 2
+        derivatives[row] = np.where(possible[i] & possible[j], smoothed, derivatives[row])

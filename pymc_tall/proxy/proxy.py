@@ -1,20 +1,21 @@
 """The rows, with what stands for them: an expansion, exact rows and bounds."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
 from pymc_tall._jit import dot
 from pymc_tall.kernels.density import ExactRows, Polynomial
-from pymc_tall.model.terms.term import Term
+from pymc_tall.model.terms.term import DOUBLE, Term
+from pymc_tall.proxy.bounds import SMOOTH_JOIN
 from pymc_tall.proxy.cells import Cells
 from pymc_tall.proxy.expansion import Expansion
 from pymc_tall.proxy.kinds import Kind
 from pymc_tall.proxy.region import Region
-from pymc_tall.rows.source import Weighted
+from pymc_tall.rows.source import Chunk, Weighted
 
-_ROUNDING = 1e-8  # for each row, by which a sum of residuals may pass its bound
+_PRECISION = 256 * DOUBLE  # special functions and long sums lose up to two digits more
 
 
 @dataclass(frozen=True)
@@ -65,11 +66,19 @@ class Proxy:
         assert self.cells is not None
         return self.tempering * sum(cells.errors(phi).sum() for cells in self.cells)
 
-    def check_error(self, phi: np.ndarray, error: float) -> None:
-        """Raise if a pass has found a sum of residuals that the cells rule out."""
-        if abs(error) > (bound := self.error_bound(phi)) + _ROUNDING * self.n_rows:
-            raise RuntimeError(
-                f"The rows differ from their proxy by {error:.3g}, beyond the bound of {bound:.3g}, "
-                "so the draws cannot be trusted. If you changed the data in place, build the step "
-                "again. Otherwise use NUTS, and please report this model as a bug."
-            )
+    def rounding(self, phi: np.ndarray) -> float:
+        """Bound what rounding adds to the sum of all residuals at φ. It takes a pass."""
+        anchor, h = self.region.anchor, abs(phi - self.region.anchor)
+        rows = sum(term.rows.sum(partial(_total, term, anchor, phi)) for term in self.terms)
+        return self.tempering * rows + _PRECISION * h @ (abs(self.expansion.hessian) @ h)
+
+
+def rounding(term: Term, anchor: np.ndarray, phi: np.ndarray, chunk: Chunk) -> np.ndarray:
+    """Bound what rounding adds to each row's residual at φ."""
+    batch = term.batch(chunk)
+    errors = sum(term.rounding(batch, x, _PRECISION) for x in (anchor, phi))
+    return errors + SMOOTH_JOIN * term.changes_branch(batch, anchor, phi)
+
+
+def _total(term: Term, anchor: np.ndarray, phi: np.ndarray, chunk: Chunk) -> float:
+    return rounding(term, anchor, phi, chunk).sum()

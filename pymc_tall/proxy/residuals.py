@@ -1,7 +1,10 @@
 """A chain's access to the rows' residuals: subsamples with their bounds, and full passes."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -12,11 +15,10 @@ from pymc_tall.kernels.density import Density, locate
 from pymc_tall.kernels.predictors import cubes
 from pymc_tall.kernels.propose.proposal import State
 from pymc_tall.model.terms.term import Term
-from pymc_tall.proxy.proxy import Proxy
+from pymc_tall.proxy.proxy import Proxy, rounding
 from pymc_tall.proxy.region import Position
 from pymc_tall.rows.source import Chunk
 
-_ROUNDING = 1e-6  # by this much, times 1 + |ℓ_i|, a residual may pass its bound
 _QUIET_TOTAL = 20.0  # of the bounds; residuals a fifth their size then give noise of variance 1
 
 
@@ -55,6 +57,7 @@ class Residuals:
         self.n = proxy.n_rows
         self.pass_cost = sum(term.rows.pass_cost for term in proxy.terms)
         self.rows_read = self.full_passes = 0
+        self._rounding = 0.0  # of a sum over all rows
         self._terms = proxy.terms
         self._starts = np.cumsum([0] + [term.rows.n for term in self._terms])
         formulas = (term.formula for term in self._terms)
@@ -157,53 +160,54 @@ class Residuals:
             sample.bounds[places] = bounds
         sample.parts.append((self._terms[t], places, chunk))
 
-    def _evaluate(self, sample: Sample, points: tuple[Any, ...]) -> np.ndarray:
-        """Return (points, 2, rows): each residual, and the log-likelihood that it came from."""
+    def _evaluate(self, sample: Sample, points: Sequence[Any]) -> np.ndarray:
+        """Return each residual, as (points, rows)."""
         proxy, anchor = self.proxy, self.proxy.region.anchor
         self.rows_read += len(sample.positions)
-        results = np.empty((len(points), 2, len(sample.positions)))
+        results = np.empty((len(points), len(sample.positions)))
         phis = np.array([anchor, *(point.phi - anchor for point in points)])
         for term, places, chunk in sample.parts:
             batch, (at_anchor, *shifts) = term.predict(chunk, phis)
             for result, point, shift in zip(results, points, shifts):
                 cubed = partial(cubes, term.design, batch, shift, point.position.e)
-                result[:, places] = proxy.kind.residuals(
+                result[places] = proxy.kind.residuals(
                     term.formula, batch.columns, at_anchor, shift, cubed
                 )
         return results if proxy.tempering == 1 else proxy.tempering * results
 
     def at(self, sample: Sample, *points: Point) -> np.ndarray:
         """Return the residuals at each point, as (points, rows), checked against their bounds."""
-        return np.array(
-            [self._checked(sample, *result) for result in self._evaluate(sample, points)]
-        )
+        found = zip(self._evaluate(sample, points), points)
+        return np.array([self._checked(sample, residuals, [point]) for residuals, point in found])
 
     def change(self, sample: Sample, move: Move) -> np.ndarray:
         """Return the change in each row's residual, checked against its bound."""
         before, after = self._evaluate(sample, move[:2])
-        return self._checked(sample, after[0] - before[0], after[1])
+        return self._checked(sample, after - before, move[:2])
 
-    def _checked(self, sample: Sample, residuals: np.ndarray, logp: np.ndarray) -> np.ndarray:
+    def _checked(self, sample: Sample, residuals: np.ndarray, points: Sequence[Any]) -> np.ndarray:
         bounds = sample.bounds
         if not len(bounds) and self.proxy.n_exact:
             return np.where(self._is_exact[sample.positions], 0, residuals)
         if not len(bounds) or (np.abs(residuals) <= bounds).all():
             return residuals
         residuals = np.where(bounds > 0, residuals, 0)  # exact rows are counted elsewhere
-        fine = np.abs(residuals) <= bounds + _ROUNDING * (1 + np.abs(np.nan_to_num(logp, neginf=0)))
-        if not (fine | (bounds == 0)).all():
-            k = int((fine | (bounds == 0)).argmin())
-            t = self._starts.searchsorted(sample.positions[k], side="right") - 1
-            raise RuntimeError(
-                f"Row {sample.positions[k] - self._starts[t]} of {self._terms[t].name!r} has a "
-                f"residual of {residuals[k]:.3g}, beyond its bound of {bounds[k]:.3g}, so the "
-                "draws cannot be trusted. If you changed the data in place, build the step again. "
-                "Otherwise use DelayedAcceptanceMH or NUTS, and please report this model as a bug."
-            )
+        if not (np.abs(residuals) <= bounds).all():
+            allowed, anchor = bounds.copy(), self.proxy.region.anchor
+            for (term, places, chunk), point in product(sample.parts, points):
+                allowed[places] += self.proxy.tempering * rounding(term, anchor, point.phi, chunk)
+            if not (fine := np.abs(residuals) <= allowed).all():
+                k = int(fine.argmin())
+                t = self._starts.searchsorted(sample.positions[k], side="right") - 1
+                row = f"Row {sample.positions[k] - self._starts[t]} of {self._terms[t].name!r}"
+                raise violation(f"{row} has a residual of {residuals[k]:.3g}", bounds[k])
         return residuals.clip(-bounds, bounds)
 
     def totals(self, *points: Point) -> list[float]:
-        """Return the sum of all residuals at each point. It costs a full pass, once a point."""
+        """Return the sum of all residuals at each point, checked against its bound.
+
+        It costs a full pass, once a point.
+        """
         proxy, new = self.proxy, [point for point in points if point.total is None]
         if new:
             self.rows_read += self.n
@@ -214,5 +218,23 @@ class Residuals:
                 total -= proxy.exact_total(point.phi) + proxy.expansion.value + point.polynomial
                 point.total = float(total) if np.isfinite(total) else -np.inf
                 if proxy.cells:
-                    proxy.check_error(point.phi, point.total)
+                    self.check_total(point.phi, point.total, self.error_bound(point))
+                elif point.inside and math.isfinite(point.known):
+                    self.check_total(point.phi, point.total, self.point_bound(point).total)
         return [point.total for point in points]  # type: ignore[misc]
+
+    def check_total(self, phi: np.ndarray, total: float, bound: float) -> None:
+        """Raise if a pass has found a sum of residuals that the bounds rule out."""
+        if abs(total) > bound + self._rounding:  # it takes a pass, so keep it while it will do
+            self._rounding = 2 * self.proxy.rounding(phi)
+            if abs(total) > bound + self._rounding:
+                raise violation(f"The residuals add up to {total:.3g}", bound)
+
+
+def violation(finding: str, bound: float) -> RuntimeError:
+    """Return the error for a bound that does not hold."""
+    return RuntimeError(
+        f"{finding}, beyond its bound of {bound:.3g}, so the draws cannot be trusted. If the data "
+        "changed during sampling, sample again. Otherwise use NUTS, and please report this model "
+        "as a bug."
+    )

@@ -23,7 +23,8 @@ from pymc_tall.rows.source import Chunk, Weights
 # rows the proxy's tails are too light, and chains miss the true tails with a healthy R-hat.
 PROBE_SDS, _LARGEST_RESIDUAL = 4.0, 0.01
 _PAGE = 1024  # coefficients, which with their gradient fit in the first cache
-HEAVIEST_WEIGHT = 0.1  # a heavier row costs more in tests than it would at every leapfrog step
+# A test reads a row about twice its weight in times, each as dear as 4 in a sweep; NUTS makes 8 sweeps.
+HEAVIEST_WEIGHT = 1.0
 _GROWTHS, _DEARER = (2.0, 1.4), 1.2  # wider regions to try, and how much more their tests may cost
 _NEGLIGIBLE_TOTAL = 2.0  # of the weights: tests are then so short that tighter bounds gain nothing
 
@@ -186,7 +187,7 @@ def _probe(boxes: Boxes, rows: np.ndarray, region: Region, kind: Kind) -> np.nda
         shift = PROBE_SDS * direction[:, None] * sd
         x = shift * group_variance / sd.clip(1e-150) ** 2  # the groups' likely share of the shift
         cubes = x * x * (3 * shift - 2 * x)
-        residuals = kind.residuals(boxes.term.formula, columns, eta, shift, cubes.copy)[0]
+        residuals = kind.residuals(boxes.term.formula, columns, eta, shift, cubes.copy)
         largest = np.maximum(largest, np.abs(residuals))
     return largest
 

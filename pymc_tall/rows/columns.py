@@ -10,7 +10,7 @@ import pandas as pd
 import xarray as xr
 
 from pymc_tall._errors import BadDataError
-from pymc_tall.rows import shuffles
+from pymc_tall.rows import frames
 
 _BLOCK_BYTES = 2**26  # enough to hide Dask's cost for a task, and little for each thread to hold
 _FEWEST_COLUMNS = 8  # a narrow array counts as this wide, since it is read together with others
@@ -31,13 +31,12 @@ class _Mapped:
 
 def _as_dask(source: Any) -> da.Array:
     if isinstance(source, (pd.DataFrame, pd.Series, pd.Index, pd.api.extensions.ExtensionArray)):
-        source = shuffles.as_floats(source if source.ndim > 1 else pd.Series(source))
+        source = frames.as_numbers(source if source.ndim > 1 else pd.Series(source))
     elif isinstance(source, xr.DataArray) and source.chunks:
         source = source.data
     elif not hasattr(source, "shape") or not isinstance(getattr(source, "dtype", 0), np.dtype):
         source = np.asarray(source)
     if isinstance(source, da.Array):
-        source = shuffles.in_turn(source)
         return source.copy().compute_chunk_sizes() if np.isnan(source.shape).any() else source
     whole = source
     while isinstance(getattr(whole, "base", None), np.memmap):
@@ -55,14 +54,16 @@ def open_columns(
     data: Mapping[str, Any], stand_ins: Mapping[str, np.ndarray]
 ) -> dict[str, da.Array]:
     """Return each column in the type of its stand-in, which is the type that the model computes in."""
-    parts = shuffles.partitions({name: f for name, f in data.items() if shuffles.is_frame(f)})
-    arrays = {}
+    arrays: dict[str, da.Array] = {}
+    origins = {name: frames.origin(f) for name, f in data.items() if frames.is_frame(f)}
     for name, source in data.items():
         with _reading(name):
-            arrays[name] = _as_dask(
-                shuffles.as_array(source, parts[name]) if name in parts else source
-            )
-    shuffles.check_shuffled_alike(arrays, data)
+            if name not in origins:
+                arrays[name] = _as_dask(source)
+            elif name not in arrays:
+                arrays |= frames.together(
+                    {k: data[k] for k in origins if origins[k] == origins[name]}
+                )
     return {name: _like(name, array, stand_ins[name]) for name, array in arrays.items()}
 
 
@@ -96,7 +97,7 @@ def _checked(block: Any, name: str, dtype: np.dtype, block_info: Any = None) -> 
     """PyMC checks its own data like this. Unchecked, a NaN outcome would count as true."""
     spans = block_info[0]["array-location"]
     if len(block) != spans[0][1] - spans[0][0]:
-        raise BadDataError(f"data[{name!r}] changes its length between reads. {shuffles.REMEDY}")
+        raise BadDataError(f"data[{name!r}] changes its length between reads. {frames.REMEDY}")
     masked, block = np.ma.getmask(block), np.asarray(block)
     with np.errstate(all="ignore"):
         cast = block.astype(dtype, copy=False)

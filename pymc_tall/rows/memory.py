@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numba
@@ -74,6 +74,15 @@ class MemoryRows:
     def sum(self, function: Callable[[Chunk], Any]) -> Any:
         """Make one pass, and add up the results."""
         return reduce(operator.add, self._map(function))
+
+    def sum_beside(self, function: Callable[..., Any], others: Callable[[range], list]) -> Any:
+        """Make one pass, with the other arrays of all these rows."""
+        rows = range(self._first, self._first + self.n)
+        return self.sum(partial(function, others(rows), self._first))
+
+    def has_changed(self) -> bool:
+        """Return False: whoever owns the arrays watches them."""
+        return False
 
     def weigh(
         self, function: Callable[[Chunk], tuple[Any, Weights]], n_strata: int

@@ -17,10 +17,10 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from pymc_tall._errors import BadDataError
+from pymc_tall.rows.frames import REMEDY
 from pymc_tall.rows.memory import FETCH_COST, THREADS, MemoryRows
 from pymc_tall.rows.pool import Pool
 from pymc_tall.rows.relay import Relay
-from pymc_tall.rows.shuffles import REMEDY
 from pymc_tall.rows.source import Chunk, Seat, Weights
 
 _POOL_BYTES = 2**25  # of random rows fetched ahead: each chain holds its own, so it must be small
@@ -79,6 +79,21 @@ class DaskRows:
     def sum(self, function: Callable[[Chunk], Any]) -> Any:
         """Make one pass, and add up the results."""
         return reduce(operator.add, self._each(partial(MemoryRows.sum, function=function)))
+
+    def sum_beside(self, function: Callable[..., Any], others: Callable[[range], list]) -> Any:
+        """Make one pass. Dask computes each block's other arrays in the task that reads it."""
+        bound, task = dask.delayed(function, traverse=False), dask.delayed(partial)
+        blocks = (range(start, start + n) for start, n in zip(self._starts, self._lengths))
+        tasks = {b: task(_beside, bound, others(rows)) for b, rows in enumerate(blocks)}
+        return reduce(operator.add, self._run(tasks))
+
+    def has_changed(self) -> bool:
+        """Read every block, and compare its checksums."""
+        try:
+            self._each(id)
+        except BadDataError:
+            return True
+        return False
 
     def weigh(self, function: Callable, n_strata: int) -> tuple[Any, "DaskWeighted"]:
         """Make one pass. Return the sum of the first results, and keep each block's total weights."""
@@ -224,6 +239,10 @@ def _run(
 
 def _visit(task: Callable[[MemoryRows], Any], block: MemoryRows) -> tuple[list[int], Any]:
     return _checksums(block), task(block)
+
+
+def _beside(function: Callable, others: list, block: MemoryRows) -> Any:
+    return block.sum_beside(function, lambda _: others)
 
 
 def _weigh(function: Callable, n_strata: int, block: MemoryRows) -> tuple:

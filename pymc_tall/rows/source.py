@@ -68,6 +68,15 @@ class Rows(Protocol):
     def sum(self, function: Callable[[Chunk], Any]) -> Any:
         """Make one pass, and add up the results with ``+``, in row order."""
 
+    def sum_beside(self, function: Callable[..., Any], others: Callable[[range], list]) -> Any:
+        """Do ``sum`` for ``function(arrays, first, chunk)``.
+
+        ``others`` gives the arrays for a block of rows, which holds the chunk and begins at ``first``.
+        """
+
+    def has_changed(self) -> bool:
+        """Say whether rows that are not in memory differ from those that were read before."""
+
     def weigh(self, function: Callable[[Chunk], tuple[Any, Weights]], n_strata: int) -> tuple:
         """Make one pass. Return the sum of the first results, and a ``Weighted`` for the second."""
 

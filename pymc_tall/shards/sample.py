@@ -1,7 +1,6 @@
 """``sample_shards``: deal, sample in Dask tasks, combine, check."""
 
 import time
-from collections.abc import Mapping
 from contextlib import nullcontext
 from typing import Any
 
@@ -11,6 +10,7 @@ import pymc as pm
 from pymc_tall._errors import NotTallError, import_dask, recording, warn
 from pymc_tall._provenance import attributes
 from pymc_tall.fit.mode import ModeSearch
+from pymc_tall.kernels.density import quietly
 from pymc_tall.kernels.propose.adaptation import blas_threads
 from pymc_tall.model.reader import ModelReader
 from pymc_tall.model.split import Split
@@ -41,7 +41,7 @@ def sample_shards(
     *,
     shards: int,
     combine: str = "consensus",
-    data: Mapping[str, Any] | None = None,
+    data: Any = None,
     client: Any = None,
     draws: int = 1000,
     chains: int = 4,
@@ -64,7 +64,7 @@ def sample_shards(
         "consensus", "parametric", "nonparametric", "semiparametric" or "ep" approximate the product
         of shard posteriors that each have 1/S of the prior. "median" and "wasp" find a centre among
         shard posteriors that each count their rows S times. "ep" samples every shard four times.
-    data : dict, optional
+    data : dataframe or dict, optional
         The real rows, by the names of ``pm.Data`` stand-ins; see `ConfidenceMH`.
     client : distributed.Client, optional
         By default, whatever scheduler Dask would use.
@@ -101,7 +101,7 @@ def sample_shards(
     rng = np.random.default_rng(random_seed)
     dask = import_dask("sample_shards")
     scheduler = dask.config.set(scheduler=client) if client else nullcontext()
-    with scheduler, recording() as said, blas_threads().limit(limits=1), np.errstate(all="ignore"):
+    with scheduler, recording() as said, blas_threads().limit(limits=1), quietly():
         reader = ModelReader(model, data)
         split = reader.split(adjustable=True)
         warn_of_row_deterministics(model, reader.row_deterministics(), var_names, chains, draws)
@@ -126,13 +126,11 @@ def sample_shards(
             )
     stats = [{"rows_read": r, "total_rows": split.n_rows} for r in runs.rows_read[:, :draws].flat]
     thetas = thetas.reshape(*shape, d)[:, :draws]
-    idata = as_result(
-        model, split.parameters, thetas, stats, var_names=var_names, idata_kwargs=idata_kwargs
-    )
-    idata["posterior"].attrs["sampling_time"] = time.perf_counter() - started
     plan = f"{shards} shards, combined by {combine!r}"
-    idata["posterior"].attrs.update(attributes("sample_shards", "approximate", said, plan))
-    return idata
+    attrs: dict[str, Any] = attributes("sample_shards", "approximate", said, plan)
+    attrs["sampling_time"] = time.perf_counter() - started
+    options = {"var_names": var_names, "idata_kwargs": idata_kwargs}
+    return as_result(model, split.parameters, thetas, stats, attrs, reader.left_out(), **options)
 
 
 def _check(split: Split, shards: int) -> None:

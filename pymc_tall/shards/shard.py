@@ -12,6 +12,7 @@ from pymc_tall.chains.metropolis import Method, MetropolisRecipe
 from pymc_tall.fit.explore import Job, Needs
 from pymc_tall.fit.ways import set_up
 from pymc_tall.kernels.accept.poisson import poisson_test
+from pymc_tall.kernels.density import quietly
 from pymc_tall.model.split import Split
 
 _BURN_IN = 50  # set-up has tuned the proposal, and chains start at its draws
@@ -45,7 +46,7 @@ def sample_shard(
     terms = [replace(term, rows=own) for term, own in zip(split.terms, rows)]
     rng, thetas = np.random.default_rng(seed), np.empty((*shape, len(target.shift)))
     rows_read = np.zeros(shape, np.int64)
-    with np.errstate(all="ignore"):
+    with quietly():
         setup = set_up(
             Job.of(replace(split, base=base, terms=terms), Needs(), 1 / target.likelihood_power)
         )

@@ -1,7 +1,7 @@
 """What every step does for PyMC: set-up, draws, checks of the model, and pickling."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from copy import copy, deepcopy
 from typing import Any, Self
 from uuid import uuid4
@@ -11,8 +11,9 @@ import numpy as np
 import pymc as pm
 from pymc.stats.convergence import SamplerWarning
 
-from pymc_tall._compat import Step, mark_results, sample_arguments
+from pymc_tall._compat import Step
 from pymc_tall._errors import recording, warn
+from pymc_tall._hooks import sample_locals, watch_run
 from pymc_tall._interrupts import interruptible
 from pymc_tall._progress import spinner
 from pymc_tall._provenance import attributes
@@ -24,6 +25,7 @@ from pymc_tall.fit.identification import is_separated
 from pymc_tall.fit.mode import Hints
 from pymc_tall.fit.result import Setup
 from pymc_tall.fit.ways import set_up
+from pymc_tall.kernels.density import quietly
 from pymc_tall.kernels.propose.adaptation import blas_threads
 from pymc_tall.model.graph.snapshot import Snapshot
 from pymc_tall.model.reader import ModelReader
@@ -33,7 +35,7 @@ from pymc_tall.steps import arguments
 from pymc_tall.steps.forecast import SEPARATED, Trial, about_modes, describe, little_gain, trial_run
 from pymc_tall.steps.handover import Handover
 from pymc_tall.steps.plan import Plan
-from pymc_tall.steps.request import Request, Sizes, review
+from pymc_tall.steps.request import Request, Sizes, check_target_accept, review
 
 STATS: dict[str, tuple[Any, Any]] = {
     "rows_read": (np.int64, []),
@@ -65,6 +67,7 @@ class TallStep(Step):
     _rivals: list[Recipe]  # for the other modes
     _snapshot: Snapshot | None  # None in a worker, whose parent has checked the model
     _handover: Handover | None
+    _is_current = False  # whether the model has been checked for changes in this run
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         arguments.keywords(cls, args, kwargs)
@@ -76,7 +79,7 @@ class TallStep(Step):
         *,
         model: pm.Model | None = None,
         rng: Any = None,
-        data: Mapping[str, Any] | None = None,
+        data: Any = None,
         steps_per_draw: int | None = None,
         temperature: float = 1.0,
         disperse: bool = True,
@@ -96,21 +99,25 @@ class TallStep(Step):
         self._others = [var for var in model.value_vars if var not in self._vars]
         if self._others or model.discrete_value_vars:
             self._needs = self._needs._replace(recentre=False)  # it would move what must stay
-        self._request, self._reviewed = Request(), None  # of the last call of pm.sample
+        self._request = Request()  # of the last call of pm.sample
         self._set_up(model)
         if disperse:
             self.default_tune_steps = int(min(self.default_tune_steps, self._recipe.tuning_draws))
-        self._start_chain(np.random.default_rng(rng))
+        self._new_chain(np.random.default_rng(rng))
 
     def _set_up(self, model: pm.Model, earlier: np.ndarray | None = None) -> None:
         """Make the recipes and the plan. ``earlier`` is a draw from a fit to other rows."""
-        started, snapshot, name = time.perf_counter(), Snapshot(model), type(self).__name__
+        started, snapshot, name = (
+            time.perf_counter(),
+            Snapshot(model, self._data),
+            type(self).__name__,
+        )
         with recording() as self._warnings:
             with (
                 interruptible(wait=False),
                 spinner(name) as report,
                 blas_threads().limit(limits=1),  # our passes bring their own threads
-                np.errstate(all="ignore"),  # searches stray into overflow, and check for it
+                quietly(),  # searches stray into overflow, and check for it
             ):
                 reader = ModelReader(model, self._data, self._takes_discrete)
                 self._check_variables(reader)
@@ -145,7 +152,10 @@ class TallStep(Step):
             )
             blocks = split.parameters.slices
             free = {rv.name: b.stop - b.start for rv, b in zip(model.free_RVs, blocks)}
-            self._sizes, self._handover = Sizes(split.n_rows, free, over_rows), None
+            self._sizes, self._handover = (
+                Sizes(split.n_rows, free, over_rows, reader.left_out()),
+                None,
+            )
             self._snapshot = snapshot  # last, so that a set-up that fails is tried again
             for message in filter(None, [*about_modes(modes), self._warning(trial)]):
                 warn(message)
@@ -184,13 +194,27 @@ class TallStep(Step):
                 f"This step was pickled, and its model is not at hand. Build a new one:"
                 f" step={type(self).__name__}()."
             )
-        if (asked := sample_arguments()) and asked["random_seed_list"] is not self._reviewed:
-            self._reviewed = asked["random_seed_list"]
-            self._follow_model()
+        if (asked := sample_locals()) is not None:
             has_nuts = any("float" in var.dtype for var in self._others)
-            self._request = review(asked, type(self).__name__, self._sizes, has_nuts)
-            mark_results()
+            check_target_accept(asked, type(self).__name__, has_nuts)
+            watch_run()
         return self._vars
+
+    def _begin_run(self, asked: dict[str, Any], others: list) -> None:
+        """Get ready for a call of ``pm.sample``, which has the steps ``others`` too."""
+        if shared := [var for step in others for var in step.vars if var in self._vars]:
+            self._check_turns(shared)
+        self._follow_model()
+        self._request = review(asked, self._sizes)
+        self._is_current = True
+
+    def _check_turns(self, moved: Any) -> None:
+        if self._data is not None or self._temperature != 1:
+            raise ValueError(
+                f"Another step also moves {moved}. It knows nothing of data= or temperature=, and so "
+                f"samples another posterior. Leave it out, and give {type(self).__name__} all the "
+                "free variables."
+            )
 
     @property
     def plan(self) -> Plan:
@@ -207,11 +231,13 @@ class TallStep(Step):
             found[f"{term.name} #{twins + 1}" if twins else term.name] = positions.copy()
         return found
 
-    def _attributes(self, of_chains: list[str]) -> dict[str, Any]:
-        """Return what a result says of how it was made."""
+    def _end_run(self, of_chains: list[str]) -> tuple[dict[str, Any], set[str]]:
+        """Return what a result says of how it was made, and the names that it must not hold."""
+        self._is_current = False
         said = [*self._warnings, *self._request.warnings, *of_chains]
         found = attributes(type(self).__name__, self._plan.guarantee, said, repr(self._plan))
-        return found if self._delta is None else found | {"pymc_tall_delta": self._delta}
+        delta = {} if self._delta is None else {"pymc_tall_delta": self._delta}
+        return found | delta, self._sizes.left_out
 
     def _guarantee(self) -> str:
         """Return the guarantee of the recipes that set-up chose."""
@@ -269,14 +295,20 @@ class TallStep(Step):
                 f"The model has gained or changed {changed} since this step was built, and its proxy "
                 f"describes the old model. Build a new one: step={type(self).__name__}()."
             )
-        if self._snapshot.changed_data():
+        terms = self._recipe.setup.proxy.terms
+        if self._snapshot.changed_data() or any(term.rows.has_changed() for term in terms):
             fit = self._recipe.setup.fit
             self._set_up(self._snapshot.model, fit.to_model(fit.pilot.thetas[-1]))
 
     def _start_chain(self, rng: np.random.Generator) -> None:
         """Forget the last chain. PyMC reuses one step for chains that run one after another."""
-        self._follow_model()
+        if not self._is_current:
+            self._follow_model()
+        self._new_chain(rng)
+
+    def _new_chain(self, rng: np.random.Generator) -> None:
         self.rng, self.tune = rng, True
+        self._seen: tuple[np.ndarray, ...] = ()  # the last draw's start and end
         self._life: Life | None = None
 
     def _new_life(self, point: dict[str, np.ndarray]) -> Life:
@@ -286,7 +318,9 @@ class TallStep(Step):
         seat = Seat(number, max(len(self._request.keys), 1), recipe.threads)
         for term in recipe.setup.proxy.terms:
             term.rows.begin_chain(seat, self.rng)
-        given = parameters.marks(self._request.initvals[number] & set(point)) | (not self._disperse)
+        given = parameters.marks(
+            self._request.initvals[number % len(self._request.initvals)] & set(point)
+        ) | (not self._disperse)
         start = np.where(given, parameters.ravel(point), np.nan) if given.any() else None
         life = Life(recipe, type(self).__name__, self.rng, start, self._fixed_steps)
         if not self.tune:
@@ -314,27 +348,39 @@ class TallStep(Step):
         stats : list of dict
             Its sampler stats.
         """
-        with interruptible(wait=True), np.errstate(all="ignore"):
+        with interruptible(wait=True), quietly():
             parameters = self._recipe.setup.model.parameters
             life = self._life = self._life or self._new_life(point)
             if self._held is None:
                 theta, stats = life.draw()
+                if self._data is not None or self._temperature != 1:
+                    self._check_unmoved(parameters.ravel(point), theta)
             else:
                 theta, stats = life.draw_given(given := parameters.ravel(point))
                 theta = np.where(self._held, given, theta)
             plan = self._plan
-            stats |= {
-                "total_rows": plan.rows,
-                "setup_seconds": plan.seconds,
-                "setup_passes": plan.passes,
-            }
+            stats = (
+                self._no_stats
+                | stats
+                | {
+                    "total_rows": plan.rows,
+                    "setup_seconds": plan.seconds,
+                    "setup_passes": plan.passes,
+                }
+            )
             return point | parameters.unravel(theta), [stats]
+
+    def _check_unmoved(self, given: np.ndarray, new: np.ndarray) -> None:
+        """Notice another step on our variables, if ``_begin_run`` had no chance to."""
+        if self._seen and not any(np.allclose(given, x, 1e-6, 0) for x in self._seen):
+            self._check_turns("its variables")
+        self._seen = given, new
 
     def __copy__(self) -> Self:
         """Share the model and what set-up left, which never changes, but not the chain."""
         new = Step.__new__(type(self))
         new.__dict__.update(self.__dict__)
-        new._start_chain(deepcopy(self.rng))
+        new._new_chain(deepcopy(self.rng))
         return new
 
     def __deepcopy__(self, memo: dict) -> Self:
@@ -342,10 +388,11 @@ class TallStep(Step):
 
     def __reduce__(self) -> tuple:
         """Pickle for spawned workers: without the model, and with the rows in a shared file."""
-        self._follow_model()
+        if not self._is_current:
+            self._follow_model()
         self._handover = self._handover or Handover([self._recipe, *self._rivals])
         _PICKLED[key := uuid4().int] = self
-        dropped = ["_vars", "_others", "_data", "_snapshot", "_handover", "_life", "_reviewed"]
+        dropped = ["_vars", "_others", "_data", "_snapshot", "_handover", "_life", "_comparisons"]
         state = self.__dict__ | dict.fromkeys([*dropped, "_recipe", "_rivals"])
         return _unpickle, (key, type(self), state, self._handover)
 

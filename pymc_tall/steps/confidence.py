@@ -61,7 +61,6 @@ class ConfidenceMH(MetropolisStep):
     ...     idata = pm.sample(step=ConfidenceMH())
     """
 
-    _needs = Needs(full_passes=True)
     _delta: float
 
     def __init__(
@@ -69,6 +68,7 @@ class ConfidenceMH(MetropolisStep):
     ) -> None:
         self._delta = arguments.number("delta", delta, below=1)
         self._bound = arguments.choice("bound", bound, ("auto", "betting", "bernstein", "serfling"))
+        self._needs = Needs(full_passes=bound == "auto")  # the other ways have no such test
         if bound == "serfling":
             self._needs_memory = 'bound="serfling"'
         sure = f"each decision is that of full-data MH with probability at least {1 - delta:g}"
@@ -105,6 +105,8 @@ class ConfidenceMH(MetropolisStep):
         def of(recipe: Recipe) -> str:
             if recipe.setup.proxy.n_exact == recipe.setup.proxy.n_rows:
                 return "exact, since no row is left to a test"
+            if recipe.setup.proxy.cells:
+                return "exact: each decision is that of the full data"
             method = recipe.method if isinstance(recipe, MetropolisRecipe) else self._chosen
             is_exact = method.test is method.tuning_test
             return "exact, by the test of ExactMH, which is cheaper here" if is_exact else sure

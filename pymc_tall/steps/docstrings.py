@@ -42,9 +42,9 @@ model : pymc.Model, optional
     By default, the model of the enclosing ``with`` block.
 rng : int or numpy.random.Generator, optional
     Used only if you call ``step`` yourself. ``pm.sample`` gives each chain its own.
-data : dict, optional
+data : dataframe or dict, optional
     Rows that are not in memory, by the names of ``pm.Data`` variables that hold a few stand-in
-    rows: Dask arrays or dataframes, Zarr arrays or memmaps, with the rows on the first axis.
+    rows. A dict may hold Dask arrays, columns of one dataframe, Zarr arrays or memmaps.
 steps_per_draw : int, optional
     The steps between recorded draws. By default it is tuned so that 4 chains of 1,000 draws
     pass ArviZ's checks. 1 records the raw chain.

@@ -3,6 +3,8 @@
 import mmap
 import os
 import pickle
+import subprocess
+import sys
 import tempfile
 import weakref
 from typing import Any
@@ -10,6 +12,13 @@ from typing import Any
 import cloudpickle
 
 _ALIGNMENT = 64  # a cache line, which vector instructions like
+# A process that is killed cleans up nothing. This one removes the file when told to, or orphaned.
+_JANITOR = """
+import os, signal, sys
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+sys.stdin.readline()
+os.remove(sys.argv[1])
+"""
 
 
 class Handover:
@@ -19,7 +28,12 @@ class Handover:
         buffers: list[pickle.PickleBuffer] = []
         payload = cloudpickle.dumps(contents, protocol=5, buffer_callback=buffers.append)
         descriptor, self._path = tempfile.mkstemp(prefix="pymc_tall_")
-        weakref.finalize(self, _remove, self._path, os.getpid())
+        janitor = subprocess.Popen(
+            [sys.executable, "-ISc", _JANITOR, self._path],
+            stdin=subprocess.PIPE,
+            start_new_session=True,
+        )
+        weakref.finalize(self, _remove, janitor, os.getpid())
         self._spans = []
         with open(descriptor, "wb") as file:
             for part in [memoryview(payload), *(buffer.raw() for buffer in buffers)]:
@@ -41,6 +55,6 @@ def _load(path: str, spans: list[tuple[int, int]]) -> Any:
     return pickle.loads(payload, buffers=buffers)
 
 
-def _remove(path: str, owner: int) -> None:
+def _remove(janitor: subprocess.Popen, owner: int) -> None:
     if os.getpid() == owner:
-        os.remove(path)
+        janitor.communicate(b"\n")

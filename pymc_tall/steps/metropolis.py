@@ -11,6 +11,7 @@ from pymc_tall.chains.metropolis import Method, MetropolisRecipe
 from pymc_tall.fit.explore import Job
 from pymc_tall.fit.result import Setup
 from pymc_tall.fit.ways import set_up
+from pymc_tall.kernels.density import quietly
 from pymc_tall.model.reader import ModelReader
 from pymc_tall.steps import arguments
 from pymc_tall.steps.base import STATS, TallStep
@@ -97,7 +98,7 @@ class MetropolisStep(TallStep):
         if isinstance(self._recipe, MetropolisRecipe) and not self._recipe.setup.proxy.cells:
             return self._recipe.with_test(self._chosen.test)
         setup, needs = self._recipe.setup, self._needs._replace(full_passes=False)
-        with np.errstate(all="ignore"):
+        with quietly():
             job = Job.of(setup.model, needs, 1 / setup.proxy.tempering)
             return MetropolisRecipe(set_up(job), self._chosen, job.rng)
 

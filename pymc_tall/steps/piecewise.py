@@ -31,6 +31,7 @@ class PiecewiseStep(GradientStep):
         raise NotImplementedError
 
     def _inspect(self, reader: ModelReader, split: Split) -> None:
+        super()._inspect(reader, split)
         try:
             if (d := len(split.parameters.initial)) > _MOST_PARAMETERS:
                 raise NotTallError(f"it has {d:,} parameters, and the limit is {_MOST_PARAMETERS}")

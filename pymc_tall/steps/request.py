@@ -1,5 +1,6 @@
 """Look over what ``pm.sample`` was asked for, before it starts."""
 
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ class Sizes(NamedTuple):
     rows: int
     free: dict[str, int]  # of the free variables
     over_rows: dict[str, int]  # of the Deterministics that read all rows
+    left_out: set[str]  # the names of all that PyMC computes from stand-in rows
 
 
 class Request(NamedTuple):
@@ -39,23 +41,39 @@ def _key(rng: np.random.Generator) -> tuple[int, ...]:
     return tuple(getattr(rng.bit_generator.seed_seq, "spawn_key", ()))
 
 
-def review(asked: dict[str, Any], step_name: str, sizes: Sizes, has_nuts: bool) -> Request:
-    """Return the request, after refusing or warning of what will not do as the user expects."""
-    with recording() as said:
-        _check(asked, step_name, sizes, has_nuts)
-    threads = max(THREADS // min(asked["cores"], asked["chains"]), 1)  # the idle cores
-    return Request(threads, _initvals(asked), tuple(map(_key, asked["rngs"])), tuple(said))
-
-
-def _check(asked: dict[str, Any], step_name: str, sizes: Sizes, has_nuts: bool) -> None:
-    if "target_accept" in asked["kwargs"].get("nuts", {}) and not has_nuts:
+def check_target_accept(asked: dict[str, Any], step_name: str, has_nuts: bool) -> None:
+    """Refuse a ``target_accept`` that no step would get."""
+    if not has_nuts and (value := asked.get("kwargs", {}).get("nuts", {}).get("target_accept")):
         raise ValueError(
             "pm.sample passes target_accept only to its own NUTS. Give it to the step: "
-            f"step={step_name}(target_accept={asked['kwargs']['nuts']['target_accept']})."
+            f"step={step_name}(target_accept={value})."
         )
+
+
+def review(asked: dict[str, Any], sizes: Sizes) -> Request:
+    """Return the request, after warning of what will not do as the user expects.
+
+    ``asked`` holds the local variables of ``pm.sample``. What it lacks is done without.
+    """
+    with recording() as said, suppress(KeyError):
+        _check(asked, sizes)
+    at_once = min(asked.get("cores", THREADS), asked.get("chains", THREADS))
+    keys = tuple(map(_key, asked.get("rngs", ())))
+    return Request(max(THREADS // at_once, 1), _initvals(asked), keys, tuple(said))
+
+
+def _check(asked: dict[str, Any], sizes: Sizes) -> None:
     chains, draws, wanted = asked["chains"], asked["draws"], asked["var_names"]
     size = 8 * chains * draws * sizes.rows
-    if (asked["idata_kwargs"] or {}).get("log_likelihood") and size > _LARGE_RESULT:
+    wants_likelihood = bool((asked["idata_kwargs"] or {}).get("log_likelihood"))
+    stored = wanted or [var.name for var in asked["model"].deterministics]
+    missing = [n for n in stored if n in sizes.left_out]
+    if missing := missing + ["log_likelihood"] * (wants_likelihood and bool(sizes.left_out)):
+        warn(
+            f"The result will leave out {missing}, which PyMC computes from the stand-in rows and not "
+            "from data=. To compare models, use pymc_tall.loo with the same data=."
+        )
+    elif wants_likelihood and size > _LARGE_RESULT:
         warn(
             f"log_likelihood will take {size / 1e9:.1f} GB, for {chains} x {draws:,} draws of "
             f"{sizes.rows:,} rows, and a pass for each draw. Leave it out, and compare models with "
@@ -87,8 +105,8 @@ def warn_of_row_deterministics(
 
 
 def _initvals(asked: dict[str, Any]) -> tuple[set[str], ...]:
-    given, model = asked["initvals"], asked["model"]
-    each = given if isinstance(given, (list, tuple)) else [given] * asked["chains"]
-    values = {rv.name: model.rvs_to_values[rv].name for rv in model.free_RVs}
+    given, model = asked.get("initvals"), asked.get("model")
+    each = given if isinstance(given, (list, tuple)) else [given]
+    values = {rv.name: model.rvs_to_values[rv].name for rv in model.free_RVs} if model else {}
     names = ([getattr(key, "name", key) for key in initvals or ()] for initvals in each)
     return tuple({values.get(name, name) for name in chain} for chain in names)

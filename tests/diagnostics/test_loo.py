@@ -6,8 +6,9 @@ import arviz as az
 import matplotlib.pyplot as plt
 import numpy as np
 import pymc as pm
+import pytensor.tensor as pt
 import pytest
-from scipy import special
+from scipy import special, stats
 
 import pymc_tall as tall
 from pymc_tall.diagnostics import loo as module
@@ -101,3 +102,44 @@ def test_total_log_likelihood_is_pymcs_summed():
     theirs = pm.compute_log_likelihood(idata, model=model, progressbar=False).log_likelihood
     for name in ("y", "few"):
         np.testing.assert_allclose(ours[name], theirs[name].values.sum(axis=-1))
+
+
+@pytest.mark.parametrize("sums", [1, 2])
+def test_the_part_of_a_potential_that_reads_no_row_counts(sums):
+    y = np.random.default_rng(0).normal(1, 3, 4000)
+    x = np.random.default_rng(1).uniform(0.5, 2, len(y))
+    with pm.Model() as model:
+        mu, s = pm.Normal("mu", 0, 5), pm.HalfNormal("s", 5)
+        scales = len(y) * pt.log(s) + np.log(x).sum() if sums == 1 else pt.sum(pt.log(s * x))
+        pm.Potential(
+            "y", -pt.sum(((y - mu) / (s * x)) ** 2) / 2 - scales - len(y) * np.log(2 * np.pi) / 2
+        )
+    idata = helpers.sample(model, tall.ExactMH(model=model))
+    mu, s = (idata.posterior[name].values[..., None] for name in ("mu", "s"))
+    rows = stats.norm.logpdf(y, mu, s * x)
+    np.testing.assert_allclose(tall.total_log_likelihood(idata, model)["y"], rows.sum(axis=-1))
+    found, truth = tall.loo(idata, model), -np.log(np.exp(-rows).mean(axis=(0, 1))).sum()
+    assert helpers.elpd(found) == pytest.approx(truth, abs=0.3 + 4 * found.subsampling_se)
+
+
+@pytest.mark.parametrize("kind", ["constant rows", "gibbs", "dims"])
+def test_results_that_pymc_scores_too(kind):
+    rng = np.random.default_rng(0)
+    x = 1.0 * (rng.random(400) < 0.5)
+    y = rng.random(400) < 0.5 + 0.2 * x
+    with pm.Model(coords={"k": range(2)}) as model:
+        if kind == "dims":
+            dims = pytest.importorskip("pymc.dims")
+            b = (dims.Normal("b", dims="k") * dims.HalfNormal("s")).values.sum()
+        else:
+            b = pm.Normal("b") * (pm.Bernoulli("z", 0.5) if kind == "gibbs" else 1)
+        pm.Bernoulli("y", logit_p=b * x, observed=y)
+        steps = (
+            [pm.NUTS(), pm.BinaryGibbsMetropolis([model["z"]])] if kind == "gibbs" else pm.NUTS()
+        )
+        idata = helpers.sample(model, steps)
+        rows = pm.compute_log_likelihood(idata, progressbar=False).log_likelihood["y"].values
+    found, truth = tall.loo(idata, model), -np.log(np.exp(-rows).mean(axis=(0, 1))).sum()
+    assert helpers.elpd(found) == pytest.approx(truth, abs=0.1)
+    np.testing.assert_allclose(tall.total_log_likelihood(idata, model)["y"], rows.sum(axis=-1))
+    assert kind == "gibbs" or len(tall.audit(idata, model).table)

@@ -158,11 +158,3 @@ def test_the_cause_is_named(message):
         BAD_DATA[message]()
     with pytest.raises(tall.BadDataError, match=message):
         uncompiled.sum_of_rows(model)
-
-
-def test_an_index_of_minus_one_is_doubted():
-    with pm.Model() as model:
-        chosen(-1)
-    with pytest.warns(tall.TallWarning, match="Row 2345 of 'y' has the index -1 .g = -1"):
-        parts = uncompiled.split(model)
-    uncompiled.assert_equals_logp(model, parts)

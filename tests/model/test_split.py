@@ -24,6 +24,7 @@ def test_way_of_writing(name):
     assert parts.terms
     assert max(term.design.n_predictors for term in parts.terms) <= most_predictors
     uncompiled.assert_equals_logp(model, parts)
+    uncompiled.assert_every_row(model)
 
     residuals = uncompiled.bounded(parts, sd=0.003)
     assert residuals.proxy.n_exact < 0.25 * residuals.n

@@ -51,4 +51,5 @@ def test_rows_with_a_kink_in_reach_are_exact(monkeypatch):
     assert uncompiled.worst_ratio(residuals) <= 1
 
     monkeypatch.setattr(Boxes, "_kinked", lambda *args: np.empty(0, int))
-    assert uncompiled.worst_ratio(uncompiled.bounded(parts)) > 1
+    with pytest.raises(RuntimeError, match="beyond its bound"):
+        uncompiled.worst_ratio(uncompiled.bounded(parts))

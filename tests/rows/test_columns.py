@@ -46,7 +46,7 @@ FAULTS = [None, None, None, "masked", "high", "low"]
 def build(mean, x, g, y):
     with pm.Model() as model:
         mu = mean(pm.Data("x", x), pm.Data("g", g), pm.Normal("b", shape=3))
-        pm.Normal("obs", mu, observed=pm.Data("y", y))
+        pm.Potential("obs", pm.logp(pm.Normal.dist(mu), pm.Data("y", y)))
     return model
 
 
@@ -105,12 +105,13 @@ MOVES = {
     "sort": lambda f: f.sort_values("key"),
     "index": lambda f: f.set_index("key"),
     "merge": lambda f: f.merge(KEYS, on="key"),
-    "shuffle": lambda f: f.shuffle("key", shuffle_method="disk"),
+    "shuffle": lambda f: f.shuffle("key"),
+    "sample": lambda f: f.sample(frac=1, random_state=0),
 }
 COLUMNS = {
     "series": lambda f: {"x": f["x"], "y": f["y"]},
     "derived": lambda f: {"x": (f.x * 2 + f.y * 0) / 2, "y": f.y},
-    "values": lambda f: {"x": f.x.values, "y": f.y.to_dask_array(lengths=True)},
+    "whole": lambda f: f,
 }
 
 
@@ -127,19 +128,27 @@ def test_the_columns_of_a_frame_stay_in_line(move, columns):
     assert found == pytest.approx(uncompiled.sum_of_rows(line(N)))
 
 
-def test_arrays_that_are_shuffled_otherwise_are_refused():
-    f = dd.from_pandas(TABLE, 5)
-    data = {"x": f.shuffle("key").x.values, "y": f.shuffle("key", npartitions=3).y.values}
-    with pytest.raises(tall.BadDataError, match=r"\['x', 'y'\].*line up.*to_parquet"):
+APART = {
+    "arrays": lambda f: {"x": f.x.values, "y": f.y.to_dask_array(lengths=True)},
+    "an array and a series": lambda f: {"x": f.x.values, "y": f.y},
+    "persisted": lambda f: {"x": f.x.persist(), "y": f.y.persist()},
+    "beside NumPy": lambda f: {"x": f.x, "y": Y},
+    "moved twice": lambda f: {"x": f.x, "y": f.sort_values("y").y},
+}
+
+
+@pytest.mark.parametrize("columns", APART)
+def test_columns_that_are_computed_apart_are_refused(columns):
+    data = APART[columns](dd.from_pandas(TABLE, 5).sort_values("key"))
+    with pytest.raises(tall.BadDataError, match=r"\['x', 'y'\].*line up.*one whole dataframe"):
         uncompiled.split(line(FEW), data)
 
 
-@pytest.mark.parametrize("keys", [KEYS, KEYS.repartition(npartitions=1)])
-def test_arrays_that_are_merged_otherwise_are_refused(keys):
-    """Dask may give each column other partitions, by the share of a file that it reads."""
-    f, g = (keys.merge(dd.from_pandas(TABLE, k), on="key", broadcast=True) for k in (5, 4))
-    with pytest.raises(tall.BadDataError, match="line up"):
-        uncompiled.split(line(FEW), {"x": f.x.values, "y": g.y.values})
+def test_columns_of_files_are_paired_by_position(tmp_path):
+    dd.from_pandas(TABLE, 5).to_parquet(tmp_path)
+    f, expected = dd.read_parquet(tmp_path), uncompiled.sum_of_rows(line(N))
+    for data in ({"x": f.x.values, "y": f.y}, {"x": f.x, "y": Y}):
+        assert uncompiled.sum_of_rows(line(FEW), data) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("change", [np.roll, np.add, lambda block, k: block[k:]])

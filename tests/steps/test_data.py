@@ -37,7 +37,7 @@ def lazy(**changes):
 
 
 def groups(x, g, y):
-    eta = (x - x.mean(axis=0)) / x.std(axis=0) @ pm.Normal("b", shape=2)
+    eta = (x - X.mean(axis=0)) / X.std(axis=0) @ pm.Normal("b", shape=2)
     pm.Bernoulli("obs", logit_p=eta + pm.Normal("a", shape=5)[g], observed=y, dims="row")
 
 
@@ -51,7 +51,7 @@ def build(way=groups, n=FEW):
 WAYS = {
     "groups": groups,
     "columns": lambda x, g, y: pm.Normal(
-        "obs", pm.Normal("b") * pt.log1p(abs(x[:, 0])) / x.max(), observed=x[:, 1]
+        "obs", pm.Normal("b") * pt.log1p(abs(x[:, 0])) / X.max(), observed=x[:, 1]
     ),
     "lag": lambda x, g, y: pm.Potential("ar", -((x[1:, 0] - pm.Normal("b") * x[:-1, 0]) ** 2)),
     "stack": lambda x, g, y: pm.Poisson(
@@ -81,6 +81,7 @@ def test_the_split_is_that_of_the_real_rows(way, monkeypatch):
     parts = uncompiled.split(build(WAYS[way]), lazy())
     assert parts.n_rows >= N - 1
     uncompiled.assert_equals_logp(build(WAYS[way], N), parts)
+    uncompiled.assert_every_row(build(WAYS[way]), lazy())
 
 
 def largest_gap(a, b):
@@ -106,7 +107,7 @@ def test_the_posterior_is_the_same(method, in_memory):
     idata = sample(model, step)
     assert step.plan.rows == N
     assert largest_gap(idata, in_memory) < Z_LIMIT
-    assert len(idata.observed_data["obs"]) == FEW
+    assert not {"observed_data", "constant_data"} & set(idata)
     assert tall.audit(idata, model, data=lazy()).passed
 
 
@@ -220,6 +221,12 @@ def test_what_would_read_the_stand_ins_is_refused():
     def ranked(x, g, y):
         pm.Normal("obs", pm.Normal("b") * pt.sort(x[:, 0]), observed=x[:, 1])
 
+    def centred(x, g, y):
+        pm.Normal("obs", pm.Normal("b") * (x[:, 0] - x[:, 0].sum() / N), observed=x[:, 1])
+
+    def shares(x, g, y):
+        pm.Normal("obs", pm.Normal("b") * pt.arange(x.shape[0]) / x.shape[0], observed=x[:, 1])
+
     def sliced(x, g, y):
         pm.Normal("obs", pm.Normal("mu"), observed=x[:FEW, 0])
 
@@ -228,9 +235,62 @@ def test_what_would_read_the_stand_ins_is_refused():
         (two_terms, tall.BadDataError, r"lacks \['y'\]"),
         (bounded, tall.NotTallError, "bounds of 'mu'"),
         (ranked, tall.NotTallError, "Sort.* needs all the rows"),
+        (centred, tall.NotTallError, "'obs' reads the result of Sum.* every prediction"),
+        (shares, tall.NotTallError, "'obs' reads the count"),
     ]:
         with pytest.raises(error, match=message):
             tall.ConfidenceMH(model=build(way), data=lazy(y=None))
+
+
+@pytest.mark.parametrize("zarr_trace", [False, True])
+def test_nothing_from_the_stand_ins_is_in_the_result(zarr_trace):
+    def way(x, g, y):
+        b = pm.Normal("b", 0, g.std())
+        pm.Normal("obs", pm.Deterministic("mu", b * x[:, 0]), observed=x[:, 1], dims="row")
+        pm.Deterministic("scaled", b / x.std())
+        pm.Deterministic("expected", b * x.shape[0])
+        pm.Deterministic("doubled", 2 * b)
+
+    model = build(way)
+    step, trace = (
+        tall.ExactMH(model=model, data=lazy(y=None)),
+        helpers.zarr_trace() if zarr_trace else None,
+    )
+    with pytest.warns(tall.TallWarning, match=r"leave out \['mu', 'scaled', 'expected', 'log_lik"):
+        idata = sample(model, step, draws=5, trace=trace, idata_kwargs={"log_likelihood": True})
+    assert set(idata.posterior.data_vars) == {"b", "doubled"}
+    assert not any("obs" in idata[group] or "X" in idata[group] for group in idata)
+    assert "g" in idata.constant_data  # without it, predictions would draw b from its prior
+
+
+@pytest.mark.parametrize("hooks", [True, False])
+@pytest.mark.parametrize("options", [{"data": lazy()}, {"temperature": 2}])
+def test_no_other_step_may_move_our_variables(options, hooks, monkeypatch):
+    if not hooks:
+        monkeypatch.setattr("pymc_tall.steps.base.watch_run", lambda: None)
+    with build(n=FEW if "data" in options else N) as model:
+        steps = [quietly(tall.ExactMH, model, **options), pm.Slice([model["b"]])]
+    with pytest.raises(ValueError, match="Another step also moves"):
+        sample(model, steps)
+
+
+@pytest.mark.parametrize("kind", ["numpy", "pandas", "file", "dict"])
+def test_a_column_that_is_edited_is_read_again(kind, tmp_path):
+    column = X[:, 0].copy()
+    if kind == "file":
+        np.save(tmp_path / "v.npy", column)
+        column = np.load(tmp_path / "v.npy", mmap_mode="r+")
+    data = pd.DataFrame({"v": column}) if kind == "pandas" else {"v": column}
+    with pm.Model() as model:
+        pm.Normal("obs", pm.Flat("mu"), observed=pm.Data("v", X[:FEW, 0]))
+    step = tall.ExactMH(model=model, data=data)
+    if kind == "pandas":
+        data.iloc[77, 0] += N
+    elif kind == "dict":
+        data["v"] = da.from_array(column) + 1
+    else:
+        column[77] += N
+    assert helpers.worst_z(sample(model, step), {"mu": (X[:, 0].mean() + 1, N**-0.5)}) < Z_LIMIT
 
 
 def test_few_real_rows_are_still_read():
@@ -273,7 +333,7 @@ def test_the_flights_on_a_cluster_that_loses_a_worker(tmp_path):
         with pm.Model() as model:
             x = pm.Data("X", rows[["hour", "distance"]].to_numpy())
             a = pm.Normal("a", pm.Normal("mu", 0, 2), pm.HalfNormal("tau"), shape=16)
-            eta = (x - x.mean(axis=0)) @ pm.Normal("b", shape=2) + a[pm.Data("g", rows.carrier)]
+            eta = (x - [13, 6.7]) @ pm.Normal("b", shape=2) + a[pm.Data("g", rows.carrier)]
             pm.Bernoulli("obs", logit_p=eta, observed=pm.Data("y", rows.late))
         return model
 

@@ -1,6 +1,7 @@
 """The step among the rest of PyMC and ArviZ."""
 
 import copy
+import inspect
 import logging
 import os
 import pickle
@@ -9,14 +10,17 @@ import subprocess
 import sys
 import threading
 import warnings
+from functools import partial
 
 import arviz as az
 import matplotlib
 import numpy as np
 import pymc as pm
 import pytest
+from pymc.sampling import mcmc
 
 import pymc_tall as tall
+from pymc_tall.steps import handover
 from tests import helpers
 
 
@@ -209,3 +213,109 @@ def test_asking_for_the_log_likelihood_gives_its_size():
         warnings.simplefilter("error", tall.TallWarning)
         with pytest.raises(tall.TallWarning, match="log_likelihood will take 0.6 GB.*loo"):
             helpers.sample(model, step, chains=4, draws=1000, idata_kwargs={"log_likelihood": True})
+
+
+@pytest.mark.parametrize("change", ["in place", "inside logp", "closure"])
+def test_any_change_of_the_data_is_followed(change):
+    y, weights = np.repeat([0.0, 4.0], 2000), np.repeat([1.0, 0.0], 2000)
+    with pm.Model() as model:
+        w = pm.Data("w", weights) if change == "inside logp" else weights
+
+        def logp(value, mu):
+            return (2 * w / 2 if change == "closure" else w) * pm.logp(pm.Normal.dist(mu), value)
+
+        pm.CustomDist("y", pm.Flat("mu"), logp=logp, observed=y)
+        step = tall.ConfidenceMH()
+        plan, weights[:] = step.plan, weights[::-1].copy()
+        if change == "inside logp":
+            pm.set_data({"w": weights})
+    assert step.vars
+    assert step.plan is plan
+    assert helpers.worst_z(helpers.sample(model, step), {"mu": (4, 2000**-0.5)}) < helpers.Z_LIMIT
+
+
+@pytest.fixture(scope="module")
+def two_parameters():
+    return helpers.normal(helpers.toy_data("gaussian", 2000))
+
+
+@pytest.mark.parametrize("other", [pm.DEMetropolisZ, pm.HamiltonianMC])
+@pytest.mark.parametrize("zarr_trace", [False, True])
+def test_beside_steps_whose_accepted_is_a_flag(other, zarr_trace, two_parameters):
+    model, truth = two_parameters
+    trace = helpers.zarr_trace() if zarr_trace else None
+    with model:
+        steps = [
+            helpers.quietly(tall.ExactMH, model, vars=[model["mu"]]),
+            other([model["log_sigma"]], **{"S": np.ones(1)} if other is pm.DEMetropolisZ else {}),
+        ]
+    idata = helpers.sample(model, steps, trace=trace)
+    assert helpers.worst_z(idata, truth) < helpers.Z_LIMIT
+    assert idata.posterior.attrs["pymc_tall_step"] == "ExactMH"
+
+
+def test_diagnostics_read_a_zarr_trace(two_parameters):
+    matplotlib.use("agg")
+    (model, _), trace = two_parameters, helpers.zarr_trace()
+    step = tall.ExactMH(model=model)
+    results = {
+        "memory": helpers.sample(model, step),
+        "zarr": helpers.sample(model, step, trace=trace),
+    }
+    costs = tall.compare(results | {"store": trace})["rows_per_ess"]
+    np.testing.assert_allclose(costs, costs.iloc[0])
+    assert tall.plot_cost(results["zarr"]) and tall.plot_cost(trace)  # noqa: PT018
+
+
+@pytest.mark.parametrize("draws", [0, 50])
+def test_the_warm_up_is_kept_if_there_is_nothing_else(draws, two_parameters):
+    def interrupt(trace, draw):
+        if draws and draw.draw_idx == 30:
+            raise KeyboardInterrupt
+
+    model, options = two_parameters[0], {"discard_tuned_samples": False, "callback": interrupt}
+    idata = helpers.sample(model, tall.ExactMH(model=model), chains=1, draws=draws, **options)
+    assert idata.warmup_posterior.sizes["draw"] >= 30
+    assert idata.warmup_posterior.attrs["pymc_tall_step"] == "ExactMH"
+
+
+def test_pymc_is_left_as_it_was(two_parameters, monkeypatch):
+    model, before = two_parameters[0], dict(vars(mcmc))
+    step = tall.ExactMH(model=model)
+    monkeypatch.setattr(pm, "sample", partial(pm.sample, draws=5))
+    assert "pymc_tall_step" in helpers.sample(model, step, draws=5).posterior.attrs
+    for name in ("init_traces", "_sample_return"):
+        assert vars(mcmc)[name] in (before[name], inspect.unwrap(before[name]))
+    with model:
+        assert (
+            "pymc_tall_step" not in helpers.sample(model, pm.Metropolis(), draws=5).posterior.attrs
+        )
+
+
+@pytest.mark.parametrize(
+    "lost", ["pymc_tall._hooks.sample_locals", "pymc_tall.steps.base.watch_run"]
+)
+def test_a_fit_outlasts_the_renaming_of_pymcs_private_names(lost, monkeypatch):
+    monkeypatch.setattr(lost, lambda: {"renamed": 1})
+    y = helpers.toy_data("gaussian", 5000)
+    with pm.Model() as model:
+        pm.Normal("y", pm.Flat("mu"), observed=pm.Data("values", y))
+        step = tall.ConfidenceMH()
+        pm.set_data({"values": 3 + y})
+    idata = helpers.sample(model, step)
+    assert helpers.worst_z(idata, {"mu": (3 + y.mean(), 5000**-0.5)}) < helpers.Z_LIMIT
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no SIGTERM")
+def test_a_killed_process_leaves_no_file_of_rows(tmp_path):
+    script = (
+        "import os, runpy, sys; kept = runpy.run_path(sys.argv[1])['Handover']([1]);"
+        "print(os.listdir(os.environ['TMPDIR']), flush=True); os.kill(os.getpid(), 15)"
+    )
+    command, folder = [sys.executable, "-c", script, handover.__file__], {"TMPDIR": str(tmp_path)}
+    # It returns when the last process that holds the pipes has ended.
+    assert (
+        b"pymc_tall_"
+        in subprocess.run(command, env=os.environ | folder, capture_output=True).stdout
+    )
+    assert not list(tmp_path.iterdir())

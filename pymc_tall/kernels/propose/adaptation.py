@@ -58,7 +58,10 @@ class MetricWindows:
             return False
         draws, gradients = np.array(self._draws), np.array(self._gradients)
         if self._draws_only:  # the gradients of a Gaussian with their variances
-            gradients = (draws.mean(axis=0) - draws) / draws.var(axis=0)
+            z = (draws - draws.mean(axis=0)) / (sd := draws.std(axis=0))
+            if len(z) > 2 * len(sd) and np.isfinite(z).all():  # enough for their correlations too
+                z = z @ np.linalg.pinv(z.T @ z / len(z), hermitian=True)
+            gradients = -z / sd
         with blas_threads().limit(limits=1):
             self.metric = fit_metric(draws, gradients, self.metric)
         self._draws, self._gradients = [], []

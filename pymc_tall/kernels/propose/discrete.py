@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pymc_tall.kernels.density import Density, any_index
+from pymc_tall.kernels.density import Density
 from pymc_tall.kernels.laplace import Gaussian, laplace
 from pymc_tall.kernels.propose.metric import Metric
 from pymc_tall.kernels.propose.proposal import Effort, Hamiltonian, Proposed, State
@@ -36,7 +36,6 @@ class Discrete(NamedTuple):
     is_scale: np.ndarray  # for each entry of θ: a group scale, which must not be maximised
 
     @classmethod
-    @any_index()
     def of(
         cls, prior: Density, theta: np.ndarray, places: np.ndarray, is_scale: np.ndarray
     ) -> "Discrete":
@@ -104,7 +103,6 @@ class Jumps:
         """Return the fit for the discrete values in θ."""
         return self._fit(theta[self._discrete.places].tobytes())
 
-    @any_index()
     def sweep(self, state: State, rng: np.random.Generator) -> State:
         """Make about one move for each bit of the discrete parameters."""
         moving = self._moving

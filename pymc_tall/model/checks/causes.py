@@ -12,8 +12,8 @@ from pytensor.tensor.elemwise import CAReduce
 from pytensor.tensor.extra_ops import CumOp
 
 from pymc_tall._errors import NotTallError
-from pymc_tall.model.checks.slips import arrays_behind, steps
-from pymc_tall.model.graph.facts import Graph
+from pymc_tall.model.checks.slips import arrays_behind
+from pymc_tall.model.graph.facts import Graph, steps
 from pymc_tall.model.graph.lazy import first_true
 from pymc_tall.model.graph.traversal import ancestors, is_elementwise
 from pymc_tall.model.rules.scalarize import conjuncts

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from pymc_tall.kernels.density import any_index
+from pymc_tall.kernels.density import quietly
 from pymc_tall.kernels.propose.proposal import State
 from pymc_tall.model.split import Split
 
@@ -25,7 +25,7 @@ def _rows(split: Split, thetas: np.ndarray) -> np.ndarray:
     return sum((term.totals(phis) for term in split.terms), np.zeros(len(thetas)))
 
 
-@any_index()
+@quietly()
 def probes(split: Split, draws: np.ndarray) -> np.ndarray:
     """Return points on opposite sides of the draws: in their tails, and about 1 away."""
     some = [term.on(np.arange(min(term.rows.n, _TRIAL_ROWS))) for term in split.terms]

@@ -58,7 +58,7 @@ class Reference:
 
         ``rows`` replace data. ``statistics`` gives the values of means and the like, on these rows
         and on all. The second is used only where PyTensor finds the first, so a wrong one shows.
-        With ``double``, single precision is widened.
+        With ``double``, single precision is widened in all that depends on the parameters.
         """
         constants = (var for var in self.variables if isinstance(var, Constant))
         data = {var: var.data for var in constants if var.data.size > _LONG} | dict(rows)
@@ -67,7 +67,7 @@ class Reference:
             for var in data
         }
         values = [new.type.filter(data[var], allow_downcast=True) for var, new in arguments.items()]
-        copier = _Copier(bool(rows), double)
+        copier = _Copier(bool(rows), self._inputs if double else [])
         plain = copier.copy(list(statistics), arguments)
         fixed = {
             var: pt.switch(pt.isclose(found, few, _SAME, equal_nan=True), whole, found)
@@ -83,19 +83,21 @@ class Reference:
 
 
 class _Copier:
-    """Applies a graph's own operations to other inputs."""
+    """Applies a graph's own operations to other inputs. What reads ``widened`` is in float64."""
 
-    def __init__(self, resized: bool, double: bool) -> None:
-        self._resized, self._double = resized, double
+    def __init__(self, resized: bool, widened: Sequence[Variable]) -> None:
+        self._resized, self._widened = resized, set(widened)
 
     def copy(self, outputs: Sequence[Variable], given: Mapping[Variable, Variable]) -> list:
         new = dict(given)
         for node in toposort(outputs, blockers=list(given)):
-            copies = self._apply(node, [new.get(var, var) for var in node.inputs])
+            inputs = [new.get(var, var) for var in node.inputs]
+            copies = self._apply(node, inputs, double := not self._widened.isdisjoint(inputs))
+            self._widened.update(copies if double else ())
             new.update((old, copy) for old, copy in zip(node.outputs, copies) if old not in given)
         return [new.get(var, var) for var in outputs]
 
-    def _apply(self, node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
+    def _apply(self, node: Apply, inputs: list[Variable], double: bool) -> Sequence[Variable]:
         op = node.op
         if isinstance(op, OpFromGraph):  # it would compile its own graph, for the old shapes
             inner_inputs, inner_outputs = inner_graph(op)
@@ -109,7 +111,7 @@ class _Copier:
             value = pt.atleast_Nd(inputs[0], n=len(inputs) - 1)
             lengths = zip(inputs[1:], value.shape, value.type.broadcastable)
             return [pt.alloc(value, *(asked if one else given for asked, given, one in lengths))]
-        if self._double and getattr(node.outputs[0], "dtype", "") in _SINGLE:
+        if double and getattr(node.outputs[0], "dtype", "") in _SINGLE:
             if isinstance(op, Elemwise) and isinstance(op.scalar_op, ps.Cast):
                 return [inputs[0].astype("float64")]
             if isinstance(getattr(op, "core_op", op), (Elemwise, pt.math.Dot)):
@@ -119,7 +121,7 @@ class _Copier:
         try:
             return op.make_node(*inputs).outputs
         except TypeError:  # some operations insist on their precision
-            if not self._double:
+            if not double:
                 raise
             pairs = zip(inputs, node.inputs)
             narrow = (x.astype(old.dtype) if hasattr(old, "dtype") else x for x, old in pairs)

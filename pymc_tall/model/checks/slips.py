@@ -1,35 +1,23 @@
 """Slips in a model's data that show in its graph, found before anything large is computed."""
 
-from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
-from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.basic import Variable
 from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.shape import Reshape
 from pytensor.tensor.type import TensorType
 
 from pymc_tall import _compat
-from pymc_tall._errors import BadDataError, NotTallError, warn
+from pymc_tall._errors import BadDataError, NotTallError
 from pymc_tall.model.checks.refusals import MANY_ROWS
-from pymc_tall.model.graph.facts import Graph
+from pymc_tall.model.graph.facts import Graph, steps
 from pymc_tall.model.graph.lazy import first_true, is_lazy
-from pymc_tall.model.graph.traversal import ancestors, inputs_read, is_product
+from pymc_tall.model.graph.traversal import is_product
 
 _HUGE = 2**28  # entries, or 2 GB: data alone may make a smaller square, as a kernel does
 _FEW_ENTRIES = 50  # a shorter index is written by hand, where −1 means the last entry
-
-
-def steps(graph: Graph, root: Variable) -> Iterator[Variable]:
-    """Yield the computed variables that ``root`` reads, inputs first, within wrapped graphs too."""
-
-    def inputs(var: Variable) -> Sequence[Variable]:
-        is_wrapped = var.owner and isinstance(var.owner.op, OpFromGraph)
-        return [graph.inlined(var)] if is_wrapped else inputs_read(var)
-
-    return (var for var in ancestors([root], inputs=inputs) if var.owner)
 
 
 def arrays_behind(graph: Graph, var: Variable) -> list[Variable]:
@@ -95,7 +83,7 @@ def fits(graph: Graph, var: Variable) -> bool:
 
 
 def check_indices(graph: Graph, name: str, logp: Variable, done: set) -> None:
-    """Refuse an index that is out of range in any row, and warn of −1. It skips those ``done``."""
+    """Refuse an index that is out of range in any row, or a missing code. It skips those ``done``."""
     for var in steps(graph, logp):
         if not isinstance(var.owner.op, _compat.GET_ITEM + _compat.SET_ITEM):
             continue
@@ -133,9 +121,10 @@ def _check_index(graph: Graph, name: str, var: Variable, length: int) -> None:
             f"{row} has a group index beyond the model's groups ({value}), which are {length:,}. "
             "Correct the index, or give the variable that it indexes more entries."
         )
-    if low == -1 and (is_lazy(index) or index.size >= _FEW_ENTRIES):
+    if (low, high) == (-1, length - 1) and (is_lazy(index) or index.size >= _FEW_ENTRIES):
         row, value = shown(index == -1)
-        warn(
-            f"{row} has the index -1 ({value}), which reads the last group. If it is pandas' code "
-            "for a missing category, drop such rows or give them a group of their own."
+        raise BadDataError(
+            f"{row} has the index -1 ({value}), pandas' code for a missing category. It would join "
+            f"the last group, which other rows reach as {high}. Drop such rows, or give them a "
+            "group of their own."
         )

@@ -1,4 +1,4 @@
-"""Check a split against PyMC's own logp, by the cheapest way that shows them to agree."""
+"""Check a split against PyMC's own logp: every row at one point, and the total at many."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -10,14 +10,16 @@ import pymc as pm
 from pytensor.graph.basic import Variable
 
 from pymc_tall._errors import BadDataError, NotTallError
+from pymc_tall.model.checks.every_row import first_mismatch
 from pymc_tall.model.checks.probes import logps, probes
 from pymc_tall.model.checks.reference import Reference
 from pymc_tall.model.graph.facts import SMALL, Graph
 from pymc_tall.model.graph.traversal import ancestors, inputs_read
 from pymc_tall.model.split import Split
 
-_ENOUGH_ROWS = 50_000  # a misread graph shows on a part of the rows, and Python is slow on all
+_ENOUGH_ROWS = 50_000  # for the totals: an error that depends on θ shows on a part of the rows
 _NEGLIGIBLE = 0.01  # in a difference of logp: it changes a ratio of densities by 1%
+_NO_MASS = 1  # PyMC's logp must be so much lower at a point that we call impossible
 _SINGLE_ERROR = 1e-6  # PyTensor keeps some constants in single precision, which is good to 1e-7
 _DOUBLE_ERROR = 1e-9  # of a sum in double precision: 1e-16 for each of 1e7 rows
 _MARGIN = 4  # on PyMC's rounding: the base rounds as PyMC does, but not always to the same side
@@ -47,13 +49,27 @@ class Verifier:
         self._draws, self._passes = np.unique(thetas, axis=0), 0.0
         self._complaint = "PyMC's logp is unknown"
         with np.errstate(all="ignore"):
-            for few, stride, modes in self._ways(split):
-                if self._agree(split, few, stride, modes):
-                    return self._passes
+            agree = any(self._agree(split, *way) for way in self._ways(split))
+            if agree and self._rows_agree(split, thetas[-1]):
+                return self._passes
         raise NotTallError(
             f"{self._complaint}, so the split cannot be trusted. Use NUTS, and please report this "
             "model as a bug."
         )
+
+    def _rows_agree(self, split: Split, theta: np.ndarray) -> bool:
+        values, phi = split.parameters.unravel(theta), split.coefficients(theta[None])[0]
+        point = {var: values[var.name] for var in self._graph.point}
+        precision = float(np.finfo("float32" if self._reference.is_single else "float64").eps)
+        self._passes += bool(split.terms)
+        for term, array in zip(split.terms, self._arrays):
+            if found := first_mismatch(self._graph, array, term, point, phi, precision):
+                self._complaint = (
+                    f"Row {found.row} of {term.name!r} has the log-likelihood {found.ours}, but "
+                    f"PyTensor gives {found.theirs}"
+                )
+                return False
+        return True
 
     def _ways(self, split: Split) -> Iterator[tuple[Graph, int, tuple[str, ...]]]:
         """Yield a graph on the first rows, their stride, and the modes to try on them."""
@@ -153,7 +169,8 @@ class Verifier:
         fits &= np.isfinite(error)
         fits |= ~np.isfinite(ours) & ~np.isfinite(theirs.total)
         # Far from the draws, one way to write a formula may overflow before another.
-        fits |= is_probe & (theirs.overflow | ~np.isfinite(ours))
+        is_remote = ~(theirs.total > theirs.total[first] - _NO_MASS)
+        fits |= is_probe & (theirs.overflow | (is_remote & ~np.isfinite(ours)))
         k = fits.argmin()
         self._complaint = (
             f"Base plus rows is {ours[k]}, but the model's own logp is {theirs.total[k]}"

@@ -1,7 +1,7 @@
 """Facts about the variables of a PyTensor graph, found without compiling or changing it."""
 
 from collections import ChainMap, Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,9 +18,9 @@ from pytensor.tensor.shape import Shape, Shape_i, SpecifyShape
 
 from pymc_tall import _compat
 from pymc_tall.model.graph.lazy import drops_rows, is_lazy, lazily, needs_all_rows
+from pymc_tall.model.graph.perform import perform
 from pymc_tall.model.graph.traversal import ancestors, inputs_read, is_elementwise
 from pymc_tall.model.graph.varying import Varying, told_shape
-from pymc_tall.model.rules.elementwise import as_function
 
 SMALL = 4096  # values up to this many entries are remembered: means and tables, but not columns
 HEAD = 5000  # the first remote rows, which stand for all in checks that need them in memory
@@ -52,7 +52,8 @@ class Graph:
         self._inlined: dict[Apply, list[Variable]] = {}
         self._canonical: dict[Variable, Variable] = {}
         self._by_structure: dict[Hashable, Variable] = {}
-        self.varies = Varying(self)  # says whether a shape depends on the parameters
+        # Says whether a shape depends on the parameters.
+        self.varies = Varying(self.by_parameter, self.inlined, self._shape_nearby)
 
     def by_parameter(self, var: Variable) -> bool:
         """Say whether the value of ``var`` depends on the parameters."""
@@ -74,7 +75,7 @@ class Graph:
             return min(length, HEAD) if length % n else length // n * HEAD
 
         heads = {
-            var: _aligned(x[: head(len(x))] if x.ndim else head(int(x)), var.dtype)
+            var: aligned(x[: head(len(x))] if x.ndim else head(int(x)), var.dtype)
             for var, x in self._remote.items()
         }
         return Graph(self.point, heads)
@@ -82,6 +83,9 @@ class Graph:
     def random_point(self, sd: float, rng: np.random.Generator) -> dict[Variable, np.ndarray]:
         """Return a Gaussian draw around ``point``."""
         return {v: rng.normal(a, sd, a.shape).astype(a.dtype) for v, a in self.point.items()}
+
+    def _shape_nearby(self, var: Variable, sd: float, rng: np.random.Generator) -> tuple[int, ...]:
+        return self.value(var, self.random_point(sd, rng)).shape
 
     def data_behind(self, var: Variable) -> list[Variable]:
         """Return the constants and ``pm.Data`` from which ``var`` is computed."""
@@ -170,7 +174,7 @@ class Graph:
                 result = self._compute(var, [read(parent) for parent in inputs_read(var)])
             keep = getattr(result, "size", 1) <= SMALL and not self.by_parameter(var)
             if keep and is_lazy(result) and drops_rows(var):
-                result, self.passes = _aligned(result.compute(), var.dtype), self.passes + 1
+                result, self.passes = aligned(result.compute(), var.dtype), self.passes + 1
             (self._values if keep else live)[var] = result
             for parent in inputs_read(var):  # let go of whole columns as soon as possible
                 uses[parent] -= 1
@@ -200,22 +204,21 @@ class Graph:
             return inputs[0] if all(inputs[1:]) else np.full(np.shape(inputs[0]), -np.inf)
         if isinstance(op, OpFromGraph):
             return self.value(self.inlined(var), self.point | dict(zip(node.inputs, inputs)))
-        # PyTensor's Python code for the next three loops over the entries.
         if is_elementwise(node, ps.Second):
             return np.broadcast_to(inputs[0], self.shape(var))
-        if is_elementwise(node, (ps.Cast, ps.Identity)):
-            return np.asarray(inputs[0], var.dtype)
-        if is_elementwise(node, ps.Softplus):
-            return np.logaddexp(0, inputs[0], dtype=var.dtype)
-        if is_elementwise(node, (ps.Add, ps.Mul)) and len(inputs) > 2:  # it fails beyond 32 inputs
-            first = np.asarray(inputs[0], var.dtype)
-            return np.asarray(as_function(op.scalar_op)(first, *inputs[1:]), var.dtype)
-        node = node.clone()  # a thunk leaves notes on its node, and the graph is the user's
-        storage = {v: [x] for v, x in zip(node.inputs, inputs)} | {v: [None] for v in node.outputs}
-        op.make_thunk(node, storage, {v: [True] for v in storage}, [], impl="py")()
-        return storage[node.outputs[var.index]][0]
+        return perform(node, var.index, inputs)
 
 
-def _aligned(value: Any, dtype: str) -> np.ndarray:
+def steps(graph: Graph, root: Variable) -> Iterator[Variable]:
+    """Yield the computed variables that ``root`` reads, inputs first, within wrapped graphs too."""
+
+    def inputs(var: Variable) -> Sequence[Variable]:
+        is_wrapped = var.owner and isinstance(var.owner.op, OpFromGraph)
+        return [graph.inlined(var)] if is_wrapped else inputs_read(var)
+
+    return (var for var in ancestors([root], inputs=inputs) if var.owner)
+
+
+def aligned(value: Any, dtype: str) -> np.ndarray:
     """What a Dask worker sends may lie at any address, and PyTensor refuses an odd one."""
     return np.require(np.asarray(value, dtype), requirements="A")

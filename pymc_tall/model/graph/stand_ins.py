@@ -10,25 +10,39 @@ from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Variable
 
 from pymc_tall._compat import without_named_dims
-from pymc_tall._errors import BadDataError, NotTallError, import_dask, warn
+from pymc_tall._errors import BadDataError, NotTallError, import_dask
 from pymc_tall.model.checks.slips import fits, misfit
 from pymc_tall.model.graph.facts import Graph
-from pymc_tall.model.graph.traversal import ancestors, is_elementwise
+from pymc_tall.model.graph.traversal import all_inputs, ancestors, is_elementwise
+
+
+def _data_variables(model: pm.Model) -> dict[str, Variable]:
+    return {v.name: v for v in model.named_vars.values() if isinstance(v, SharedVariable)}
+
+
+def by_name(model: pm.Model, data: Any) -> Mapping[str, Any]:
+    """Return ``data`` as a dict. A dataframe gives each ``pm.Data`` the column of its name."""
+    known = list(_data_variables(model))
+    if hasattr(data, "columns"):
+        data = {name: data[name] for name in known if name in data.columns}
+    if not isinstance(data, Mapping) or not data:
+        raise ValueError(
+            f"data must be a dataframe or a dict, with columns that are named as the model's pm.Data "
+            f"variables: {known}."
+        )
+    return data
 
 
 class StandIns:
     """The model's ``pm.Data`` variables that ``data`` names, with their real rows."""
 
-    def __init__(self, model: pm.Model, data: Mapping[str, Any], logps: Sequence[Variable]) -> None:
+    def __init__(self, model: pm.Model, data: Any, logps: Sequence[Variable]) -> None:
         import_dask("data=")
         from pymc_tall.rows.columns import open_columns
+        from pymc_tall.rows.frames import REMEDY, origin
 
         self._model, self._logps = model, logps
-        known = {v.name: v for v in model.named_vars.values() if isinstance(v, SharedVariable)}
-        if not isinstance(data, Mapping) or not data:
-            raise ValueError(
-                f"data must be a dict from pm.Data names, among {list(known)}, to rows."
-            )
+        known, data = _data_variables(model), by_name(model, data)
         if unknown := [name for name in data if name not in known]:
             raise BadDataError(
                 f"data names {unknown}, but the model's pm.Data variables are {list(known)}. Wrap "
@@ -40,6 +54,14 @@ class StandIns:
                 raise BadDataError(f"The stand-in {var.name!r} needs at least two rows.")
             if var.type.shape[0] is not None:  # its length is then built into the graph
                 raise BadDataError(f"The stand-in {var.name!r} has a fixed shape. Leave that out.")
+        origins = {known[name]: origin(source) for name, source in data.items()}
+        for logp in logps:
+            read = {var: origins[var] for var in ancestors([logp]) if var in origins}
+            if len(set(read.values())) > 1 and not all(o.is_stored for o in read.values()):
+                raise BadDataError(
+                    f"The columns {sorted(var.name for var in read)} of data are computed apart, so "
+                    f"their rows may not line up. {REMEDY}"
+                )
         columns = open_columns(data, {name: self._short[known[name]] for name in data})
         self.columns = {known[name]: column for name, column in columns.items()}
 
@@ -63,17 +85,61 @@ class StandIns:
         for var, logp in zip(named, logps):
             if not graph.is_remote(logp) and lengths & set(graph.shape(logp)[:1]):
                 raise self._mismatch(graph, logp, var.name)
-        # PyMC computes these itself, from the stand-ins.
-        constrained = without_named_dims(model.replace_rvs_by_values(model.free_RVs))
-        for rv, value in zip(model.free_RVs, constrained):
+        # PyMC computes these itself, from the rows that the model holds.
+        for rv, value in zip(model.free_RVs, self._in_values(model.free_RVs)):
             if graph.is_remote(value):
                 raise NotTallError(
                     f"The bounds of {rv.name!r} are computed from data=, and PyMC would take them "
                     "from the stand-in rows. Give them as numbers."
                 )
-        graphs = without_named_dims(model.replace_rvs_by_values(model.deterministics))
-        if stale := [d.name for d, v in zip(model.deterministics, graphs) if graph.is_remote(v)]:
-            warn(f"The Deterministics {stale} will be computed from the stand-in rows, not data=.")
+        for rv in model.observed_RVs:
+            inputs = [x for x in rv.owner.inputs if hasattr(x, "dtype")]
+            if statistic := self._statistic(graph, self._in_values(inputs)):
+                raise NotTallError(
+                    f"{rv.name!r} reads {statistic} over all rows of data=. PyMC would take that from "
+                    "the stand-in rows in every prediction. Compute it beforehand, as in "
+                    "X.mean(axis=0).compute(), and write the numbers into the model."
+                )
+
+    def _in_values(self, variables: list[Variable]) -> list[Variable]:
+        return without_named_dims(self._model.replace_rvs_by_values(variables))
+
+    def _statistic(self, graph: Graph, roots: list[Variable]) -> str | None:
+        """Name a number that is computed from all the rows, or from their count."""
+        short = Graph(graph.point)
+        reals = (v for v in ancestors(roots) if v.owner and "float" in getattr(v, "dtype", ""))
+        operands = (
+            x for v in reals if is_elementwise(v.owner, ps.ScalarOp) for x in v.owner.inputs
+        )
+        read = set(ancestors(roots))
+        for x in read.intersection(operands):
+            is_fixed = not (graph.by_parameter(x) or graph.is_remote(x) or graph.is_random(x))
+            is_number = is_fixed and graph.size(x) == 1
+            if is_number and not np.array_equal(graph.value(x), short.value(x), equal_nan=True):
+                return "the count"
+        for x in ancestors(roots):
+            is_summary = (
+                hasattr(x, "dtype") and graph.is_remote(x) and graph.shape(x) == short.shape(x)
+            )
+            if is_summary and not self._reads_a_table(graph, x):
+                return f"the result of {x.owner.op}"
+        return None
+
+    def _reads_a_table(self, graph: Graph, var: Variable) -> bool:
+        """Say whether all columns behind ``var`` are no longer than their stand-ins."""
+        columns = (v for v in graph.data_behind(var) if v in self.columns)
+        return all(len(self.columns[v]) == len(self._short[v]) for v in columns)
+
+    def left_out(self, graph: Graph) -> set[str]:
+        """Return the names of all that PyMC would compute from the stand-ins, and store."""
+        model = self._model
+        pairs = zip(model.deterministics, self._in_values(model.deterministics))
+        names = {d.name for d, v in pairs if graph.is_remote(v) or self._statistic(graph, [v])}
+        logps = self._logps[len(model.free_RVs) :]
+        names |= {rv.name for rv, logp in zip(model.observed_RVs, logps) if graph.is_remote(logp)}
+        # If data that a prior reads is missing from a result, predictions draw from that prior.
+        in_priors = set(ancestors(self._logps[: len(model.free_RVs)], inputs=all_inputs))
+        return names | {var.name for var in self.columns if var not in in_priors}
 
     def check_term(self, name: str, n: int) -> None:
         """Raise if a term that reads the columns has no more rows than their stand-ins."""

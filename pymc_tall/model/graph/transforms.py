@@ -6,7 +6,9 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 import pytensor
+from pytensor.graph.replace import clone_replace
 
+from pymc_tall._compat import without_named_dims
 from pymc_tall.model.graph.facts import Graph
 
 
@@ -18,13 +20,15 @@ def unconstrain(model: pm.Model, posterior: Any) -> np.ndarray:
             f"The posterior lacks the model's free variables {missing}. Pass the model that was "
             "sampled (with Bambi, the bambi.Model), and keep all its free variables in var_names."
         )
-    outputs, draws = [], [_aligned(model, rv.name, posterior[rv.name]) for rv in rvs]
+    inputs, outputs, draws = [], [], [_aligned(model, rv.name, posterior[rv.name]) for rv in rvs]
     for rv, values in zip(rvs, draws):
-        if values.shape[2:] != (shape := Graph({}).shape(rv)):
+        if values.shape[2:] != (shape := Graph({}).shape(without_named_dims([rv])[0])):
             raise ValueError(f"The draws of {rv.name!r} do not have the model's shape, {shape}.")
         transform = model.rvs_to_transforms[rv]
         outputs.append(rv if transform is None else transform.forward(rv, *rv.owner.inputs))
-    forward = pytensor.function(rvs, outputs, mode="FAST_COMPILE", on_unused_input="ignore")
+        inputs.append(rv.type())
+    outputs = without_named_dims(clone_replace(outputs, dict(zip(rvs, inputs))))
+    forward = pytensor.function(inputs, outputs, mode="FAST_COMPILE", on_unused_input="ignore")
     draws = [values.astype(rv.dtype) for rv, values in zip(rvs, draws)]
     shape = draws[0].shape[:2]
     thetas = [

@@ -6,7 +6,6 @@ each use of a shape that varies becomes an operation that reads its array.
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pytensor.scalar as ps
@@ -20,9 +19,6 @@ from pytensor.tensor.shape import Shape, Shape_i
 
 from pymc_tall import _compat
 from pymc_tall.model.graph.traversal import all_inputs, ancestors, is_elementwise
-
-if TYPE_CHECKING:
-    from pymc_tall.model.graph.facts import Graph
 
 # An op that cannot tell its shape is tried near and far, since any threshold may change it.
 _SPREADS = (0, 0.1, 1.0, 3.0)
@@ -56,8 +52,14 @@ class VaryingShape(Op):
 class Varying:
     """Knows which shapes of a graph depend on the parameters."""
 
-    def __init__(self, graph: "Graph") -> None:
-        self._graph = graph
+    def __init__(
+        self,
+        by_parameter: Callable[[Variable], bool],
+        inlined: Callable[[Variable], Variable],
+        shape_nearby: Callable[[Variable, float, np.random.Generator], tuple[int, ...]],
+    ) -> None:
+        """``shape_nearby`` computes a shape at a random point, so many sds from the initial one."""
+        self._by_parameter, self._inlined, self._shape_nearby = by_parameter, inlined, shape_nearby
         self._known: dict[Variable, bool] = {}
 
     def __call__(self, var: Variable) -> bool:
@@ -85,24 +87,24 @@ class Varying:
         return [new.get(root, root) for root in roots]
 
     def _varies(self, var: Variable) -> bool:
-        graph, node = self._graph, var.owner
+        node = var.owner
         if node is None or None not in getattr(var.type, "shape", ()):
             return False
         if any(self._known[i] for i in node.inputs):
             return True
-        if isinstance(node.op, (Elemwise, DimShuffle)) or not graph.by_parameter(var):
+        if isinstance(node.op, (Elemwise, DimShuffle)) or not self._by_parameter(var):
             return False
         if isinstance(node.op, OpFromGraph):
-            return self(graph.inlined(var))
+            return self(self._inlined(var))
         if isinstance(node.op, (pt.basic.Nonzero, Unique)):
             return True
         if (told := told_shape(var, lambda x: [pt.lscalar() for _ in x.type.shape])) is not None:
-            return any(map(graph.by_parameter, told))
-        types = (getattr(i, "dtype", "") for i in node.inputs if graph.by_parameter(i))
+            return any(map(self._by_parameter, told))
+        types = (getattr(i, "dtype", "") for i in node.inputs if self._by_parameter(i))
         if any("float" not in dtype for dtype in types):
             return True  # a mask, a count or a slice
         rng, shapes = np.random.default_rng(0), set()
         for sd in _SPREADS:
             with suppress(Exception):  # the user's own op, at a point that it may not allow
-                shapes.add(graph.value(var, graph.random_point(sd, rng)).shape)
+                shapes.add(self._shape_nearby(var, sd, rng))
         return len(shapes) > 1

@@ -24,6 +24,7 @@ from pymc_tall._errors import NotTallError
 from pymc_tall.formula import expressions as ex
 from pymc_tall.formula.expressions import Expr
 from pymc_tall.formula.operations import Op
+from pymc_tall.model.graph.data_arithmetic import formula_may_compute
 from pymc_tall.model.graph.facts import Graph
 from pymc_tall.model.graph.lazy import shuffle
 from pymc_tall.model.graph.traversal import is_elementwise, is_product
@@ -71,11 +72,8 @@ def native(graph: Graph, var: Variable) -> Callable[..., Expr] | None:
     """Return what ``var`` does to each entry, if it is elementwise and the kernels can do it."""
     if not is_elementwise(var.owner, ps.ScalarOp):
         return None
-    # Narrow integers wrap around, which float64 arithmetic would not reproduce.
-    if var.dtype in ("int8", "int16") or var.dtype.startswith("uint"):
-        wraps = (ps.Add, ps.Sub, ps.Mul, ps.Neg, ps.Pow, ps.Sqr, ps.Cast)
-        if is_elementwise(var.owner, wraps) and not graph.by_parameter(var):
-            return None
+    if not (graph.by_parameter(var) or formula_may_compute(graph, var)):
+        return None
     return native_rule(var.owner.op.scalar_op, var.owner.inputs[0].dtype, var.dtype)
 
 

@@ -181,7 +181,7 @@ def _set(s: Scalarizer, var: Variable, axis: int, pick: Pick) -> np.ndarray:
     # For each row, the entry of y that is written to it, or −1.
     origin = np.full(length, -1)
     origin[written] = np.arange(len(written))
-    if np.count_nonzero(origin >= 0) < len(written):
+    if np.count_nonzero(origin >= 0) < len(written) and _adds_up(var):
         raise ties_rows(var, "writes to a row more than once")
     origin = np.asarray(pick.take(origin))
     values = s.rows(y, target - (len(index.layout) - y.ndim), Pick.of(origin.clip(0)))
@@ -192,11 +192,18 @@ def _set(s: Scalarizer, var: Variable, axis: int, pick: Pick) -> np.ndarray:
     is_written = ex.ONE
     if origin.min() < 0:
         is_written = s.source(x, origin >= 0, 0, Pick.of(range(len(origin)))).item()
+    before = result if _adds_up(var) else result.copy()
     for place, value in np.broadcast(places, values):
-        old = result.flat[place]
+        old = before.flat[place]
         new = value if var.owner.op.set_instead_of_inc else old + value
         result.flat[place] = ex.choose(is_written, new, old)
     return result
+
+
+def _adds_up(var: Variable) -> bool:
+    """Say whether all writes to one place count. Otherwise only the last does."""
+    op = var.owner.op
+    return not (op.set_instead_of_inc or getattr(op, "ignore_duplicates", False))
 
 
 def _set_cells(
@@ -206,7 +213,7 @@ def _set_cells(
     (x, y), cells = var.owner.inputs[:2], np.broadcast_arrays(*index.entries)
     origins = np.full(index.shape, -1)
     origins[*cells] = np.arange(len(cells[0]))
-    if np.count_nonzero(origins >= 0) < len(cells[0]):
+    if np.count_nonzero(origins >= 0) < len(cells[0]) and _adds_up(var):
         raise ties_rows(var, "writes to a cell more than once")
     for place in np.ndindex(result.shape):
         origin = np.asarray(pick.take(origins[*place[:axis], :, *place[axis + 1 :]]))

@@ -61,6 +61,7 @@ class Scalarizer:
         self.graph, self._latent, self._log_tables = graph, latent, log_tables
         self.has_log_tables = False
         self.origins: dict[Expr, tuple[Variable, int]] = {}  # where row-free expressions came from
+        self.row_checks: list[Expr] = []  # conditions without which a row is impossible
         self.row_free_checks: list[Variable] = []  # conditions that the base must enforce
         self._known: dict[Hashable, np.ndarray] = {}
         self._sources: dict[Hashable, Source] = {}
@@ -125,7 +126,7 @@ class Scalarizer:
         value = np.moveaxis(value, axis, 0)
         if is_lazy(value):
             key: Hashable = (value.name, pick)  # type: ignore[attr-defined]
-        elif value.strides[0] == 0:  # the same in every row
+        elif value.strides[0] == 0 or (value.dtype == bool and (value == value[0]).all()):
             return elementwise(ex.constant, value[0]).reshape(shape)
         else:
             key = (value.ctypes.data, value.shape, value.strides, value.dtype, pick)
@@ -225,9 +226,11 @@ def _check_width(var: Variable, shape: tuple[int, ...]) -> None:
 
 @rule(CheckAndRaise)
 def _check(s: Scalarizer, var: Variable, axis: int, pick: Pick) -> np.ndarray:
-    """PyMC tests all rows at once and gives −inf; so does a test of each row by itself."""
+    """PyMC tests all rows at once, and one that fails makes them all −inf.
+
+    So the test is for the row as a whole, even where a mixture or a mask would hide its own −inf.
+    """
     graph, length = s.graph, s.graph.shape(var)[axis]
-    valid = ex.ONE
     for condition in (part for c in var.owner.inputs[1:] for part in conjuncts(c)):
         shape = graph.shape(condition)
         if length not in shape:
@@ -239,11 +242,10 @@ def _check(s: Scalarizer, var: Variable, axis: int, pick: Pick) -> np.ndarray:
             except NotTallError:
                 holds = None
             if holds is ex.ONE or (holds is not None and pick == Pick.of(range(length))):
-                valid = valid * holds
+                s.row_checks.append(holds)
             else:  # rows that are left out would go untested
                 s.row_free_checks.append(condition)
-    value = s.rows(var.owner.inputs[0], axis, pick)
-    return elementwise(lambda v: ex.switch(valid, v, ex.MINUS_INFINITY), value)
+    return s.rows(var.owner.inputs[0], axis, pick)
 
 
 def conjuncts(condition: Variable) -> list[Variable]:

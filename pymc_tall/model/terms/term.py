@@ -16,7 +16,7 @@ from pymc_tall.rows.memory import MemoryRows
 from pymc_tall.rows.source import Chunk, Rows
 
 _NO_ARGUMENTS = np.empty((0, 0))
-
+DOUBLE = float(np.finfo(float).eps)
 _POINTS = 64  # values of φ at a time, so that a chunk's predictors take a few MB
 
 
@@ -78,9 +78,29 @@ class Term:
         rows = MemoryRows(arrays, len(positions), self.rows.chunk_size)
         return replace(self, rows=rows, row_numbers=positions)
 
+    def without_rows(self) -> "Term":
+        """Return a copy that is small to pickle."""
+        return replace(self, rows=MemoryRows([], 0, 1))
+
     def log_likelihood(self, batch: Batch, phi: np.ndarray) -> np.ndarray:
         """Return each row's log-likelihood."""
         return run(self.formula.value(), batch.columns, predictors(self.design, batch, phi))[0]
+
+    def rounding(self, batch: Batch, phi: np.ndarray, precision: float = DOUBLE) -> np.ndarray:
+        """Bound the rounding error of each row's log-likelihood."""
+        eta = predictors(self.design, batch, phi)
+        sizes = predictors(self.design, batch._replace(columns=abs(batch.columns)), abs(phi))
+        errors = run(self.formula.rounding(), batch.columns, np.vstack([eta, sizes]))[0]
+        return precision * np.nan_to_num(errors, nan=0, posinf=np.inf)
+
+    def changes_branch(self, batch: Batch, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        """Mark the rows whose comparisons come out differently at two values of φ."""
+        first, second = (self.comparisons(batch, phi) for phi in (a, b))
+        return (first != second).any(axis=0)
+
+    def comparisons(self, batch: Batch, phi: np.ndarray) -> np.ndarray:
+        """Return each comparison that depends on the parameters, as (comparisons, rows)."""
+        return run(self.formula.comparisons(), batch.columns, predictors(self.design, batch, phi))
 
     @property
     def bytes_in_memory(self) -> int:
@@ -131,6 +151,15 @@ class Term:
         shown = ", ".join(f"{name} = {a[k, 0]}" for a, name in named if name and a.shape[1] == 1)
         return f" ({shown})" if shown else ""
 
+    def _is_masked(self, chunk: Chunk, k: int) -> bool:
+        """Say whether row k is the same whatever numbers replace those that it lacks."""
+        both = [np.where(np.isfinite(a[k]), a[k], [[0.5], [2.0]]) for a in chunk.arrays]
+        batch = self.batch(Chunk(np.full(2, chunk.positions[k]), both))
+        size = 1 + max(self.design.dense[:, 2].max(initial=0), batch.indices.max(initial=0))
+        # Positive coefficients suit scales and rates, and unequal ones cannot cancel.
+        first, second = self.log_likelihood(batch, np.random.default_rng(0).uniform(0.1, 0.9, size))
+        return bool(np.isfinite(first) and first == second)
+
     def bad_row(self, chunk: Chunk, k: int) -> BadDataError:
         """Return the error for row k of ``chunk``, whose log-likelihood is not finite."""
         if cause := self.causes.spread():
@@ -144,10 +173,15 @@ class Term:
                 found = "NaN" if np.isnan(array[k, column]) else array[k, column]
                 everywhere = len(array) > 1 and np.isnan(array[:, column]).all()
                 hint = "So do its neighbours: was it scaled by a mean over a NaN? "
+                remedy = "Drop such rows (DataFrame.dropna) or fill them in"
+                if self._is_masked(chunk, k):
+                    remedy = (
+                        "The model masks that cell, but a mask does not keep it out of the gradient. "
+                        "Fill the masked cells with any number (DataFrame.fillna(0))"
+                    )
                 return BadDataError(
                     f"{where} reads {found} from {place}{repr(name) if name else 'a predictor'}. "
-                    f"{hint if everywhere else ''}"
-                    "Drop such rows (DataFrame.dropna) or fill them in, then build the model again."
+                    f"{hint if everywhere else ''}{remedy}, then build the model again."
                 )
         if cause := self.causes.invalid(self._number(chunk, k)):
             return BadDataError(cause)

@@ -1,0 +1,79 @@
+"""Find a point at which every row is possible. A row is called bad only if no point helps."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+
+from pymc_tall.kernels.propose.proposal import State
+from pymc_tall.model.split import Split
+from pymc_tall.model.terms.term import Term
+from pymc_tall.proxy.likelihood import Likelihood
+from pymc_tall.rows.source import Chunk
+
+_SHIFTS = 0.25 * 2.0 ** np.arange(8)  # on the unconstrained scale: for a logarithm, up to e^32
+_ENTRIES = 50  # of θ, that are shifted by themselves as well as with their variables
+_WITNESSES = 200  # impossible rows that a chunk reports: enough to show which way helps
+_MOST_PASSES, _MOST_MOVES = 8, 20  # one or two of each are usual
+
+
+def feasible(
+    split: Split, likelihood: Likelihood, near: np.ndarray, rng: np.random.Generator
+) -> np.ndarray:
+    """Return such a point close to ``near``, or raise ``BadDataError``."""
+    is_real, prior = ~split.parameters.is_discrete, split.base.prior
+    # Never the point itself: at round numbers, as in 0 ** (a − 1), a row may be possible that is
+    # impossible all around.
+    theta, batches = near + 1e-3 * rng.normal(size=len(near)) * is_real, list(likelihood.batches)
+    terms = list(split.terms)
+
+    def impossible(theta: np.ndarray) -> float:
+        """Count the impossible rows among those at hand."""
+        if State.at(prior, theta).logp == -np.inf:
+            return np.inf
+        phi = split.coefficients(theta[None])[0]
+        return sum((~np.isfinite(t.log_likelihood(b, phi))).sum() for t, b in zip(terms, batches))
+
+    for number in range(_MOST_PASSES + 1):
+        count = impossible(theta)
+        for _ in range(_MOST_MOVES if count else 0):
+            tries = list(_moves(split, theta, rng))
+            counts = list(map(impossible, tries))
+            if min(counts) >= count:
+                break
+            theta, count = tries[np.argmin(counts)], min(counts)  # the shortest of equal moves
+            if not count:
+                break
+        likelihood.count_pass()
+        phi = split.coefficients(theta[None])[0]
+        found = [(t, c) for t in split.terms for c in t.rows.sum(partial(impossible_rows, t, phi))]
+        if not found:
+            return theta
+        if count or number == _MOST_PASSES:
+            break
+        for term, chunk in found[:: 1 + len(found) // _MOST_MOVES]:
+            terms.append(term)
+            batches.append(term.batch(chunk))
+    term, chunk = found[0]
+    raise term.bad_row(chunk, 0)
+
+
+def _moves(split: Split, theta: np.ndarray, rng: np.random.Generator) -> Iterator[np.ndarray]:
+    """Yield points around θ, the nearest first: along variables, entries and random directions."""
+    is_real = ~split.parameters.is_discrete
+    places = [*split.parameters.slices, *rng.permutation(len(theta))[:_ENTRIES]]
+    for shift in _SHIFTS:
+        for where in places:
+            for sign in (1, -1):
+                moved = theta.copy()
+                moved[where] += sign * shift * is_real[where]
+                yield moved
+        yield theta + shift * rng.normal(size=len(theta)) * is_real
+        yield np.where(is_real, theta / (1 + shift**4), theta)  # for predictors in large units
+
+
+def impossible_rows(term: Term, phi: np.ndarray, chunk: Chunk) -> list[Chunk]:
+    """Return some of the chunk's rows that are impossible at φ, or an empty list."""
+    rows = np.flatnonzero(~np.isfinite(term.log_likelihood(term.batch(chunk), phi)))[:_WITNESSES]
+    some = Chunk(chunk.positions[0] + rows, [array[rows] for array in chunk.arrays])
+    return [some] if len(rows) else []
