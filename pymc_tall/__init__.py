@@ -5,6 +5,7 @@ from importlib.metadata import version
 from pymc_tall._errors import BadDataError, NotTallError, TallWarning
 from pymc_tall.diagnostics.audit import audit
 from pymc_tall.diagnostics.compare import compare
+from pymc_tall.diagnostics.evidence import evidence
 from pymc_tall.diagnostics.laplace import laplace
 from pymc_tall.diagnostics.loo import loo
 from pymc_tall.diagnostics.plots import plot_cost, plot_decision
@@ -40,6 +41,7 @@ __all__ = [
     "ZigZag",
     "audit",
     "compare",
+    "evidence",
     "laplace",
     "loo",
     "plot_cost",

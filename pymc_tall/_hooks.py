@@ -81,23 +81,25 @@ def _watch_result(steps: list, first_trace: Any) -> None:
             return sample_return(**given)
         undo()
         store = None if isinstance(given["traces"], list) else given["traces"]  # a ZarrTrace
-        attrs, left_out = {}, set()  # type: ignore[var-annotated]
+        result, attrs, left_out = sample_return(**given), {}, set()  # type: ignore[var-annotated]
+        groups = result if given.get("return_inferencedata") else {}
         for k, step in enumerate(steps):
             if hasattr(step, "_end_run"):
                 each = () if store else (trace.get_sampler_stats("warning", k) for trace in traces)
-                found, names = step._end_run([w.message for chain in each for w in chain if w])
+                found, names = step._end_run(
+                    [w.message for chain in each for w in chain if w], groups
+                )
                 left_out |= names
                 for name, value in found.items():
                     join = max if isinstance(value, float) else lambda *both: "\n".join(both)
                     attrs[name] = join(attrs[name], value) if name in attrs else value
+        finish(groups, attrs, left_out)
         if store:
             store.posterior.attrs.update(attrs)
             for _, group in store.root.groups():
                 for name in left_out & set(group.array_keys()):
                     del group[name]
-        result = sample_return(**given)
-        if given.get("return_inferencedata"):
-            finish(result, attrs, left_out)
+            store.to_inferencedata()  # which gathers the store's metadata again
         return result
 
     undo = weakref.finalize(first_trace, _wrap("_sample_return", end))  # also if the run fails

@@ -56,7 +56,7 @@ def test_imports_point_upwards(layer):
 @pytest.mark.parametrize(
     "line",
     [
-        "from pymc_tall.fit.setup import set_up",
+        "from pymc_tall.fit.ways import set_up",
         "from pymc_tall import steps",
         "import pytensor.tensor",
     ],

@@ -5,7 +5,7 @@ from unittest.mock import patch
 
 import numpy as np
 
-from pymc_tall.fit.feasible import impossible_rows
+from pymc_tall.fit.search.feasible import impossible_rows
 from pymc_tall.kernels.accept.acceptance import Move
 from pymc_tall.kernels.density import proxy as polynomial_at
 from pymc_tall.model.checks.every_row import first_mismatch

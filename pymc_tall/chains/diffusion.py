@@ -23,6 +23,8 @@ _ARRIVAL = 20  # draws that a chain may need to come from a far start
 class DiffusionChain:
     """Runs the dynamics, tunes their step size, and stops if they blow up."""
 
+    fence: Any = None  # small steps do not cross a valley
+
     def __init__(
         self,
         dynamics: Callable[[], Dynamics],
@@ -40,6 +42,11 @@ class DiffusionChain:
         self._tuning = step_size is None
         self._step_size = step_size or self._dynamics.tuned_size(moments)
         self._steps_taken = self._draws = 0
+
+    def move_to(self, theta: np.ndarray) -> bool:
+        """Go to θ."""
+        self.theta = theta
+        return True
 
     def _sizes(self, steps: int) -> np.ndarray:
         if not callable(self._step_size):

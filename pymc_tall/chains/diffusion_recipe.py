@@ -2,15 +2,16 @@
 
 import math
 from collections.abc import Callable
+from typing import cast
 
 import numpy as np
 
 from pymc_tall.chains.diffusion import DiffusionChain, Schedule
 from pymc_tall.chains.dynamics import Dynamics
 from pymc_tall.chains.gradient import StochasticGradient
-from pymc_tall.chains.life import Recipe
+from pymc_tall.chains.recipe import Recipe
 from pymc_tall.fit.result import Setup
-from pymc_tall.kernels.propose.metric import Metric, colour, whiten_gradient
+from pymc_tall.kernels.propose.metric import DenseMetric, whiten_gradient
 from pymc_tall.kernels.propose.proposal import State
 
 _WALL = 500  # a whitened gradient; a typical one is 1, and one step at this one goes 10 sds
@@ -29,7 +30,7 @@ class DiffusionRecipe(Recipe):
     def __init__(
         self,
         setup: Setup,
-        new_dynamics: Callable[[Metric, np.random.Generator], Dynamics],
+        new_dynamics: Callable[[DenseMetric, np.random.Generator], Dynamics],
         step_size: float | Schedule | None,
         batch_size: int,
         precondition: bool,
@@ -37,9 +38,9 @@ class DiffusionRecipe(Recipe):
     ) -> None:
         self.setup, self._dynamics = setup, new_dynamics
         self._step_size, self._precondition = step_size, precondition
-        pilot, given = self.setup.fit.pilot, self._step_size
-        ones = Metric.diagonal(np.ones(pilot.thetas.shape[1]))
-        self._metric = pilot.metric if self._precondition else ones
+        pilot, given = self.setup.pilot, self._step_size
+        ones = DenseMetric.diagonal(np.ones(pilot.thetas.shape[1]))
+        self._metric = cast(DenseMetric, pilot.metric) if self._precondition else ones
         dynamics, (signal, row_noise) = self._dynamics(self._metric, rng), self._measure(rng)
 
         def moments(batch: float) -> np.ndarray:
@@ -74,7 +75,7 @@ class DiffusionRecipe(Recipe):
     def _measure(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """Return the posterior means of g², and of the variance of ĝ on one row; both whitened."""
         gradient, density = StochasticGradient(self.setup, _ROWS, rng), self.setup.density()
-        pilot = self.setup.fit.pilot
+        pilot = self.setup.pilot
         thetas = pilot.thetas[:: len(pilot.thetas) // _DRAWS]
         white = np.empty((2, *thetas.shape))
         for theta, signal, noise in zip(thetas, *white):
@@ -90,11 +91,11 @@ class DiffusionRecipe(Recipe):
 
     def _steepest(self) -> float:
         """Return the largest whitened gradient within a step of the pilot's draws."""
-        pilot, density, rng = self.setup.fit.pilot, self.setup.density(), np.random.default_rng(0)
-        steepest, (step, white) = 0.0, np.empty((2, pilot.thetas.shape[1]))
+        pilot, density, rng = self.setup.pilot, self.setup.density(), np.random.default_rng(0)
+        metric, steepest = cast(DenseMetric, pilot.metric), 0.0
         for theta in pilot.thetas[-_DRAWS:]:
-            colour(pilot.metric, _STRIDE * rng.standard_normal(len(theta)), step)
-            whiten_gradient(pilot.metric, State.at(density, theta + step).gradient, white)
+            step = metric.colour(_STRIDE * rng.standard_normal(len(theta)))
+            whiten_gradient(metric, State.at(density, theta + step).gradient, white := 0 * step)
             steepest = max(steepest, np.abs(white).max())
         return steepest
 
@@ -107,7 +108,7 @@ class DiffusionRecipe(Recipe):
             self._step_size,
             self._moments,
             theta,
-            self.setup.fit.pilot.thetas,
+            self.setup.pilot.thetas,
         )
 
     def details(self) -> list[tuple[str, str]]:

@@ -8,7 +8,7 @@ from scipy.optimize import brentq
 
 from pymc_tall.chains.gradient import StochasticGradient
 from pymc_tall.kernels.dynamics import sghmc, sgld
-from pymc_tall.kernels.propose.metric import Metric
+from pymc_tall.kernels.propose.metric import DenseMetric
 
 _TARGET_INFLATION, _LARGE_INFLATION = 0.015, 0.1  # the first leaves room for error below 2%
 _DAMPING = 1.5  # friction over √η; 2 is critical for a standard normal
@@ -17,7 +17,7 @@ _DAMPING = 1.5  # friction over √η; 2 is critical for a standard normal
 class Dynamics:
     """One chain of a method. ``moments`` are the means of ĝ² and of its noise, as two rows."""
 
-    def __init__(self, metric: Metric, rng: np.random.Generator) -> None:
+    def __init__(self, metric: DenseMetric, rng: np.random.Generator) -> None:
         self.metric, self.rng = metric, rng
         # Effects that are each too wide by ι shift their common scale by about ι √d of its sds.
         self.target = _TARGET_INFLATION * min(1.0, 10 / len(metric.scale) ** 0.5)
@@ -72,7 +72,9 @@ class LangevinDynamics(Dynamics):
 class HamiltonianDynamics(Dynamics):
     """SGHMC. With no ``friction``, it follows the step size."""
 
-    def __init__(self, metric: Metric, rng: np.random.Generator, friction: float | None) -> None:
+    def __init__(
+        self, metric: DenseMetric, rng: np.random.Generator, friction: float | None
+    ) -> None:
         super().__init__(metric, rng)
         self._fixed = friction
         d = len(metric.scale)

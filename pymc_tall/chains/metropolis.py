@@ -4,24 +4,20 @@ import math
 from collections.abc import Callable
 from copy import copy, deepcopy
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from pymc_tall.chains.full_pass import SPLIT_TUNING, split_proposal
 from pymc_tall.chains.gradient import StochasticGradient
-from pymc_tall.chains.life import Recipe
-from pymc_tall.fit.first_stage import choose_effort, choose_power
+from pymc_tall.chains.recipe import Recipe
 from pymc_tall.fit.result import Setup
 from pymc_tall.kernels.accept.acceptance import Move
 from pymc_tall.kernels.accept.decision import Decision, Test
-from pymc_tall.kernels.accept.squeeze import squeeze_test
-from pymc_tall.kernels.propose.basis import Basis
 from pymc_tall.kernels.propose.langevin import Langevin
-from pymc_tall.kernels.propose.metric import Metric
-from pymc_tall.kernels.propose.proposal import Effort, Proposal, State
+from pymc_tall.kernels.propose.metric import DenseMetric
+from pymc_tall.kernels.propose.proposal import Proposal, State
 from pymc_tall.kernels.propose.random_walk import RandomWalk
-from pymc_tall.proxy.residuals import Residuals
+from pymc_tall.proxy.residuals import Point, Residuals
 
 _LANGEVIN_BATCH = 100  # with a control variate, its noise is small beside the proposal's
 _FIRST_WINDOW = 300  # draws; a shorter one would fit a worse metric than the pilot's
@@ -38,31 +34,35 @@ class Method(NamedTuple):
     tuning_test: Test | None = None  # a cheaper test for the draws that are not kept
     noisy: bool = False  # whether tight bounds on large residuals make the test reject at random
     acceptance: float = 1.0  # how often the test accepts, relative to the rule of Metropolis
+    guarantee: str | None = None  # of the test, if the step does not claim it
 
 
 class MetropolisChain:
-    """Propose on the proxy posterior, then let a test decide on the residuals."""
+    """Propose on the proxy posterior, then let a test decide on the residuals, if there are any."""
+
+    fence: Callable[[np.ndarray], bool] | None = None
 
     def __init__(
         self,
         residuals: Residuals,
         proposal: Proposal,
-        test: Test,
+        tests: tuple[Test | None, Test | None],
         theta: np.ndarray,
         rng: np.random.Generator,
+        threads: int = 1,
     ) -> None:
-        self.residuals, self.proposal, self.test, self._rng = residuals, proposal, test, rng
-        self.point = residuals.point(State.at(residuals.density, theta))
-        if not np.isfinite(self.point.known):
-            raise ValueError("The chain's initial point has no finite log-density.")
+        """The ``tests`` are for tuning, and for after it."""
+        self.residuals, self.proposal, self._rng, self._threads = residuals, proposal, rng, threads
+        (self.tuning_test, self.test), self._tuning = tests, True
         self._exact_rows = residuals.proxy.n_merged
-        self._tuning = True
-        self.tuning_test = test
+        self._state: State = State(theta + np.nan, np.nan, theta)
+        if not self.move_to(theta):
+            raise ValueError("The chain's initial point has no finite log-density.")
 
     @property
     def theta(self) -> np.ndarray:
         """The current θ."""
-        return self.point.state.theta
+        return self._state.theta
 
     def move_to(self, theta: np.ndarray) -> bool:
         """Go to θ, if that is possible, and say whether it is."""
@@ -70,37 +70,52 @@ class MetropolisChain:
             return True
         state = State.at(self.residuals.density, theta)
         if possible := math.isfinite(state.logp):
-            self.point = self.residuals.point(state)
+            self._state = state
+            if self.test:
+                self.point = self.residuals.point(state)
         return possible
 
-    def propose(self) -> tuple[Move | None, dict[str, Any]]:
-        """Return a move, or None if it stays put or is impossible; and the proposal's stats."""
-        state, log_hastings, evaluations, stats = self.proposal.propose(self.point.state, self._rng)
+    def _proposed(self) -> tuple[State | None, float, dict[str, Any]]:
+        """Return a new state, if there is a possible one; its Hastings term; and the stats."""
+        state, log_hastings, evaluations, stats = self.proposal.propose(self._state, self._rng)
         self.residuals.rows_read += evaluations * self._exact_rows
-        if state is self.point.state or not math.isfinite(state.logp + log_hastings):
-            return None, stats
+        stays = state.logp == self._state.logp and np.array_equal(state.theta, self.theta)
+        is_barred = not math.isfinite(state.logp + log_hastings) or (
+            self.fence and not self.fence(state.theta)
+        )
+        return None if stays or is_barred else state, log_hastings, stats
+
+    def _move(self, state: State, log_hastings: float) -> Move:
         proposed = self.residuals.point(state)
-        return Move(self.point, proposed, proposed.known - self.point.known + log_hastings), stats
+        return Move(self.point, proposed, proposed.known - self.point.known + log_hastings)
+
+    def propose(self) -> Move | None:
+        """Return a move that awaits a test, if the proposal makes one."""
+        state, log_hastings, _ = self._proposed()
+        return state and self._move(state, log_hastings)
 
     def advance(self, steps: int) -> dict[str, Any]:
         """Take some Metropolis steps, and return the stats of the draw that they make."""
         residuals, accepted, n_steps, diverging = self.residuals, 0, 0, False
         test = self.tuning_test if self._tuning else self.test
         residuals.rows_read = residuals.full_passes = 0
-        for _ in range(steps):
-            move, stats = self.propose()
-            n_steps += stats["n_steps"]
-            diverging |= stats.get("diverging", False)
-            if moved := bool(move and test(Decision(move, residuals, self._rng))):
-                self.point = move.proposed  # type: ignore[union-attr, assignment]
-                accepted += 1
-            if self._tuning:
-                self.proposal.tune(self.point.state, moved)
+        with self.proposal.threads(self._threads):
+            for _ in range(steps):
+                state, log_hastings, stats = self._proposed()
+                n_steps += stats["n_steps"]
+                diverging |= stats.get("diverging", False)
+                if state and test:
+                    move = self._move(state, log_hastings)
+                    state = state if test(Decision(move, residuals, self._rng)) else None
+                    self.point = cast(Point, move.proposed) if state else self.point
+                self._state, accepted = state or self._state, accepted + bool(state)
+                if self._tuning:
+                    self.proposal.tune(self._state, bool(state))
         if "diverging" in stats:
             stats["diverging"] = diverging
         return stats | {
             "rows_read": residuals.rows_read,
-            "full_passes": residuals.full_passes,
+            "full_passes": residuals.full_passes if test else residuals.rows_read // residuals.n,
             "accepted": accepted / steps,
             "step_size": self.proposal.step_size,
             "n_steps": n_steps,
@@ -113,60 +128,53 @@ class MetropolisChain:
 
 
 class MetropolisRecipe(Recipe):
-    """Chooses the first stage once, for all chains."""
+    """Joins a method's test to the proposal that set-up has tuned."""
 
     def __init__(
         self, setup: Setup, method: Method, rng: np.random.Generator, held: np.ndarray | None = None
     ) -> None:
-        if setup.proxy.cells:
-            method = method._replace(test=squeeze_test, tuning_test=None)
-        self.held = held
-        self.setup, self.method, self.tuned = setup, method, method.scale is None
-        self._effort, self._power = Effort(), 1.0
-        self._is_split = isinstance(setup.fit.pilot.metric, Basis)
-        if self._is_split:  # among so many parameters, a lower power would widen none
-            effort, self.tuning_draws = setup.fit.pilot.effort, SPLIT_TUNING
-            self._effort = effort._replace(target=method.target or effort.target)
-            self.first_steps = effort.repeats
-        elif method.proposal == "hmc":
-            effort, self.most_steps = choose_effort(setup, rng), _MOST_HMC_STEPS
-            self._effort = effort._replace(target=method.target or effort.target)
-            self._power = 1.0 if setup.proxy.cells else choose_power(setup, rng)
+        self.setup, self.method, self.tuned, self.held = setup, method, method.scale is None, held
+        self._power, pilot = 1.0, setup.pilot
+        if method.proposal == "hmc":
+            # With leaps or carried moves, each step is several times dearer.
+            self.most_steps = _MOST_HMC_STEPS // (3 if pilot.leaps or pilot.funnel else 1)
+            self._power = setup.way.power(setup, rng)
+            self.tuning_draws = setup.way.tuning_draws(setup) if held is None else math.inf
         else:  # a walk needs about 2d steps to forget its start
-            self.first_steps = min(2 * setup.fit.pilot.thetas.shape[1] + 1, self.most_steps)
+            self.first_steps = min(2 * pilot.thetas.shape[1] + 1, self.most_steps)
 
-    def with_test(self, test: Test) -> "MetropolisRecipe":
-        """Return the same first stage before another test."""
+    def with_test(self, test: Test, guarantee: str | None = None) -> "MetropolisRecipe":
+        """Return the same proposal before another test."""
         new = copy(self)
-        new.method = self.method._replace(test=test)
+        new.method = self.method._replace(test=test, guarantee=guarantee)
         return new
 
     def chain(self, theta: np.ndarray, rng: np.random.Generator) -> MetropolisChain:
         """Return a chain at θ."""
-        proxy, method, power = self.setup.proxy, self.method, self._power
-        residuals = Residuals(
-            proxy, self.setup.density(power), power, method.noisy and not proxy.kind.expands
+        setup, method, power = self.setup, self.method, self._power
+        inflate = method.noisy and not setup.proxy.kind.expands
+        residuals, test = (
+            Residuals(setup.proxy, setup.density(power), power, inflate),
+            deepcopy(method.test),
         )
+        tests = setup.way.test(method.tuning_test or test), setup.way.test(test)
         proposal = self._new_proposal(residuals, rng)
-        chain = MetropolisChain(residuals, proposal, deepcopy(method.test), theta, rng)
-        if method.tuning_test:
-            chain.tuning_test = method.tuning_test
-        return chain
+        return MetropolisChain(residuals, proposal, tests, theta, rng, self.threads)
 
     def _new_proposal(self, residuals: Residuals, rng: np.random.Generator) -> Proposal:
-        pilot, density = self.setup.fit.pilot, residuals.density
+        pilot, density = self.setup.pilot, residuals.density
         method, d = self.method, pilot.thetas.shape[1]
-        if self._is_split:
-            return split_proposal(self.setup, self._effort, 1)
         if method.proposal == "hmc":
-            window = max(_FIRST_WINDOW, 3 * d)  # a dense metric needs more draws than parameters
-            return pilot.hamiltonian(density, window, self._effort, self.held)
+            effort = pilot.effort._replace(target=method.target or pilot.effort.target)
+            # A dense metric needs more draws than parameters. Brief tuning keeps the pilot's.
+            window = max(_FIRST_WINDOW, 3 * d) * self.setup.way.subsamples
+            return pilot._replace(effort=effort).proposal(density, window, self.held)
         # The sizes and acceptance rates that are best for a Gaussian (Roberts & Rosenthal 2001).
         is_walk = method.proposal == "random_walk"
         size, rate = (2.38 / d**0.5, 0.234 + 0.2 / d) if is_walk else (1.65 / d ** (1 / 6), 0.574)
-        settings: tuple[Metric, float, float | None] = pilot.metric, size, method.acceptance * rate
+        settings: tuple[Any, float, float | None] = pilot.metric, size, method.acceptance * rate
         if method.scale is not None:
-            settings = Metric.diagonal(np.ones(d)), method.scale, None
+            settings = DenseMetric.diagonal(np.ones(d)), method.scale, None
         if self.held is not None:
             settings = settings[0].holding(self.held), *settings[1:]
         if is_walk:
@@ -179,11 +187,28 @@ class MetropolisRecipe(Recipe):
 
         return Langevin(density, *settings, new_gradient)
 
+    def guarantee(self) -> str | None:
+        """Return the guarantee of the test that runs, if that is not the method's own."""
+        return self.setup.way.guarantee(self.setup) or self.method.guarantee
+
+    def is_sound(self, acceptance: float) -> bool:
+        """A sound proxy has over 70% of its Hamiltonian proposals accepted."""
+        if self.method.proposal != "hmc" or self.setup.proxy.n_exact == self.setup.proxy.n_rows:
+            return True
+        return acceptance >= self.method.acceptance / 2 and not self.setup.proxy.damping
+
     def details(self) -> list[tuple[str, str]]:
         """Return the proposal's line of the plan."""
-        if self._is_split:
-            return [("proposal", "split HMC on the proxy posterior")]
         if self.method.proposal != "hmc":
             return [("proposal", self.method.proposal.replace("_", " "))]
-        power = f"at the power {self._power:.3f}"
-        return [("proposal", f"NUTS × {self._effort.repeats} on the proxy posterior, {power}")]
+        pilot, is_whole = self.setup.pilot, self.setup.proxy.n_exact == self.setup.proxy.n_rows
+        target = "posterior itself" if is_whole else "proxy posterior"
+        parts = {
+            f"{pilot.sampler.name} on the {target}": True,
+            f"{pilot.effort.repeats} times over": pilot.effort.repeats > 1,
+            f"with steps × {pilot.effort.caution:g} against divergences": pilot.effort.caution < 1,
+            f"tempered by {self._power:.3f} to cover the tails": self._power < 0.9995,
+            "and leaps between the effects' modes": pilot.leaps,
+            "and moves of the scales that carry the effects": pilot.funnel,
+        }
+        return [("proposal", ", ".join(part for part, applies in parts.items() if applies))]

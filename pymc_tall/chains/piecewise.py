@@ -8,14 +8,13 @@ import numpy as np
 from pymc.exceptions import SamplingError
 
 from pymc_tall.chains.gradient import StochasticGradient
-from pymc_tall.chains.life import Recipe
+from pymc_tall.chains.recipe import Recipe
 from pymc_tall.fit.result import Setup
 from pymc_tall.formula.program import Program
 from pymc_tall.kernels.dynamics import thinning
 from pymc_tall.kernels.dynamics.bouncy import bouncy
 from pymc_tall.kernels.dynamics.thinning import BATCH, EVENTS, LAST_BATCH, STRETCHES, Path, Stop
 from pymc_tall.kernels.dynamics.zigzag import zigzag
-from pymc_tall.kernels.propose.metric import colour
 from pymc_tall.kernels.propose.proposal import State
 from pymc_tall.proxy.envelope import enlarged, envelope
 from pymc_tall.proxy.proxy import Proxy
@@ -26,6 +25,8 @@ _MOST_ENLARGEMENTS = 50  # in one draw; a path that needs more is leaving for in
 
 class PiecewiseChain:
     """Runs a process, and gives it rows or a larger trust region when it asks."""
+
+    fence: Any = None  # a path that crosses a valley takes its proxy along
 
     def __init__(
         self,
@@ -39,11 +40,14 @@ class PiecewiseChain:
         self.theta, self._slopes, self._process, self._rng = theta, slopes, process, rng
         d, horizon = len(theta), np.array([thinning.LONGEST_HORIZON])
         self._path = Path(theta.copy(), velocity, np.zeros(d), horizon, np.zeros(5, np.int64))
-        self._axes = np.empty((d, d))
-        for unit, axis in zip(np.eye(d), self._axes):
-            colour(setup.fit.pilot.metric, unit, axis)
+        self._axes = np.array([setup.pilot.metric.colour(unit) for unit in np.eye(d)])
         self._setup = setup
         self._use(setup.proxy)
+
+    def move_to(self, theta: np.ndarray) -> bool:
+        """Go to θ. The velocity is independent of it, and stays."""
+        self.theta = self._path.theta[:] = theta
+        return True
 
     def _use(self, proxy: Proxy) -> None:
         self._proxy, self._envelope = proxy, envelope(proxy, *self._slopes)

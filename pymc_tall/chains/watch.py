@@ -1,13 +1,16 @@
 """Keep watch on a chain. R-hat and ESS miss one that never moves."""
 
+from collections.abc import Mapping
 from typing import Any
 
-from pymc.exceptions import SamplingError
+import numpy as np
 from pymc.stats.convergence import SamplerWarning, WarningType
+
+from pymc_tall.chains.hops import Hops
 
 _SHORT_HALT, _LONG_HALT = 25, 100  # in draws: one that needs explaining, and one that nothing does
 _BY_CHANCE = 1e-12  # the chance of a halt, below which it is not luck
-_HARDLY_EVER = 0.05  # the share of draws that move, below which they are of no use
+_BAD_R_HAT = 1.1  # the chains then disagree by about half an sd
 
 
 class Watch:
@@ -32,21 +35,41 @@ class Watch:
         )
         return SamplerWarning(WarningType.BAD_PARAMS, message, "warn")
 
-    def warning(self, moved: bool, stats: dict[str, Any]) -> SamplerWarning | None:
+    def warning(
+        self, moved: bool, stats: dict[str, Any], hops: Hops | None
+    ) -> SamplerWarning | None:
         """Take in a kept draw. Each warning comes once, as PyMC logs it with every draw."""
         self._draws, self._moves = self._draws + 1, self._moves + moved
         self._unmoved = 0 if moved else self._unmoved + 1
-        for warning in (self._stuck(), stats.get("warning"), self._diverged(stats)):
+        for warning in (
+            self._stuck(),
+            stats.get("warning"),
+            self._diverged(stats),
+            self._confined(hops),
+        ):
             if warning and warning.kind not in self._said:
                 self._said.add(warning.kind)
                 return warning
         return None
 
+    def _confined(self, hops: Hops | None) -> SamplerWarning | None:
+        if hops is None or hops.expected < 50 or hops.made > hops.expected / 50:
+            return None
+        message = (
+            f"{self._name}: a chain can hardly jump between the modes, so the shares of the draws are "
+            "not the modes' masses. Constrain the model to one mode at a time, and weigh the fits "
+            "with pymc_tall.evidence."
+        )
+        return SamplerWarning(WarningType.CONVERGENCE, message, "warn")
+
     def _diverged(self, stats: dict[str, Any]) -> SamplerWarning | None:
         if not stats.get("diverging"):
             return None
-        advice = f"To raise target_accept, give it to the step: {self._name}(target_accept=0.95)."
-        return SamplerWarning(WarningType.DIVERGENCES, f"A draw diverged. {advice}", "warn")
+        message = (
+            "A draw diverged, so the draws may miss a narrow part of the posterior. For still smaller "
+            f"steps, pass {self._name}(target_accept=0.95); or reparameterise, as for NUTS."
+        )
+        return SamplerWarning(WarningType.DIVERGENCES, message, "warn")
 
     def _stuck(self) -> SamplerWarning | None:
         if self._unmoved < _SHORT_HALT:
@@ -59,6 +82,18 @@ class Watch:
             "proposals do not fit the posterior there, so the draws cannot be trusted. Look for a "
             "parameter that the data barely bound, and compare with NUTS on a subset of the rows."
         )
-        if self._tuned and self._unmoved >= _LONG_HALT and self._moves < _HARDLY_EVER * self._draws:
-            raise SamplingError(message)
         return SamplerWarning(WarningType.BAD_ACCEPTANCE, message, "warn")
+
+
+def disagreement(draws: Mapping[str, Any]) -> str | None:
+    """Say which variable's chains disagree, by split R-hat. Each is (chain, draw, ...)."""
+    worst, culprit = _BAD_R_HAT, None
+    for name, variable in draws.items():
+        x = np.asarray(variable).reshape(*variable.shape[:2], -1)
+        if (half := x.shape[1] // 2) < 50:  # in fewer draws, it is high by chance
+            return None
+        x = x[:, : 2 * half, :: 1 + x.shape[2] // 1000].reshape(2 * len(x), half, -1).astype(float)
+        within, between = x.var(axis=1).mean(axis=0), x.mean(axis=1).var(axis=0, ddof=1)
+        r_hat = np.sqrt(1 + (between / within.clip(1e-20 * x[0, 0] ** 2 + 1e-300)).max(initial=0))
+        worst, culprit = max((worst, culprit or ""), (r_hat, name))
+    return f"The chains disagree: R-hat is {worst:.3g} for {culprit!r}" if culprit else None

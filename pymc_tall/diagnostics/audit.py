@@ -17,10 +17,10 @@ from scipy import stats
 
 from pymc_tall._errors import NotTallError
 from pymc_tall.diagnostics import belonging
-from pymc_tall.diagnostics.fit import Fit
+from pymc_tall.diagnostics.draws import Draws
 from pymc_tall.diagnostics.flat import entry_names, logp_and_gradient
 from pymc_tall.kernels.density import quietly
-from pymc_tall.kernels.propose.metric import Metric, fit_metric
+from pymc_tall.kernels.propose.metric import DenseMetric, fit_metric
 from pymc_tall.model.checks.probes import logps
 from pymc_tall.steps import arguments
 
@@ -94,7 +94,7 @@ def audit(
     ValueError
         If the result records other rows, or another logp, than the model has.
     """
-    fit = Fit.of(idata, model, data, arguments.count("draws", draws, least=2 * _FEWEST_EFFECTIVE))
+    fit = Draws.of(idata, model, data, arguments.count("draws", draws, least=2 * _FEWEST_EFFECTIVE))
     thetas = fit.thetas
     if thetas[..., 0].size < _FEWEST_EFFECTIVE or thetas.shape[1] < _SHORTEST:
         raise ValueError(
@@ -110,7 +110,7 @@ def audit(
         return _judge(thetas, gradients, _labels(fit.model))
 
 
-def _gradients(fit: Fit) -> np.ndarray:
+def _gradients(fit: Draws) -> np.ndarray:
     try:
         split = fit.split()
     except NotTallError:  # the model has no split, or PyMC's logp disagrees with it
@@ -138,7 +138,7 @@ def _labels(model: pm.Model) -> list[str]:
     return labels
 
 
-def _mixed(metric: Metric, x: np.ndarray, power: int) -> np.ndarray:
+def _mixed(metric: DenseMetric, x: np.ndarray, power: int) -> np.ndarray:
     """Multiply the last axis by a power of the metric's symmetric matrix."""
     x = x.copy()
     x[..., metric.block] = x[..., metric.block] @ np.linalg.matrix_power(metric.matrix, power)
@@ -157,7 +157,7 @@ def _terms(thetas: np.ndarray, gradients: np.ndarray) -> np.ndarray:
     for this, other in zip(halves, halves[::-1]):
         # A whitening fitted to the same draws would fit their noise, and bias the widths.
         flat = thetas[other].reshape(-1, d), gradients[other].reshape(-1, d)
-        metric = fit_metric(*flat, Metric.diagonal(np.ones(d)))
+        metric = fit_metric(*flat, DenseMetric.diagonal(np.ones(d)))
         x, g = centred[this] / metric.scale, gradients[this] * metric.scale
         variance = np.ones(d)
         variance[metric.block] = (metric.matrix**2).sum(axis=0)

@@ -9,7 +9,7 @@ import numpy as np
 
 from pymc_tall._compat import group, recorded_logp
 from pymc_tall._errors import warn
-from pymc_tall.diagnostics.fit import Fit
+from pymc_tall.diagnostics.draws import Draws
 from pymc_tall.kernels.density import quietly
 from pymc_tall.model.checks.probes import logps
 from pymc_tall.model.graph import inputs
@@ -31,7 +31,7 @@ _SINGLE_SUM = 1e-4  # computing in single precision can lose this much of each r
 _POWERS = 0.7 ** np.arange(60)  # 1 / temperature, down to 1e-9
 
 
-def checked_split(fit: Fit) -> Split:
+def checked_split(fit: Draws) -> Split:
     """Return the model's split, after all of these checks."""
     with quietly():
         split = fit.split()
@@ -41,7 +41,7 @@ def checked_split(fit: Fit) -> Split:
     return split
 
 
-def check_rows(fit: Fit, split: Split | None) -> None:
+def check_rows(fit: Draws, split: Split | None) -> None:
     """Raise if the result records other rows than the model has."""
     stats = group(fit.idata, "sample_stats")
     counted = split is not None and "total_rows" in stats
@@ -81,7 +81,7 @@ def _first_difference(now: np.ndarray, then: np.ndarray) -> int | None:
     return None
 
 
-def check_logp(fit: Fit, logps: Callable[[np.ndarray], Any]) -> None:
+def check_logp(fit: Draws, logps: Callable[[np.ndarray], Any]) -> None:
     """Raise if the sampler recorded a logp that is not the model's, up to a constant."""
     recorded = recorded_logp(fit.idata)
     if recorded is None:
@@ -98,7 +98,7 @@ def check_logp(fit: Fit, logps: Callable[[np.ndarray], Any]) -> None:
         )
 
 
-def check_plausible(fit: Fit, split: Split) -> None:
+def check_plausible(fit: Draws, split: Split) -> None:
     """Raise if the draws lie far from the posterior. They may be too wide, or tempered."""
     thetas = fit.flat[fit.spaced(_GRADIENT_DRAWS)]
     if len(thetas) < _GRADIENT_DRAWS // 2:  # too few to have a spread

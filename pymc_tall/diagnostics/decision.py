@@ -4,13 +4,17 @@ import math
 from collections.abc import Callable, Iterator
 from copy import deepcopy
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from pymc_tall.chains.metropolis import MetropolisChain
+from pymc_tall.chains.metropolis import MetropolisChain, MetropolisRecipe
+from pymc_tall.fit.job import Job
+from pymc_tall.fit.search.modes import Search
+from pymc_tall.fit.ways import set_up
 from pymc_tall.kernels.accept.acceptance import Move
 from pymc_tall.kernels.accept.decision import Decision, Test
+from pymc_tall.kernels.density import quietly
 
 _MOVES, _MOVES_FOR_AN_ERROR = 100, 1000  # a second's search; ten errors at the default δ
 _FURTHER = 8  # times the rows that the test read, to show what more of them would have settled
@@ -106,8 +110,19 @@ class Record(NamedTuple):
     limit: int
 
 
+def recipe_with_test(step: Any) -> MetropolisRecipe:
+    """Return the chains that a step would run if it had to use its own test."""
+    setup, method, job = step._recipe.setup, step._chosen, step._search.job
+    if setup.way.test(method.test) is not method.test:
+        job = Job(job.model, job.needs._replace(way="proxy"), job.temperature)
+        with quietly():
+            setup = set_up(job, Search(job).modes[0])
+    return MetropolisRecipe(setup, method, np.random.default_rng(0))
+
+
 def record(chain: MetropolisChain, which: str, rng: np.random.Generator) -> Record:
     """Run a chain, and return a "typical", a "hard" or a "wrong" decision among those that read."""
+    assert chain.test
     test, reading, cases = deepcopy(chain.test), [], []
     moves = _MOVES_FOR_AN_ERROR if which == "wrong" else _MOVES
     for move in _moves(chain, moves):
@@ -136,7 +151,7 @@ def record(chain: MetropolisChain, which: str, rng: np.random.Generator) -> Reco
 def _moves(chain: MetropolisChain, count: int) -> Iterator[Move]:
     for _ in range(count):
         chain.advance(1)
-        if move := chain.propose()[0]:
+        if move := chain.propose():
             yield move
 
 

@@ -6,18 +6,17 @@ from typing import Any
 
 import numpy as np
 import pymc as pm
-from scipy import linalg, optimize
 
 from pymc_tall._provenance import attributes
 from pymc_tall.diagnostics.flat import logp_and_gradient
+from pymc_tall.kernels.laplace import laplace as newton
+from pymc_tall.kernels.optimise import guess_scale, maximise
 from pymc_tall.model.base import Parameters
 from pymc_tall.steps import arguments
 from pymc_tall.steps.playback import as_result
 
 _MOST_PARAMETERS = 2000  # a dense Hessian takes two passes for each
-_MOST_ROUNDS, _CLIMBS = 8, 200  # each round whitens by the last Hessian; two or three are usual
-_AT_THE_MODE = 0.05  # the Newton step that is left, in sds
-_STEP = 1e-4  # of a difference, in sds once they are known
+_AT_THE_MODE = 0.15  # the Newton step that is left, in sds
 
 
 def laplace(
@@ -70,25 +69,12 @@ def laplace(
 
 def _gaussian(logp: Callable, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return the mode, and a root of the covariance."""
-    root = np.eye(len(theta))
-
-    def whitened(u: np.ndarray) -> tuple[float, np.ndarray]:
-        value, gradient = logp(theta + root @ u)
-        return (-value, -gradient @ root) if np.isfinite(value) else (np.inf, 0 * u)
-
-    for _ in range(_MOST_ROUNDS):
-        options = {"maxiter": _CLIMBS, "ftol": 0, "gtol": _AT_THE_MODE / 10}
-        found = optimize.minimize(whitened, 0 * theta, jac=True, method="L-BFGS-B", options=options)
-        theta = theta + root @ found.x
-        steps = _STEP * np.eye(len(theta))
-        precision = np.array([whitened(h)[1] - whitened(-h)[1] for h in steps]) / (2 * _STEP)
-        if not np.isfinite(precision).all():
-            break
-        values, vectors = linalg.eigh((precision + precision.T) / 2)
-        if not values.all():
-            break
-        root = root @ vectors / np.sqrt(np.abs(values))
-        if values[0] > 0 and np.linalg.norm(whitened(0 * theta)[1]) < _AT_THE_MODE:
+    everything, none = np.arange(len(theta)), np.zeros(len(theta), bool)
+    for _ in range(8):  # scales change on the way up; two or three rounds are usual
+        scale = guess_scale(logp, theta, np.random.default_rng(0))
+        fit = newton(logp, maximise(logp, theta, scale, 200)[0], everything, none)
+        theta, root = fit.mode, fit.scale[:, None] * fit.matrix
+        if fit.is_peak and np.linalg.norm(logp(theta)[1] @ root) < _AT_THE_MODE:
             return theta, root
     raise ValueError(
         "The search found no mode with a Gaussian around it, so Laplace would not have done. In a "

@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from pymc_tall._compat import psis_loo, subsampled_loo
+from pymc_tall._errors import warn
 from pymc_tall.diagnostics import belonging
-from pymc_tall.diagnostics.fit import Fit
+from pymc_tall.diagnostics.draws import Draws
 from pymc_tall.formula.program import run
 from pymc_tall.kernels.predictors import along, predictors
 from pymc_tall.model.graph.inputs import row_factor, row_labels
@@ -66,10 +67,17 @@ def loo(
     ------
     ValueError
         If the draws are not from this model and these rows.
+
+    Warns
+    -----
+    TallWarning
+        If the chains disagree, with an R-hat over 1.1.
     """
     observations = arguments.count("observations", observations, least=2)
-    fit = Fit.of(idata, model, data, _MOST_DRAWS, allow_discrete=True)
+    fit = Draws.of(idata, model, data, _MOST_DRAWS, allow_discrete=True)
     split = belonging.checked_split(fit)
+    if failure := fit.disagreement():
+        warn(f"{failure}. The score is that of the draws, and may be far from the model's.")
     terms = _terms(split, var_name)
     thetas, phis, name, n = fit.thetas, split.coefficients(fit.flat), terms[0].name, terms[0].rows.n
     scale = row_factor(fit.model, name, None if data is None else n)

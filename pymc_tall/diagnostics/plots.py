@@ -8,7 +8,7 @@ import numpy as np
 
 from pymc_tall._compat import as_groups
 from pymc_tall.diagnostics.costs import rows_read, total_rows
-from pymc_tall.diagnostics.decision import record
+from pymc_tall.diagnostics.decision import recipe_with_test, record
 from pymc_tall.kernels.density import quietly
 from pymc_tall.steps import arguments
 from pymc_tall.steps.approximate import AusterityMH
@@ -102,7 +102,7 @@ def plot_decision(
             f"{type(step).__name__}."
         )
     rng = np.random.default_rng(random_seed)
-    chain: Any = step._recipe_with_test().dispersed(rng)
+    chain: Any = recipe_with_test(step).dispersed(rng)
     chain.stop_tuning()
     with quietly():
         d = record(chain, which, rng)

@@ -6,7 +6,7 @@ from typing import Any
 import xarray as xr
 
 from pymc_tall.diagnostics.belonging import checked_split
-from pymc_tall.diagnostics.fit import Fit
+from pymc_tall.diagnostics.draws import Draws
 
 
 def total_log_likelihood(idata: Any, model: Any = None, *, data: Any = None) -> xr.Dataset:
@@ -34,7 +34,7 @@ def total_log_likelihood(idata: Any, model: Any = None, *, data: Any = None) -> 
     ValueError
         If the draws are not from this model and these rows.
     """
-    fit = Fit.of(idata, model, data, sys.maxsize, allow_discrete=True)
+    fit = Draws.of(idata, model, data, sys.maxsize, allow_discrete=True)
     split = checked_split(fit)
     names = [term.name for term in split.terms] + [rv.name for rv in fit.model.observed_RVs]
     totals = {name: fit.reader.row_free_part(name, fit.flat) for name in dict.fromkeys(names)}

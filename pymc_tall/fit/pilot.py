@@ -1,21 +1,21 @@
-"""A short run of NUTS on the proxy posterior. It finds the anchor, the region and the metric."""
+"""A short Hamiltonian run on a proxy posterior. It finds the anchor, the region and the metric."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from pymc_tall.fit.jumps import has_jump, has_wall
-from pymc_tall.fit.mode import scales_at
 from pymc_tall.kernels.density import Density, coefficients_at, exact_row_count
-from pymc_tall.kernels.propose.discrete import Discrete, Jumps, JumpsAndHamiltonian
-from pymc_tall.kernels.propose.metric import LARGEST_BLOCK, Metric
-from pymc_tall.kernels.propose.proposal import ACROSS_JUMPS, Effort, Hamiltonian, Proposed, State
+from pymc_tall.kernels.optimise import scales_at
+from pymc_tall.kernels.propose.discrete import Discrete, Jumps
+from pymc_tall.kernels.propose.metric import LARGEST_BLOCK, DenseMetric, Metric
+from pymc_tall.kernels.propose.moves import CarriedEffects, Funnel, LeapingEffects, Leaps
+from pymc_tall.kernels.propose.proposal import ACROSS_JUMPS, Effort, Hamiltonian, NoUTurn, State
 
-# A pilot only has to be roughly right, so its leapfrog steps are rationed. A draw may read this many
-# rows on average, which takes milliseconds, within these limits on its steps.
-_ROWS_A_DRAW, _FEWEST_STEPS, _MOST_STEPS = 300_000, 15, 127
-_RETRIES = 4  # a pilot that still climbs after so many runs is on an improper proxy
-_ADVANCE = 30  # draws whose steps may be spent early, while the metric is still poor
+# A pilot only has to be roughly right, so its gradients are rationed. A draw may read this many rows
+# on average, which takes milliseconds.
+_ROWS_A_DRAW = 300_000
+_KEPT = 2**21  # entries of θ, or 16 MB, where a run need not keep all its draws
 
 
 class Pilot(NamedTuple):
@@ -23,109 +23,138 @@ class Pilot(NamedTuple):
 
     thetas: np.ndarray
     phis: np.ndarray
-    metric: Any  # a ``Metric`` for NUTS, or a ``Basis`` for split HMC
+    metric: Metric
     step_size: float
-    diverged: bool = False
-    n_steps: float = 0.0  # leapfrog steps a draw
+    sampler: type[Hamiltonian] = NoUTurn
     effort: Effort = Effort()
-    evaluations: int = 0  # of the density, tuning included
     discrete: Discrete | None = None
+    leaps: Leaps | None = None
+    funnel: Funnel | None = None
+    watched: np.ndarray | slice = slice(None)  # the parameters whose every draw is kept
+    # What the last run saw.
+    traces: np.ndarray = np.empty((0, 0))  # of the watched parameters
+    divergences: int = 0
+    n_steps: float = 0.0  # gradients a draw
+    evaluations: int = 0  # of the density, in all runs so far
 
-    def hamiltonian(
-        self, density: Density, window: int, effort: Effort, held: np.ndarray | None = None
+    @property
+    def centre(self) -> np.ndarray:
+        """The mean of θ."""
+        return self.metric.centre_of(self.thetas)
+
+    def proposal(
+        self, density: Density, window: int = 0, held: np.ndarray | None = None
     ) -> Hamiltonian:
-        """Return the proposal with these settings. It leaves the ``held`` entries of θ alone."""
-        metric, held = self.metric, np.zeros(self.thetas.shape[1], bool) if held is None else held
-        if held.any():  # draws would show their marginal spread, not their conditional one
-            metric, window = metric.holding(held), 0
-        if self.discrete is None:
-            return Hamiltonian(density, metric, self.step_size, window, effort)
-        jumps = Jumps(density, self.discrete, self.thetas[-1], held)
-        return JumpsAndHamiltonian(density, metric, self.step_size, window, effort, jumps)
+        """Return the proposal with these settings. It leaves the ``held`` entries of θ alone.
+
+        With a ``window``, tuning fits the metric again.
+        """
+        proposal = self.sampler(density, self.metric, self.step_size, self.effort)
+        if held is not None:  # draws would show their marginal spread, not their conditional one
+            proposal.metric, window = proposal.metric.holding(held), 0
+        else:
+            held = np.zeros(self.thetas.shape[1], bool)
+            proposal.moves += [LeapingEffects(density, self.leaps)] if self.leaps else []
+            proposal.moves += [CarriedEffects(density, self.funnel)] if self.funnel else []
+        if self.discrete:
+            proposal.moves.append(jumps := Jumps(density, self.discrete, self.thetas[-1], held))
+            proposal.metric_at, window = jumps.metric, 0 if jumps.carries_all else window
+        if window and not self.leaps:  # it would span the effects' modes, and fit none of them
+            proposal.learn_metric(window)
+        return proposal
 
 
 def begin(
     density: Density, theta: np.ndarray, rng: np.random.Generator, discrete: Discrete | None = None
 ) -> Pilot:
     """Return rough settings at ``theta``, as a pilot of one draw."""
-    metric = Metric.diagonal(scales_at(density, theta, discrete, rng))
+    metric = DenseMetric.diagonal(
+        scales_at(density, theta, discrete.places if discrete else [], rng)
+    )
     return Pilot(theta[None], coefficients_at(density, theta)[None], metric, 0.5, discrete=discrete)
 
 
-class _Rationed:
-    """Cuts NUTS's trajectories short whenever they have overspent."""
-
-    def __init__(self, proposal: Hamiltonian) -> None:
-        self._proposal, self._depth = proposal, proposal.effort.max_depth
-        rows = exact_row_count(proposal.density) + 1
-        self._ration = int(np.clip(_ROWS_A_DRAW / rows, _FEWEST_STEPS, _MOST_STEPS))
-        self._saved, self.spent = _ADVANCE * self._ration, 0
-
-    def propose(self, state: State, rng: np.random.Generator) -> Proposed:
-        self._saved += self._ration
-        depth = min(self._depth, (self._saved + 1).bit_length() - 1)
-        self._proposal.effort = self._proposal.effort._replace(max_depth=depth)
-        proposed = self._proposal.propose(state, rng)
-        self._proposal.effort = self._proposal.effort._replace(max_depth=self._depth)
-        self._saved -= proposed.stats["n_steps"]
-        self.spent += proposed.evaluations
-        return proposed
-
-
-def run_pilot(
-    density: Density, last: Pilot, draws: int, rng: np.random.Generator, retries: int = _RETRIES
+def run(
+    proposal: Hamiltonian,
+    last: Pilot,
+    draws: int,
+    rng: np.random.Generator,
+    tuning: bool = False,
+    places: np.ndarray | slice = slice(None),
 ) -> Pilot:
-    """Go on from ``last``: tune, then draw; and again, while the draws are still on their way."""
+    """Go on from the last draw of ``last``, and keep φ[places] of each new one."""
+    density, effort, d = proposal.density, proposal.effort, last.thetas.shape[1]
+    ration = int(
+        np.clip(_ROWS_A_DRAW / (exact_row_count(density) + 1), proposal.fewest_gradients, 127)
+    )
+    saved = 30 * ration  # some may be spent early, while the metric is still poor
+    spacing = 1 if isinstance(last.watched, slice) else -(-draws // max(_KEPT // d, 8))
+    state, divergences, n_steps, evaluations = State.at(density, last.thetas[-1]), 0, 0, 0
+    thetas, phis, traces = [], [], []
+    for k in reversed(range(draws)):
+        saved += ration
+        proposal.effort = effort._replace(
+            max_depth=min(effort.max_depth, (saved + 1).bit_length() - 1)
+        )
+        state, _, spent, stats = proposal.propose(state, rng)
+        saved, n_steps = max(saved - stats["n_steps"], 0), n_steps + stats["n_steps"]
+        divergences, evaluations = divergences + stats["diverging"], evaluations + spent
+        if tuning:
+            proposal.tune(state, True)
+        elif isinstance(places, slice) or len(places):
+            phis.append(coefficients_at(density, state.theta)[places])
+        thetas += [state.theta] * (k % spacing == 0)
+        traces.append(state.theta[last.watched])
+    if tuning:
+        proposal.stop_tuning()
+    return last._replace(
+        thetas=(kept := np.array(thetas)),
+        phis=np.array(phis),
+        metric=proposal.metric,
+        step_size=proposal.step_size / effort.caution,
+        traces=kept if isinstance(last.watched, slice) else np.array(traces),
+        divergences=divergences,
+        n_steps=n_steps / draws,
+        evaluations=last.evaluations + evaluations,
+    )
+
+
+def rerun(
+    density: Density, last: Pilot, draws: int, rng: np.random.Generator, **options: Any
+) -> Pilot:
+    """Draw with the settings of ``last``, as they are once tuning has stopped."""
+    proposal = last.proposal(density)
+    proposal.stop_tuning()
+    return run(proposal, last, draws, rng, **options)
+
+
+def run_nuts(
+    density: Density, last: Pilot, draws: int, rng: np.random.Generator, retries: int = 4
+) -> Pilot:
+    """Tune, then draw; and again, a few times, while the draws are still on their way."""
     d = last.thetas.shape[1]
     longest = 80  # the last window; a dense metric needs more draws than there are parameters
     while longest < 2 * d <= 2 * LARGEST_BLOCK:
         longest *= 2
     first_window = 10 if len(last.thetas) == 1 else longest  # a guess needs mending soon
     tune = 2 * longest - first_window + 40  # the last few draws are for the step size alone
-    proposal = last.hamiltonian(density, first_window, last.effort)
-    state, rationed = State.at(density, last.thetas[-1]), _Rationed(proposal)
-    for _ in range(tune):
-        state = rationed.propose(state, rng).state
-        proposal.tune(state, True)
-    proposal.stop_tuning()
-    pilot = draw(proposal, state, draws, rng)
-    evaluations = last.evaluations + rationed.spent + pilot.evaluations
-    pilot = pilot._replace(evaluations=evaluations, discrete=last.discrete)
-    suspect = pilot.n_steps >= _FEWEST_STEPS and exact_row_count(density) and not last.effort.jumps
-    some = pilot.thetas[:: draws // 4].copy()
-    if last.discrete:  # NUTS never crosses their jumps
-        some[:, last.discrete.places] = some[0, last.discrete.places]
-    is_walled = pilot.diverged and not (last.effort.jumps or last.discrete)
-    if (suspect and has_jump(density, some)) or (is_walled and has_wall(density, pilot.thetas)):
+    pilot = run(last.proposal(density, first_window), last, tune, rng, tuning=True)
+    pilot = rerun(density, pilot, draws, rng)
+    if not last.effort.jumps and _meets_jumps(density, pilot):
         restart = pilot._replace(thetas=pilot.thetas[-1:], effort=ACROSS_JUMPS)
-        return run_pilot(density, restart, draws, rng)
-    if retries and _is_climbing(density, pilot.thetas):
-        return run_pilot(density, pilot, draws, rng, retries - 1)
+        return run_nuts(density, restart, draws, rng)
+    first, end = (State.at(density, theta).logp for theta in pilot.thetas[[0, -1]])
+    if retries and end - first > 10 + 5 * d**0.5:  # at rest, it varies by √(d/2)
+        return run_nuts(density, pilot, draws, rng, retries - 1)
     return pilot
 
 
-def _is_climbing(density: Density, thetas: np.ndarray) -> bool:
-    """Say whether the density has risen by far more than the √(d/2) by which it varies at rest."""
-    first, last = (State.at(density, theta).logp for theta in thetas[[0, -1]])
-    return last - first > 10 + 5 * np.sqrt(thetas.shape[1])
-
-
-def draw(proposal: Hamiltonian, state: State, draws: int, rng: np.random.Generator) -> Pilot:
-    """Draw with fixed settings."""
-    thetas, diverged, n_steps = np.empty((draws, len(state.theta))), False, 0
-    rationed = _Rationed(proposal)
-    for k in range(draws):
-        state, _, _, stats = rationed.propose(state, rng)
-        thetas[k], diverged = state.theta, diverged or stats["diverging"]
-        n_steps += stats["n_steps"]
-    phis = np.array([coefficients_at(proposal.density, theta) for theta in thetas])
-    return Pilot(
-        thetas,
-        phis,
-        proposal.windows.metric,
-        proposal.step_size,
-        diverged,
-        n_steps / draws,
-        proposal.effort,
-        rationed.spent,
-    )
+def _meets_jumps(density: Density, pilot: Pilot) -> bool:
+    """Say whether a jump or an edge of the support is why trajectories are long or diverge."""
+    some = pilot.thetas[:: len(pilot.thetas) // 4].copy()
+    if pilot.discrete:  # NUTS never crosses their jumps
+        some[:, pilot.discrete.places] = some[0, pilot.discrete.places]
+    elif pilot.divergences and has_wall(density, pilot.thetas):
+        return True
+    is_long = pilot.n_steps >= NoUTurn.fewest_gradients
+    return is_long and exact_row_count(density) > 0 and has_jump(density, some)

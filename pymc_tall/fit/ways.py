@@ -1,39 +1,57 @@
-"""Choose between a proxy and full passes, before any pass is spent on the wrong one."""
+"""Choose a way: always go on with the one whose forecast is lowest, until that one is ready."""
+
+import math
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Protocol, TypeVar
 
 from pymc_tall._errors import NotTallError
-from pymc_tall.fit.explore import Job, NoProxyError
-from pymc_tall.fit.groups.rows import LARGE_GROUP
-from pymc_tall.fit.groups.setup import on_groups
-from pymc_tall.fit.result import Setup
-from pymc_tall.fit.setup import on_proxy
+from pymc_tall.fit.cells.way import OnCells
+from pymc_tall.fit.full.way import FullPasses, SmallGroups
+from pymc_tall.fit.job import Job
+from pymc_tall.fit.result import Rivals, Setup, Way
+from pymc_tall.fit.search.mode import Mode
+from pymc_tall.fit.taylor.way import OnProxy
+from pymc_tall.fit.tuning import tuned
 
-_MANY_EFFECTS = 50  # fewer cost a proxy little, however small their groups
-_FEW_ROWS = 100  # for each parameter: the residuals are then too large to subsample
-_MOST_FOR_A_PROXY = 100_000  # parameters; a pilot keeps hundreds of draws of them
-_LATENT = 2  # rows for each effect, below which every row would be exact
+WAYS = (SmallGroups(), FullPasses(), OnProxy(), OnCells())  # of equal forecasts, the first wins
 
 
-def set_up(job: Job) -> Setup:
-    """Set up in the way that the rows for each effect show to be cheaper."""
-    n, d = job.model.n_rows, len(job.model.parameters.initial)
-    effects, reason = min(int((~job.is_dense).sum()), d), ""
-    if effects >= _MANY_EFFECTS and n < LARGE_GROUP * effects or d > _MOST_FOR_A_PROXY:
-        reason = f"{effects:,} effects have only {n:,} rows, or {n / max(effects, 1):,.1f} for each"
-    elif n < _FEW_ROWS * d:
-        reason = f"the rows are only {n / d:,.1f} times as many as the parameters"
-    if n and reason and job.may_read_all:
-        return on_groups(job, reason)
-    if d > _MOST_FOR_A_PROXY or (effects > LARGE_GROUP and n < _LATENT * effects):
-        remedy = "Use ConfidenceMH or ExactMH, with their default proposal and proxy"
-        if job.needs.full_passes:
-            remedy = "The rows of data= are too many for that. Put them in the model, in memory"
-        raise NotTallError(
-            f"The model has {d:,} parameters for {n:,} rows, so every draw must visit "
-            f"every row. {remedy}."
+class Tried(Protocol):
+    """The outcome of a trial run."""
+
+    @property
+    def cost(self) -> float:
+        """The measured cost of an independent draw."""
+
+
+T = TypeVar("T", bound=Tried)
+
+
+def choose(job: Job, mode: Mode, try_out: Callable[[Setup], T]) -> T:
+    """Return the trial run of the cheapest way. No work is spent on a way that cannot win."""
+    rivals, ways = Rivals(), [way for way in WAYS if job.needs.way in ("auto", way.name)]
+    attempts = {way: way.attempt(job, mode, rivals) for way in ways}
+    costs, obstacles = dict.fromkeys(ways, -math.inf), {}
+    tried: dict[Way, T] = {}
+    while costs:
+        way = min(costs, key=lambda way: (costs[way], way not in tried))
+        if way in tried:
+            return tried[way]
+        rivals.cost = min(
+            (cost for other, cost in costs.items() if other is not way), default=math.inf
         )
-    try:
-        return on_proxy(job)
-    except NoProxyError:
-        if not job.may_read_all:
-            raise
-    return on_groups(job, "no proxy fits this posterior", may_mix=False)
+        forecast = next(attempts[way])
+        costs[way], rivals.setup = forecast.cost, forecast.setup or rivals.setup
+        if forecast.obstacle:
+            obstacles[way] = forecast.obstacle
+            del costs[way]
+        elif forecast.is_ready and forecast.setup:
+            tried[way] = try_out(tuned(job, mode, forecast.setup))
+            costs[way] = tried[way].cost
+    raise NotTallError(next(obstacles[way] for way in ways if way.name == "proxy" or not ways[1:]))
+
+
+def set_up(job: Job, mode: Mode) -> Setup:
+    """Return the set-up of the first way that is ready, with no trial run."""
+    return choose(job, mode, lambda setup: SimpleNamespace(setup=setup, cost=-math.inf)).setup

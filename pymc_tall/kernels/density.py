@@ -104,6 +104,13 @@ def exact_row_count(density: Density) -> int:
 
 
 @jit
+def proxy_shape(density: Density) -> tuple[int, bool]:
+    """Return the number of coefficients, and whether the proxy is other than 0."""
+    p = density.polynomial
+    return len(p.anchor), len(p.curvatures) > 0 or dot(p.gradient, p.gradient) > 0
+
+
+@jit
 def split_displacement(
     whitening: np.ndarray, loadings: np.ndarray, h: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:

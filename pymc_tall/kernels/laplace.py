@@ -21,6 +21,7 @@ class Gaussian(NamedTuple):
     matrix: np.ndarray  # symmetric
     inverse: np.ndarray  # of diag(scale) × matrix
     log_volume: float  # its log-determinant
+    is_peak: bool  # whether the density falls in every direction
 
 
 def laplace(
@@ -34,7 +35,7 @@ def laplace(
     part, x, d = restricted(objective, theta, places), theta[places], len(places)
     climbs, (height, gradient) = ~is_scale[places], part(x)
     scale = like.scale if like else guess_scale(part, x, np.random.default_rng(0))
-    values, vectors = np.ones(d), np.eye(d)
+    values, vectors, is_peak = np.ones(d), np.eye(d), False
     for _ in range(_MOST_STEPS if np.isfinite(height) else 0):
         steps = _DIFFERENCE * scale
         curvature = np.array([gradient - part(x + step)[1] for step in np.diag(steps)])
@@ -47,7 +48,7 @@ def laplace(
         values, vectors = np.linalg.eigh(
             scale[:, None] * curvature * scale + np.diag(diagonal == 0)
         )
-        values = np.abs(values).clip(_FLATTEST)
+        is_peak, values = values[0] > 0 and diagonal.all(), np.abs(values).clip(_FLATTEST)
         precision, step = ((vectors * values) @ vectors.T)[np.ix_(climbs, climbs)], np.zeros(d)
         step[climbs] = scale[climbs] * np.linalg.solve(precision, (scale * gradient)[climbs])
         if not step @ gradient > 2 * _NO_GAIN:
@@ -60,4 +61,4 @@ def laplace(
     mode[places] = x
     matrix, inverse = ((vectors * values**power) @ vectors.T for power in (-0.5, 0.5))
     log_volume = np.log(scale).sum() - np.log(values).sum() / 2
-    return Gaussian(mode, height, scale, matrix, inverse / scale, log_volume)
+    return Gaussian(mode, height, scale, matrix, inverse / scale, log_volume, bool(is_peak))

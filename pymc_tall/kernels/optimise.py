@@ -2,8 +2,12 @@
 
 from collections import deque
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
+
+from pymc_tall.kernels.density import Density
+from pymc_tall.kernels.propose.proposal import State
 
 _MEMORY, _ARMIJO = 20, 1e-4  # the usual values (Nocedal & Wright)
 
@@ -85,4 +89,20 @@ def guess_scale(objective: Objective, x: np.ndarray, rng: np.random.Generator) -
             scale = scale / np.sqrt(bend.clip(0.01, 1e6))
         else:
             scale = scale / 100
+    return scale
+
+
+def objective_of(density: Density) -> Objective:
+    """Return ``density`` as a function of θ."""
+    return lambda theta: State.at(density, theta)[1:]
+
+
+def scales_at(
+    density: Density, theta: np.ndarray, held: Any, rng: np.random.Generator
+) -> np.ndarray:
+    """Guess each parameter's sd. Those at the places ``held`` get 0."""
+    places, scale = np.delete(np.arange(len(theta)), held), np.zeros(len(theta))
+    scale[places] = guess_scale(
+        restricted(objective_of(density), theta, places), theta[places], rng
+    )
     return scale

@@ -1,9 +1,9 @@
 """A density whose exact rows are shared out among threads."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from contextlib import contextmanager, nullcontext
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from pymc_tall.kernels.density import (
     add_exact_part,
     coefficients_at,
     exact_row_count,
+    proxy_shape,
     write_proxy,
 )
 
@@ -22,24 +23,26 @@ _MOST_PARTS = 8  # beyond this, memory bandwidth is the limit
 
 
 class Threaded:
-    """Threads live only inside ``with``. The parts are fixed, so sums do not depend on them."""
+    """The parts are fixed, so sums do not depend on the threads."""
 
-    def __init__(self, density: Density, size: int, has_proxy: bool, threads: int) -> None:
-        """``size`` is that of φ."""
-        self.density, self._has_proxy, self.evaluations = density, has_proxy, 0
+    def __init__(self, density: Density) -> None:
+        self.density, self.evaluations, self._threads = density, 0, 1
+        size, self._has_proxy = proxy_shape(density)
         room = exact_row_count(density) // max(_FEWEST_ROWS, _ROWS_A_COEFFICIENT * size)
         parts = min(1 << max(room.bit_length() - 1, 0), _MOST_PARTS)  # cores come in twos
-        self._gradients, self._threads = np.empty((parts, size)), min(threads, parts)
+        self._gradients = np.empty((parts, size))
         self._pool: ThreadPoolExecutor | None = None
 
-    def __enter__(self) -> "Threaded":
-        self._pool = ThreadPoolExecutor(self._threads - 1) if self._threads > 1 else None
-        return self
-
-    def __exit__(self, *_: Any) -> None:
-        if self._pool:
-            self._pool.shutdown()
-        self._pool = None
+    @contextmanager
+    def threads(self, count: int) -> Iterator["Threaded"]:
+        """Use up to ``count`` threads, within the block."""
+        self._threads = min(count, len(self._gradients))
+        with ThreadPoolExecutor(self._threads - 1) if self._threads > 1 else nullcontext() as pool:
+            self._pool = pool
+            try:
+                yield self
+            finally:
+                self._pool = None
 
     def __call__(self, theta: np.ndarray, with_value: bool = True) -> tuple[float, np.ndarray]:
         """Return the log density, never NaN, and its gradient. Without its value, it is quicker."""

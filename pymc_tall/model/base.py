@@ -29,7 +29,7 @@ _LARGEST_CONSTANT = 1  # larger arrays are arguments, so that other data reuses 
 class Parameters:
     """θ: the model's unconstrained value variables, as one vector. Discrete ones are rounded."""
 
-    def __init__(self, point: Mapping[str, np.ndarray]) -> None:
+    def __init__(self, point: Mapping[str, np.ndarray], angles: Iterable[str] = ()) -> None:
         ends = np.cumsum([value.size for value in point.values()])
         self.blocks = {
             name: (slice(int(end) - value.size, int(end)), value.shape, value.dtype)
@@ -37,6 +37,7 @@ class Parameters:
         }
         self.initial = self.ravel(point)
         self.is_discrete = self.marks([n for n, value in point.items() if value.dtype.kind != "f"])
+        self.is_angle = self.marks(angles)  # logp repeats itself with each turn of these
 
     def marks(self, names: Iterable[str]) -> np.ndarray:
         """Mark the entries of θ that belong to some value variables."""

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import partial, reduce
+from functools import cached_property, partial, reduce
 from itertools import chain
 from typing import Any
 
@@ -22,6 +22,7 @@ from pymc_tall.model.base import Base, Parameters
 from pymc_tall.model.checks import refusals, slips
 from pymc_tall.model.checks.causes import Causes
 from pymc_tall.model.checks.verify import Verifier
+from pymc_tall.model.graph.angles import unwrapped, wrapped_angles
 from pymc_tall.model.graph.data_arithmetic import as_compiled, comparisons
 from pymc_tall.model.graph.facts import Graph
 from pymc_tall.model.graph.stand_ins import StandIns
@@ -64,13 +65,15 @@ class ModelReader:
         self._named = model.observed_RVs + model.potentials
         self._logps = without_named_dims(model.logp(model.free_RVs + self._named, sum=False))
         point = _initial_point(model)
-        self._parameters = Parameters(point)
         values = {var: point[var.name] for var in model.value_vars}
         self._stand_ins = None if data is None else StandIns(model, data, self._logps)
         self._graph = Graph(values, self._stand_ins.values() if self._stand_ins else None)
         self._logps = as_compiled(self._graph, self._graph.varies.exposed(self._logps))
         if self._stand_ins:
             self._stand_ins.check(self._graph)
+        angles, n_free = wrapped_angles(self._graph, self._logps), len(model.free_RVs)
+        self._logps[n_free:] = [unwrapped(self._graph, x, angles) for x in self._logps[n_free:]]
+        self._parameters = Parameters(point, [var.name for var in angles.values()])
 
     @_deep_recursion()
     def split(self, adjustable: bool = False) -> Split:
@@ -163,16 +166,41 @@ class ModelReader:
         pairs = zip(self._model.value_vars, self._logps)
         return [var.name for var, logp in pairs if logp.ndim < var.ndim]
 
+    @cached_property
+    def _prior(self) -> tuple[Callable, np.ndarray]:
+        """PyMC's function for draws from the prior, and the entries that it cannot draw."""
+        model, drawn = self._model, []
+        for rv in model.free_RVs:
+            with suppress(Exception):  # a prior may be flat, or given by its density alone
+                Graph({}).value(without_named_dims([rv])[0])
+                drawn.append(rv)
+        overrides = dict.fromkeys(drawn, "prior")
+        rest = [model.rvs_to_values[rv].name for rv in model.free_RVs if rv not in overrides]
+        draw = pm.initial_point.make_initial_point_fn(model=model, overrides=overrides)
+        return draw, self._parameters.marks(rest)
+
     @_deep_recursion()
-    def prior_draws(self, count: int) -> np.ndarray:
-        """Return draws of θ from the prior, with fixed seeds."""
-        model, initial = self._model, self._parameters.initial
-        try:
-            overrides = dict.fromkeys(model.free_RVs, "prior")
-            draw = pm.initial_point.make_initial_point_fn(model=model, overrides=overrides)
-            return np.array([self._parameters.ravel(draw(seed)) for seed in range(count)])
-        except Exception:  # a prior may be flat, or given by its density alone
-            return np.random.default_rng(0).normal(initial, _FLAT_SD, (count, len(initial)))
+    def prior_draws(self, count: int, seed: int) -> np.ndarray:
+        """Return draws of θ from the prior. What has none is spread widely instead."""
+        rng, parameters = np.random.default_rng(seed), self._parameters
+        wide = rng.normal(parameters.initial, _FLAT_SD, (count, len(parameters.initial)))
+        with suppress(Exception):  # a draw may be an invalid parameter of the next
+            draw, is_wide = self._prior
+            draws = [parameters.ravel(draw(own)) for own in rng.integers(2**30, size=count)]
+            return np.where(is_wide, wide, draws)
+        return wide
+
+    def improper(self) -> list[str]:
+        """Return the variables whose prior does not fall, however far they go."""
+        parameters, found = self._parameters, []
+        for rv, block, logp in zip(self._model.free_RVs, parameters.slices, self._logps):
+            thetas = np.tile(parameters.initial, (3, 1))
+            thetas[1:, block] = [[1e30], [-1e30]]
+            here, *far = (np.sum(self._values([logp], theta)[0]) for theta in thetas)
+            found += [rv.name] * (
+                any(x > here - 1 for x in far) and not parameters.is_angle[block].any()
+            )
+        return found
 
     @_deep_recursion()
     def slopes(self) -> tuple[Program, np.ndarray]:
@@ -251,7 +279,7 @@ class ModelReader:
 
     @_deep_recursion()
     def verify(self, split: Split, thetas: np.ndarray) -> float:
-        """Raise unless base + rows is the model's logp at each θ. Return the passes that it took."""
+        """Raise unless base + rows is the model's logp at each θ. Return PyMC's passes."""
         return Verifier(self._model, self._graph, self._arrays).verify(split, thetas)
 
 

@@ -23,6 +23,11 @@ class Split:
         """The number of rows in all terms."""
         return sum(term.rows.n for term in self.terms)
 
+    @property
+    def passes(self) -> float:
+        """The passes over all rows that have been made so far."""
+        return sum(term.rows.passes * term.rows.n / self.n_rows for term in self.terms)
+
     def without_rows(self) -> "Split":
         """Return a copy that is small to pickle. Give its terms rows before you use them."""
         return replace(self, terms=[term.without_rows() for term in self.terms])

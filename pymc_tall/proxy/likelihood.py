@@ -24,11 +24,10 @@ _SMOOTHING = 0.1  # of the distance in η over which one row's log-likelihood ch
 
 
 class Likelihood:
-    """All terms together, times ``tempering``. It counts the passes that it makes."""
+    """All terms together, times ``tempering``."""
 
     def __init__(self, split: Split, tempering: float) -> None:
         self.terms, self.tempering, self.size = split.terms, tempering, split.base.n_coefficients
-        self.passes = 0.0
         self._split, self._n = split, split.n_rows
         self._dense = sum(len(term.design.dense) for term in self.terms)
         self._few = max(_SUBSAMPLE, _ROWS_A_COEFFICIENT * self._dense)
@@ -43,20 +42,40 @@ class Likelihood:
             size = min(term.rows.n, max(round(wanted * term.rows.n / self._n), _ROWS_A_TERM))
             terms.append(term.on(np.sort(rng.choice(term.rows.n, size, replace=False))))
         split = replace(self._split, terms=terms)
-        # Unless they are in memory, to fetch rows from everywhere is to read them all.
-        in_memory = all(isinstance(term.rows, MemoryRows) for term in self.terms)
-        self.passes += split.n_rows / max(self._n, 1) if in_memory else 1
         return Likelihood(split, min(1.0, self.tempering * self._n / max(split.n_rows, 1)))
 
     @cached_property
     def batches(self) -> list[Batch]:
         """A few random rows of each term."""
+        return self._batches(self._few)
+
+    def _batches(self, count: int) -> list[Batch]:
         batches = []
-        for term in self.coarse.terms:
-            size = min(
-                term.rows.n, max(round(self._few * term.rows.n / self.coarse._n), _ROWS_A_TERM)
-            )
-            batches.append(term.batch(term.rows.take(np.arange(size) * term.rows.n // size)))
+        for term, coarse in zip(self.terms, self.coarse.terms):
+            size = min(term.rows.n, max(round(count * term.rows.n / self._n), _ROWS_A_TERM))
+            if size <= coarse.rows.n:
+                chunk = coarse.rows.take(np.arange(size) * coarse.rows.n // size)
+            else:
+                rng = np.random.default_rng(size)
+                chunk = term.rows.take(np.sort(rng.choice(term.rows.n, size, replace=False)))
+            batches.append((coarse if size <= coarse.rows.n else term).batch(chunk))
+        return batches
+
+    def _whole_groups(self, count: int) -> list[Batch]:
+        """Return about ``count`` rows. Where groups are small, a group's rows all come or none does."""
+        batches = self._batches(count)
+        for t, (term, batch) in enumerate(zip(self.terms, self.batches)):
+            seen = [len(np.unique(index)) for index in batch.indices]
+            share = batches[t].columns.shape[1] / term.rows.n
+            if share < 1 and share * max(seen, default=0) > 4 and isinstance(term.rows, MemoryRows):
+                chosen = np.random.default_rng(0).random(self.size) < share
+                parts = term.rows.sum(partial(_in_groups, term, int(np.argmax(seen)), chosen))
+                rows = np.concatenate(parts)[: 4 * count]  # one giant among them must not take over
+                batches[t] = (
+                    term.batch(term.rows.take(rows))
+                    if 4 * len(rows) > share * term.rows.n
+                    else batches[t]
+                )
         return batches
 
     @property
@@ -78,7 +97,7 @@ class Likelihood:
         fair = (np.abs(spread - expansion.spread) <= _FAIR * expansion.spread).all()
         return error if fair else np.inf
 
-    def subsample(self) -> list[ExactRows]:
+    def subsample(self, count: int | None = None) -> list[ExactRows]:
         """Return a few random rows of each term, standing for themselves alone.
 
         Scaled up to n, a group that is seen once would swamp its prior. A tempered likelihood is
@@ -86,17 +105,12 @@ class Likelihood:
         """
         return [
             term.as_exact(batch, np.full(m, min(1.0, self.tempering * term.rows.n / m)))
-            for term, batch in zip(self.terms, self.batches)
+            for term, batch in zip(self.terms, self._whole_groups(count) if count else self.batches)
             for m in [batch.columns.shape[1]]
         ]
 
-    def count_pass(self) -> None:
-        """Note that all rows are being read."""
-        self.passes += bool(self.terms)
-
     def totals(self, *phis: np.ndarray) -> np.ndarray:
         """Return the log-likelihood at each φ."""
-        self.count_pass()
         return self.tempering * sum((t.totals(list(phis)) for t in self.terms), np.zeros(len(phis)))
 
     def is_noise(self, phi: np.ndarray) -> bool:
@@ -111,7 +125,6 @@ class Likelihood:
 
     def expansion(self, phi: np.ndarray, left_out: list[np.ndarray] | None = None) -> Expansion:
         """Expand all rows to second order, with kinks smoothed so that they have a curvature."""
-        self.count_pass()
         total = Expansion.zero(self.size)
         left_out = left_out or [np.empty(0, int)] * len(self.terms)
         for term, batch, rows in zip(self.terms, self.batches, left_out):
@@ -123,6 +136,10 @@ def within(chunk: Chunk, positions: np.ndarray) -> np.ndarray:
     """Return the places in a chunk of a pass of those sorted ``positions`` that it holds."""
     start, stop = chunk.positions[0], chunk.positions[-1] + 1
     return positions[slice(*positions.searchsorted([start, stop]))] - start
+
+
+def _in_groups(term: Term, slot: int, chosen: np.ndarray, chunk: Chunk) -> list[np.ndarray]:
+    return [chunk.positions[0] + np.flatnonzero(chosen[term.batch(chunk).indices[slot]])]
 
 
 def _expand(

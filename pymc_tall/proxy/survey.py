@@ -83,7 +83,6 @@ def survey(
     terms, size = likelihood.terms, likelihood.size
     bounded = not any(term.formula.unbounded_ops for term in terms)
     read, total, exact, positions, weights = np.zeros(size, bool), Expansion.zero(size), [], [], []
-    likelihood.count_pass()
     for t, term in enumerate(terms):
         kept = already_exact[t] if already_exact else np.empty(0, int)
         visit = partial(

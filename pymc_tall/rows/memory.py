@@ -27,7 +27,7 @@ _LONG_PASS, _WIDE, _WIDE_FETCH_COST = 40_000, 8, 8
 class MemoryRows:
     """Implements ``Rows``. As one block of a larger table, its rows are numbered from ``first``."""
 
-    refills = 0
+    passes, refills = 0.0, 0
 
     def __init__(
         self, arrays: Sequence[np.ndarray], n: int, chunk_size: int, first: int | None = None
@@ -42,6 +42,7 @@ class MemoryRows:
 
     def take(self, positions: np.ndarray) -> Chunk:
         """Fetch the rows at ``positions``, counted from the start of these arrays."""
+        self.passes += len(positions) / self.n
         # ``take`` would first copy the whole of an array that has another layout.
         parts = (
             a.take(positions, 0) if a.flags.c_contiguous else gather(a, positions)
@@ -63,7 +64,7 @@ class MemoryRows:
             with np.errstate(all="ignore"):  # callers look for non-finite results themselves
                 return function(Chunk(positions, [array[rows] for array in self.arrays]))
 
-        starts = range(0, self.n, self.chunk_size)
+        starts, self.passes = range(0, self.n, self.chunk_size), self.passes + 1
         if len(starts) < _FEWEST_CHUNKS or self._threads == 1:
             yield from map(visit, starts)
             return

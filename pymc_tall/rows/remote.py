@@ -43,7 +43,7 @@ class DaskRows:
             for length, start, *parts in zip(self._lengths, self._starts, *aligned)
         ]
         self._checksums = _Checksums(names)
-        self._run = Relay(partial(_run, self._blocks, self._checksums))
+        self._relay, self.passes = Relay(partial(_run, self._blocks, self._checksums)), 0.0
         self.n, self.chunk_size, self.refills = n, chunk_size, 0
         row_bytes = 8 * (2 + sum(a.shape[1] for a in arrays))  # with its position and weight
         self.pass_cost = min(n / FETCH_COST, _POOL_BYTES / row_bytes)
@@ -72,6 +72,10 @@ class DaskRows:
         seed = rng.integers(2**63)  # the same for all, since pools come in any order
         for pool in self._pools:
             pool.begin(seat, np.random.default_rng(seed))
+
+    def _run(self, tasks: dict[int, Any]) -> list:
+        self.passes += self._lengths[list(tasks)].sum() / self.n
+        return self._relay(tasks)
 
     def _each(self, function: Callable[[MemoryRows], Any]) -> list:
         return self._run(dict.fromkeys(range(len(self._lengths)), function))

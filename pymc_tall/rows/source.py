@@ -63,6 +63,7 @@ class Rows(Protocol):
     n: int
     chunk_size: int  # the rows that a function is given at a time
     pass_cost: float  # drawing this many rows at random takes as long as a pass
+    passes: float  # made so far, with fetches as the share of a pass that they read
     refills: int  # the passes made so far just to fetch random rows
 
     def sum(self, function: Callable[[Chunk], Any]) -> Any:

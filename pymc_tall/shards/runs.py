@@ -8,7 +8,7 @@ import numpy as np
 
 from pymc_tall._progress import with_bar
 from pymc_tall.model.split import Split
-from pymc_tall.shards.shard import Shard, Target, sample_shard
+from pymc_tall.shards.shard import Shard, Subposterior, sample_shard
 
 
 class Runs:
@@ -37,7 +37,7 @@ class Runs:
 
         tasks = []
         for hand, *factor in zip(self._hands, precisions, shifts):
-            target = Target(self._prior_power, self.likelihood_power, *factor)
+            target = Subposterior(self._prior_power, self.likelihood_power, *factor)
             task = partial(
                 sample_shard, self._split, target, self._shape, int(self._rng.integers(2**63))
             )

@@ -9,7 +9,7 @@ import pymc as pm
 
 from pymc_tall._errors import NotTallError, import_dask, recording, warn
 from pymc_tall._provenance import attributes
-from pymc_tall.fit.mode import ModeSearch
+from pymc_tall.fit.search.feasible import feasible
 from pymc_tall.kernels.density import quietly
 from pymc_tall.kernels.propose.adaptation import blas_threads
 from pymc_tall.model.reader import ModelReader
@@ -142,4 +142,4 @@ def _check(split: Split, shards: int) -> None:
         )
     if (fewest := min((term.rows.n for term in split.terms), default=0)) < 2 * shards:
         raise ValueError(f"{shards} shards are too many: a term has {fewest} rows to deal out.")
-    ModeSearch(split, Likelihood(split, 1.0), np.random.default_rng(0)).feasible()
+    feasible(split, Likelihood(split, 1.0), split.parameters.initial, np.random.default_rng(0))

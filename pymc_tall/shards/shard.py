@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pymc_tall.chains.metropolis import Method, MetropolisRecipe
-from pymc_tall.fit.explore import Job, Needs
+from pymc_tall.fit.job import Job, Needs
+from pymc_tall.fit.search.modes import Search
 from pymc_tall.fit.ways import set_up
 from pymc_tall.kernels.accept.poisson import poisson_test
 from pymc_tall.kernels.density import quietly
@@ -21,7 +22,7 @@ _BURN_IN = 50  # set-up has tuned the proposal, and chains start at its draws
 _FEW_ROWS, _TURN = 10_000, threading.Lock()
 
 
-class Target(NamedTuple):
+class Subposterior(NamedTuple):
     """base^prior_power × likelihood^likelihood_power × exp(shift·θ − θᵀ precision θ / 2)."""
 
     prior_power: float
@@ -39,7 +40,7 @@ class Shard(NamedTuple):
 
 
 def sample_shard(
-    split: Split, target: Target, shape: tuple[int, int], seed: int, *rows: Any
+    split: Split, target: Subposterior, shape: tuple[int, int], seed: int, *rows: Any
 ) -> Shard:
     """Sample ``target``, with ``rows`` in place of each term's own."""
     base = split.base.adjusted(target.prior_power, target.precision, target.shift)
@@ -47,9 +48,10 @@ def sample_shard(
     rng, thetas = np.random.default_rng(seed), np.empty((*shape, len(target.shift)))
     rows_read = np.zeros(shape, np.int64)
     with quietly():
-        setup = set_up(
-            Job.of(replace(split, base=base, terms=terms), Needs(), 1 / target.likelihood_power)
-        )
+        model = replace(split, base=base, terms=terms)
+        search = Search(job := Job(model, Needs(hamiltonian=True), 1 / target.likelihood_power))
+        search.check()
+        setup = set_up(job, search.modes[0])
         recipe = MetropolisRecipe(setup, Method(partial(poisson_test, screen=False)), rng)
         with _TURN if setup.proxy.n_merged < _FEW_ROWS else nullcontext():
             for c in range(shape[0]):
@@ -58,5 +60,5 @@ def sample_shard(
                 chain.advance(_BURN_IN)
                 for k in range(shape[1]):
                     rows_read[c, k] = chain.advance(1)["rows_read"]
-                    thetas[c, k] = setup.fit.to_model(chain.theta)
-    return Shard(thetas, rows_read, any(setup.fit.other_modes))
+                    thetas[c, k] = setup.to_model(chain.theta)
+    return Shard(thetas, rows_read, len(search.modes) > 1 or search.relabelled)

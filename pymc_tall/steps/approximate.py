@@ -4,13 +4,13 @@ from functools import partial
 from typing import Any
 
 from pymc_tall.chains.metropolis import Method
-from pymc_tall.fit.explore import Needs
+from pymc_tall.chains.trial import Trial
+from pymc_tall.fit.job import Needs
 from pymc_tall.kernels.accept.austerity import austerity_test
 from pymc_tall.kernels.accept.barker import barker_test
 from pymc_tall.kernels.accept.naive import naive_test
 from pymc_tall.steps import arguments
 from pymc_tall.steps.docstrings import with_shared_docs
-from pymc_tall.steps.forecast import Trial
 from pymc_tall.steps.metropolis import MetropolisStep
 
 _BARKER_ACCEPTANCE = 0.65  # relative to the rule of Metropolis, at the best step sizes

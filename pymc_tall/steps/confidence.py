@@ -1,22 +1,18 @@
 """The confidence sampler."""
 
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
-import numpy as np
-
-from pymc_tall.chains.life import Recipe
 from pymc_tall.chains.metropolis import Method, MetropolisRecipe
-from pymc_tall.fit.explore import Job, Needs
+from pymc_tall.chains.trial import Trial, trial_run
+from pymc_tall.fit.cost import STEP
+from pymc_tall.fit.job import Needs
 from pymc_tall.fit.result import Setup
 from pymc_tall.kernels.accept.confidence import confidence_test
 from pymc_tall.kernels.accept.poisson import poisson_test
 from pymc_tall.steps import arguments
 from pymc_tall.steps.docstrings import with_shared_docs
-from pymc_tall.steps.forecast import Trial
 from pymc_tall.steps.metropolis import ASSUMES_BOUNDS, MetropolisStep
-
-_DEAR = 2500  # rows a draw, which take about as long as all else in it
 
 
 @with_shared_docs
@@ -36,7 +32,8 @@ class ConfidenceMH(MetropolisStep):
         The stopping rule. Betting and Bernstein's bound draw rows by weight, and betting needs
         fewer. Serfling's draws rows uniformly, without replacement. "auto" bets, unless that reads
         thousands of rows a draw and the test of `ExactMH` reads fewer. It then uses that test, and
-        ``plan.guarantee`` says so.
+        ``plan.guarantee`` says so. Any other value is always honoured, and so implies ``way="proxy"``.
+    %(way)s
     %(metropolis)s
     %(shared)s
 
@@ -64,11 +61,19 @@ class ConfidenceMH(MetropolisStep):
     _delta: float
 
     def __init__(
-        self, vars: Any = None, *, delta: float = 0.01, bound: str = "auto", **shared: Any
+        self,
+        vars: Any = None,
+        *,
+        delta: float = 0.01,
+        bound: str = "auto",
+        way: str = "auto",
+        **shared: Any,
     ) -> None:
         self._delta = arguments.number("delta", delta, below=1)
         self._bound = arguments.choice("bound", bound, ("auto", "betting", "bernstein", "serfling"))
-        self._needs = Needs(full_passes=bound == "auto")  # the other ways have no such test
+        if bound != "auto" and way not in ("auto", "proxy"):
+            raise ValueError(f'bound={bound!r} is a test on a proxy, so it needs way="proxy".')
+        self._needs = Needs(way=way if bound == "auto" else "proxy")
         if bound == "serfling":
             self._needs_memory = 'bound="serfling"'
         sure = f"each decision is that of full-data MH with probability at least {1 - delta:g}"
@@ -87,29 +92,14 @@ class ConfidenceMH(MetropolisStep):
         # NUTS's tuning does not depend on the test, and ExactMH's reads a tenth of the rows.
         return Method(test, tuning_test=partial(poisson_test, screen=False))
 
-    def _try(self, job: Job, setup: Setup) -> Trial:
+    def _try(self, setup: Setup) -> Trial:
         """Try ExactMH's test too. If the bounds total S, it reads S rows, and a bet 10 to 50 S."""
-        trial, recipe = super()._try(job, setup), self._recipe
-        if self._bound != "auto" or trial.rows_per_draw < _DEAR:
+        trial, exact = super()._try(setup), self._method(self._chosen.proposal).tuning_test
+        is_dear = trial.rows_per_draw > STEP and not setup.way.guarantee(setup)
+        if not (self._bound == "auto" and exact and is_dear):
             return trial
-        if not (isinstance(recipe, MetropolisRecipe) and (exact := recipe.method.tuning_test)):
-            return trial
-        self._recipe = recipe.with_test(exact)
-        other = self._trial(np.random.default_rng(0))
-        passes = trial.passes + other.passes
-        if not (self._is_sound(other) and other.is_cheaper_than(trial)):
-            self._recipe, other = recipe, trial
-        return other._replace(passes=passes)
-
-    def _guarantee(self) -> str:
-        def of(recipe: Recipe) -> str:
-            if recipe.setup.proxy.n_exact == recipe.setup.proxy.n_rows:
-                return "exact, since no row is left to a test"
-            if recipe.setup.proxy.cells:
-                return "exact: each decision is that of the full data"
-            method = recipe.method if isinstance(recipe, MetropolisRecipe) else self._chosen
-            is_exact = method.test is method.tuning_test
-            return "exact, by the test of ExactMH, which is cheaper here" if is_exact else sure
-
-        sure = self._claims[0]
-        return "; or ".join(dict.fromkeys(map(of, [self._recipe, *self._rivals])))
+        claim = "exact, by the test of ExactMH, which is cheaper here"
+        other = trial_run(
+            cast(MetropolisRecipe, trial.recipe).with_test(exact, claim), self._fixed_steps
+        )
+        return min(trial, other, key=lambda run: run.cost)

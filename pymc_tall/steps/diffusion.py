@@ -1,17 +1,17 @@
 """The arguments that SGLD and SGHMC share."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from pymc.exceptions import SamplingError
 
 from pymc_tall.chains.diffusion import Schedule
 from pymc_tall.chains.diffusion_recipe import DiffusionRecipe
+from pymc_tall.chains.trial import Trial, trial_run
 from pymc_tall.fit.result import Setup
 from pymc_tall.steps import arguments
 from pymc_tall.steps.base import STATS
-from pymc_tall.steps.forecast import Trial
 from pymc_tall.steps.gradient_step import GradientStep
 
 
@@ -19,7 +19,6 @@ class DiffusionStep(GradientStep):
     """A subclass supplies ``_dynamics`` and ``_claims``."""
 
     _dynamics: Callable
-    _recipe: DiffusionRecipe
     default_tune_steps = 200  # each is many steps
     stats_dtypes_shapes = STATS | {"variance_inflation": (np.float64, [])}
 
@@ -46,12 +45,13 @@ class DiffusionStep(GradientStep):
             setup, self._dynamics, self._step_size, self._batch_size, self._needs.recentre, rng
         )
 
-    def _trial(self, rng: np.random.Generator) -> Trial:
+    def _try(self, setup: Setup) -> Trial:
+        recipe = self._new_recipe(setup, np.random.default_rng(0))
         try:
-            return super()._trial(rng)
+            return trial_run(recipe, self._fixed_steps)
         except SamplingError:  # it is for the chains to raise the error
-            self._recipe.inflation = max(self._recipe.inflation, 1.0)
-            return Trial(self._recipe.rows_per_draw, 1.0, 0.0, 1)
+            recipe.inflation = max(recipe.inflation, 1.0)
+            return Trial(recipe, recipe.rows_per_draw)
 
     def _warning(self, trial: Trial) -> str | None:
-        return self._recipe.warning() or super()._warning(trial)
+        return cast(DiffusionRecipe, trial.recipe).warning() or super()._warning(trial)

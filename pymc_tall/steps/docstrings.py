@@ -12,6 +12,11 @@ vars : list of variables, optional
     What the step samples: by default, all the continuous variables. PyMC gives the others their
     own steps. The Metropolis methods also update discrete variables that are named here; the
     gradient methods and `PseudoMarginalMH` need all the free variables.""",
+    "way": """\
+way : {"auto", "proxy", "cells", "full", "groups"}, default "auto"
+    What stands for the rows: a Taylor proxy; interpolation in the data; nothing, so that each
+    gradient is a full pass; or a proxy for all but the rows of small groups. "auto" takes the
+    cheapest. A way that cannot serve the model raises `NotTallError`.""",
     "metropolis": """\
 proposal : {"hmc", "random_walk", "langevin"}, default "hmc"
     NUTS on the proxy posterior, a Gaussian walk, or one step of SGLD. With no proxy, or with a
@@ -51,7 +56,7 @@ steps_per_draw : int, optional
 temperature : float, default 1.0
     Divides the log-likelihood of the rows.
 disperse : bool, default True
-    Start each chain at its own draw from the proxy posterior, but for any ``initvals``. With
+    Give each chain a start of its own in the posterior, but for any ``initvals``. With
     False, chains start at PyMC's initial point.""",
     "errors": """\
 Raises
@@ -64,7 +69,7 @@ BadDataError
 Warns
 -----
 TallWarning
-    If a draw will cost much of a pass, the proxy fits badly, or several modes were found.""",
+    If a draw will cost much of a pass, the proxy fits badly, or the run has failed.""",
 }
 
 

@@ -4,13 +4,13 @@ from functools import partial
 from typing import Any
 
 from pymc_tall.chains.metropolis import Method
-from pymc_tall.fit.explore import Needs
+from pymc_tall.chains.trial import Trial
+from pymc_tall.fit.job import Needs
 from pymc_tall.kernels.accept.delayed import delayed_test, full_data_test
 from pymc_tall.kernels.accept.firefly import firefly_test
 from pymc_tall.kernels.accept.poisson import poisson_test
 from pymc_tall.kernels.accept.pseudo_marginal import PseudoMarginalTest
 from pymc_tall.steps.docstrings import with_shared_docs
-from pymc_tall.steps.forecast import Trial
 from pymc_tall.steps.metropolis import ASSUMES_BOUNDS, MetropolisStep
 
 
@@ -23,6 +23,7 @@ class ExactMH(MetropolisStep):
     Parameters
     ----------
     %(vars)s
+    %(way)s
     %(metropolis)s
     %(shared)s
 
@@ -45,7 +46,9 @@ class ExactMH(MetropolisStep):
     ...     idata = pm.sample(step=ExactMH())
     """
 
-    _needs = Needs(full_passes=True)
+    def __init__(self, vars: Any = None, *, way: str = "auto", **shared: Any) -> None:
+        self._needs = Needs(way=way)
+        super().__init__(vars, **shared)
 
     def _method(self, proposal: str) -> Method:
         return Method(partial(poisson_test, screen=proposal != "hmc"), noisy=True)

@@ -28,13 +28,13 @@ class GradientStep(TallStep):
 
     def _check_continuous(self, setup: Setup) -> None:
         def comparisons(theta: np.ndarray) -> list[np.ndarray]:
-            theta = setup.fit.to_model(theta)
+            theta = setup.to_model(theta)
             phi = setup.model.coefficients(theta[None])[0]
             exact = zip(setup.proxy.terms, setup.proxy.exact)  # all rows with a jump in reach
             of_rows = (term.comparisons(rows.batch, phi) for term, rows in exact)
             return [*self._comparisons(theta), *chain(*of_rows)]
 
-        thetas, density = setup.fit.pilot.thetas, setup.density()
+        thetas, density = setup.pilot.thetas, setup.density()
         farthest = np.sort(
             np.argsort(np.abs(stats.zscore(thetas)).max(axis=1))[-16:]
         )  # they span it

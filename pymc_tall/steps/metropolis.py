@@ -5,22 +5,15 @@ from typing import Any
 import numpy as np
 
 from pymc_tall._errors import NotTallError
-from pymc_tall.chains.full_pass import FullPassRecipe
-from pymc_tall.chains.life import Recipe
 from pymc_tall.chains.metropolis import Method, MetropolisRecipe
-from pymc_tall.fit.explore import Job
+from pymc_tall.chains.trial import Trial
 from pymc_tall.fit.result import Setup
-from pymc_tall.fit.ways import set_up
-from pymc_tall.kernels.density import quietly
+from pymc_tall.fit.ways import WAYS
 from pymc_tall.model.reader import ModelReader
 from pymc_tall.steps import arguments
 from pymc_tall.steps.base import STATS, TallStep
-from pymc_tall.steps.forecast import Trial
 
 ASSUMES_BOUNDS = "that the bounds hold; each row that is read is checked against its own"
-_POOR_ACCEPTANCE = 0.5  # a sound proxy gives over 0.7
-_FEWEST_GRADIENTS = 4  # that a draw takes with full passes
-_LUCK = 0.4  # the sd of one decision, to allow for the luck of a short trial
 
 
 class MetropolisStep(TallStep):
@@ -47,10 +40,14 @@ class MetropolisStep(TallStep):
             target_accept = arguments.number("target_accept", target_accept, below=1)
         if proposal == "hmc" and (proxy is None or proposal_scale is not None):
             proposal = "random_walk"
-        # A fixed scale is in the model's coordinates.
-        full_passes = self._needs.full_passes and proposal == "hmc"
+        way = arguments.choice("way", self._needs.way, ("auto", *(way.name for way in WAYS)))
+        if proposal != "hmc" and way not in ("auto", "proxy"):
+            raise ValueError(f"way={way!r} needs the default proposal, proxy and proposal_scale.")
         self._needs = self._needs._replace(
-            taylor=taylor, recentre=proposal_scale is None, full_passes=full_passes
+            taylor=taylor,
+            recentre=proposal_scale is None,  # a fixed scale is in the model's coordinates
+            hamiltonian=proposal == "hmc",
+            way=way if proposal == "hmc" else "proxy",
         )
         self._chosen = self._method(proposal)._replace(
             proposal=proposal, scale=proposal_scale, target=target_accept
@@ -59,11 +56,6 @@ class MetropolisStep(TallStep):
             self.default_tune_steps = 200  # the pilot runs have tuned this very proposal
             self._declare_stats(STATS | {"diverging": (bool, []), "energy": (np.float64, [])})
         super().__init__(vars, **shared)
-
-    def _fine_print(self) -> tuple[tuple[str, str], ...]:
-        proxies = [recipe.setup.proxy for recipe in (self._recipe, *self._rivals)]
-        has_a_test = any(proxy.n_exact < proxy.n_rows for proxy in proxies)
-        return super()._fine_print() if has_a_test else ()
 
     def _method(self, proposal: str) -> Method:
         raise NotImplementedError
@@ -88,44 +80,11 @@ class MetropolisStep(TallStep):
                 "one at a time. Leave them out of vars, and give them a step that fits."
             )
 
-    def _new_recipe(self, setup: Setup, rng: np.random.Generator) -> Recipe:
-        if setup.proxy.n_exact == setup.proxy.n_rows and setup.fit.way:
-            return FullPassRecipe(setup, self._chosen.target, self._held)
+    def _new_recipe(self, setup: Setup, rng: np.random.Generator) -> MetropolisRecipe:
         return MetropolisRecipe(setup, self._chosen, rng, self._held)
 
-    def _recipe_with_test(self) -> Recipe:
-        """Return the chains that the step would run if it had to use its own test."""
-        if isinstance(self._recipe, MetropolisRecipe) and not self._recipe.setup.proxy.cells:
-            return self._recipe.with_test(self._chosen.test)
-        setup, needs = self._recipe.setup, self._needs._replace(full_passes=False)
-        with quietly():
-            job = Job.of(setup.model, needs, 1 / setup.proxy.tempering)
-            return MetropolisRecipe(set_up(job), self._chosen, job.rng)
-
-    def _is_sound(self, trial: Trial) -> bool:
-        at_best = (trial.acceptance + _LUCK / trial.steps**0.5) / self._chosen.acceptance
-        if self._chosen.proposal != "hmc" or isinstance(self._recipe, FullPassRecipe):
-            return True
-        return at_best >= _POOR_ACCEPTANCE and not self._recipe.setup.proxy.damping
-
-    def _why_read_all(self, trial: Trial) -> str | None:
-        proxy = self._recipe.setup.proxy
-        if isinstance(self._recipe, FullPassRecipe) or not proxy.n_rows:
-            return None
-        if not self._is_sound(trial):
-            return "the proxy fits this posterior badly"
-        passes = (
-            trial.rows_per_draw
-            / (self._fixed_steps or 1)
-            / proxy.n_rows
-            / max(trial.acceptance, _LUCK)
-        )
-        if passes > _FEWEST_GRADIENTS and not self._recipe.setup.fit.pilot.effort.jumps:
-            return f"with a proxy, a draw would cost {passes:.0f} passes"
-        return None
-
     def _warning(self, trial: Trial) -> str | None:
-        if not self._is_sound(trial):
+        if not trial.is_sound:
             return (
                 f"The proxy fits this posterior badly: a trial run accepted {trial.acceptance:.0%} "
                 "of its proposals. Chains will mix slowly and may miss the tails. Use ExactMH "

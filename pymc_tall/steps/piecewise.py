@@ -8,7 +8,7 @@ import numpy as np
 
 from pymc_tall._errors import NotTallError
 from pymc_tall.chains.piecewise import PiecewiseRecipe, run_bouncy, run_zigzag
-from pymc_tall.fit.explore import Needs
+from pymc_tall.fit.job import Needs
 from pymc_tall.fit.result import Setup
 from pymc_tall.model.reader import ModelReader
 from pymc_tall.model.split import Split

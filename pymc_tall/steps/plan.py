@@ -19,6 +19,8 @@ class Plan:
         The time that set-up took.
     rows_per_draw : float
         The rows that a draw read in a short trial run, on average.
+    seconds_per_draw : float
+        The time that a draw took there, work on the proxy included.
     guarantee : str
         What can be said about the draws.
     """
@@ -28,6 +30,7 @@ class Plan:
     passes: float
     seconds: float
     rows_per_draw: float
+    seconds_per_draw: float
     guarantee: str
     _title: str
     _details: tuple[tuple[str, str], ...]
@@ -39,6 +42,7 @@ class Plan:
             *self._details,
             ("set-up", f"{self.passes:.1f} passes, {self.seconds:.1f} s"),
             ("trial run", f"{self.rows_per_draw:,.0f} rows a draw{share}"),
+            ("forecast", f"{1000 * self.seconds_per_draw:,.1f} s for 1,000 draws of one chain"),
             ("guarantee", self.guarantee),
             *self._fine_print,
         ]

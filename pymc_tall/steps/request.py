@@ -1,6 +1,7 @@
 """Look over what ``pm.sample`` was asked for, before it starts."""
 
 from contextlib import suppress
+from copy import deepcopy
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,6 +31,7 @@ class Request(NamedTuple):
     initvals: tuple[set[str], ...] = (set(),)  # for each chain, the value variables that have one
     keys: tuple[tuple[int, ...], ...] = ()  # of each chain's generator, within the seed
     warnings: tuple[str, ...] = ()
+    seeds: tuple[int, ...] = ()  # one for each chain, from its generator
 
     def chain_number(self, rng: np.random.Generator) -> int:
         """Return the chain whose generator is ``rng``, or its parent. PyMC does not tell a step."""
@@ -58,8 +60,9 @@ def review(asked: dict[str, Any], sizes: Sizes) -> Request:
     with recording() as said, suppress(KeyError):
         _check(asked, sizes)
     at_once = min(asked.get("cores", THREADS), asked.get("chains", THREADS))
-    keys = tuple(map(_key, asked.get("rngs", ())))
-    return Request(max(THREADS // at_once, 1), _initvals(asked), keys, tuple(said))
+    keys = tuple(map(_key, rngs := asked.get("rngs", ())))
+    seeds = tuple(int(deepcopy(rng).integers(2**30)) for rng in rngs)
+    return Request(max(THREADS // at_once, 1), _initvals(asked), keys, tuple(said), seeds)
 
 
 def _check(asked: dict[str, Any], sizes: Sizes) -> None:

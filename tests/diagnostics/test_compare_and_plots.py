@@ -9,7 +9,7 @@ import pymc as pm
 import pytest
 
 import pymc_tall as tall
-from pymc_tall.diagnostics.decision import record
+from pymc_tall.diagnostics.decision import recipe_with_test, record
 from tests import helpers
 
 N, DRAWS = 5000, ("chain", "draw")
@@ -103,7 +103,7 @@ def test_plot_cost():
 )
 def test_a_test_stops_where_the_threshold_leaves_its_funnel(method, options):
     step, rng = helpers.quietly(method, runs()[0], **options), np.random.default_rng(0)
-    chain = step._recipe_with_test().dispersed(rng)
+    chain = recipe_with_test(step).dispersed(rng)
     chain.stop_tuning()
     typical, hard = (record(chain, which, rng) for which in ("typical", "hard"))
     assert not typical.took_a_pass

@@ -7,9 +7,11 @@ import numpy as np
 import pymc as pm
 import pytest
 
-from pymc_tall.fit import explore, setup
-from pymc_tall.fit.explore import Job, Needs
-from pymc_tall.fit.mode import Hints
+from pymc_tall.fit.job import Job, Needs
+from pymc_tall.fit.result import Rivals
+from pymc_tall.fit.search.modes import Search
+from pymc_tall.fit.taylor import explore
+from pymc_tall.fit.taylor import way as setup
 from pymc_tall.model.reader import ModelReader
 from pymc_tall.proxy.kinds import NO_PROXY
 from tests import helpers
@@ -23,29 +25,42 @@ def counts(events):
     return ModelReader(model).split(), posterior
 
 
+def at_mode(job):
+    return setup.at_mode(job, Search(job).modes[0], setup.OnProxy())
+
+
 def begun(events, **needs):
     model, posterior = counts(events)
-    job = Job.of(model, Needs(**needs))
-    return job, setup.find_mode(job), posterior
+    job = Job(model, Needs(**needs))
+    return job, at_mode(job), posterior
 
 
-def test_find_mode_and_its_short_cut_from_an_earlier_fit():
+def bound_rows(job, before):
+    stages = setup.bound_rows(job, before)
+    try:
+        while True:
+            next(stages)
+    except StopIteration as end:
+        return end.value
+
+
+def test_the_mode_and_its_short_cut_from_an_earlier_fit():
     job, found, posterior = begun(400)
-    assert abs(found.fit.pilot.thetas[0, 0] - np.log(400 / 4000)) < 0.5 * posterior.std()
-    hints = Hints(earlier=found.fit.pilot.thetas[-1])
-    again = setup.find_mode(Job.of(job.model, Needs())._replace(hints=hints))
-    np.testing.assert_allclose(
-        again.fit.pilot.thetas, found.fit.pilot.thetas, atol=0.5 * posterior.std()
+    assert abs(found.pilot.thetas[0, 0] - np.log(400 / 4000)) < 0.5 * posterior.std()
+    earlier = np.array([np.log(400 / 4000) + 0.2 * posterior.std()])
+    assert Search(job, earlier).modes[0].peak.theta == earlier  # near enough to be kept as it is
+    assert Search(job, earlier + 5).modes[0].peak.theta == pytest.approx(
+        earlier, abs=posterior.std()
     )
 
 
 def test_move_anchor_comes_back_from_far_off():
     job, found, posterior = begun(400)
-    far = found.fit.pilot.thetas[0] + 20 * posterior.std()
+    far = found.pilot.thetas[0] + 20 * posterior.std()
     astray = explore.afresh(
         job, explore.expanded_at(job, found, job.model.coefficients(far[None])[0]), far
     )
-    draws = setup.move_anchor(job, astray).fit.pilot.thetas
+    draws = setup.move_anchor(job, astray).pilot.thetas
     assert abs(draws.mean() - posterior.mean()) < posterior.std()
 
 
@@ -54,13 +69,13 @@ def test_explore_restrains_a_proxy_that_is_improper():
     convex = replace(found.proxy.expansion, hessian=-found.proxy.expansion.hessian / 100)
     mended, _ = explore.explore(job, found._replace(proxy=replace(found.proxy, expansion=convex)))
     assert mended.proxy.damping > 0
-    assert abs(mended.fit.pilot.thetas.mean() - posterior.mean()) < 3 * posterior.std()
+    assert abs(mended.pilot.thetas.mean() - posterior.mean()) < 3 * posterior.std()
 
 
 def test_bound_rows_centres_a_region_on_the_posterior_and_changes_no_input():
     job, found, posterior = begun(400)
     before = setup.move_anchor(job, found)
-    region = setup.bound_rows(job, before).proxy.region
+    region = bound_rows(job, before).proxy.region
     for sds, inside in [(-3, True), (3, True), (-15, False), (15, False)]:
         phi = job.model.coefficients(np.array([[posterior.mean() + sds * posterior.std()]]))[0]
         assert region.locate(phi).inside == inside
@@ -68,10 +83,10 @@ def test_bound_rows_centres_a_region_on_the_posterior_and_changes_no_input():
 
 
 @pytest.mark.parametrize(("events", "exact"), [(2, 4000), (40, 0)])
-def test_cover_tails_acts_only_on_few_events(events, exact):
-    job, found, _ = begun(events)
-    bounded = setup.bound_rows(job, setup.move_anchor(job, found))
-    assert setup.cover_tails(job, bounded).proxy.n_exact == exact
+def test_rows_are_exact_for_a_tail_only_with_few_events(events, exact):
+    job = Job(counts(events)[0])
+    attempt = setup.OnProxy().attempt(job, Search(job).modes[0], Rivals())
+    assert next(forecast for forecast in attempt if forecast.is_ready).setup.proxy.n_exact == exact
 
 
 @pytest.mark.parametrize("bounds", [True, False])
@@ -91,8 +106,8 @@ def test_recentre_centres_only_the_groups_with_many_rows():
         pm.Normal(
             "y", a[group], observed=rng.normal(0, 0.3, 12)[group] + rng.normal(size=len(group))
         )
-    job = Job.of(ModelReader(model).split(), Needs())
-    recentring = setup.recentre(job, explore.explore(job, setup.find_mode(job))[0]).recentring
+    job = Job(ModelReader(model).split())
+    recentring = setup.recentre(job, explore.explore(job, at_mode(job))[0]).recentring
     exponents = recentring.parts
     assert exponents[:6].max() < 0.4
     assert exponents[6:].min() > 0.9

@@ -33,7 +33,7 @@ def new_chain(rule, proxy, delta):
     step = helpers.quietly(
         tall.ConfidenceMH, helpers.logistic(), bound=rule, proxy=proxy, delta=delta
     )
-    chain = step._recipe.chain(step._recipe.setup.fit.pilot.thetas[-1], np.random.default_rng(0))
+    chain = step._recipe.chain(step._recipe.setup.pilot.thetas[-1], np.random.default_rng(0))
     chain.stop_tuning()
     return chain
 

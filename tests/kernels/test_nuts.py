@@ -8,7 +8,7 @@ import pytest
 from scipy import special, stats
 
 from pymc_tall.kernels.density import Polynomial, log_density
-from pymc_tall.kernels.propose.metric import Metric
+from pymc_tall.kernels.propose.metric import DenseMetric
 from pymc_tall.kernels.propose.nuts import nuts
 from pymc_tall.model.reader import ModelReader
 from tests import helpers
@@ -16,7 +16,7 @@ from tests import helpers
 STARTS = 12_000
 ROOT = np.linalg.cholesky([[1.0, 1.8], [1.8, 4.0]])  # a correlation of 0.9
 SHAPES = np.array([1.0, 3.0])
-SKEWED_METRIC = Metric(np.array([0.8, 1.7]), np.arange(2), np.array([[1.0, 0.4], [0.4, 0.9]]))
+SKEWED_METRIC = DenseMetric(np.array([0.8, 1.7]), np.arange(2), np.array([[1.0, 0.4], [0.4, 0.9]]))
 TRANSITION = "theta", "logp", "gradient", "n_steps", "acceptance", "energy", "diverging"
 
 
@@ -30,7 +30,7 @@ def compiled(logp, d):
 def transitions(logp, starts, step_size, metric=None, max_depth=10, power=1.0, spoil=1.0):
     """Make one transition from each start, whose gradient is handed over times ``spoil``."""
     d, rng, results = starts.shape[1], np.random.default_rng(1), []
-    base, metric = compiled(logp, d), metric or Metric.diagonal(np.ones(d))
+    base, metric = compiled(logp, d), metric or DenseMetric.diagonal(np.ones(d))
     density = base.density(Polynomial.zero(base.n_coefficients), power=power)
     for theta in np.ascontiguousarray(starts):
         value = log_density(density, theta, gradient := np.empty(d))

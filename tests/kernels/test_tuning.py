@@ -5,14 +5,14 @@ from scipy.signal import lfilter
 
 from pymc_tall.kernels.optimise import maximise
 from pymc_tall.kernels.propose.adaptation import steps_needed
-from pymc_tall.kernels.propose.metric import Metric, colour, fit_metric, whiten_gradient
+from pymc_tall.kernels.propose.metric import DenseMetric, colour, fit_metric, whiten_gradient
 
 
 def test_the_metric_of_a_gaussian_is_exact_from_any_draws():
     rng = np.random.default_rng(0)
     root = rng.normal(size=(5, 5)) * np.logspace(-3, 2, 5)[:, None]
     covariance, draws = root @ root.T, rng.normal(size=(20, 5)) @ root.T
-    metric = fit_metric(draws, -draws @ np.linalg.inv(covariance), Metric.diagonal(np.ones(5)))
+    metric = fit_metric(draws, -draws @ np.linalg.inv(covariance), DenseMetric.diagonal(np.ones(5)))
     columns, rows = np.empty((2, 5, 5))
     for unit, column, row in zip(np.eye(5), columns, rows):
         colour(metric, unit, column)

@@ -28,7 +28,7 @@ def lagged():
     pm.Potential("y", -((y[1:] - pm.Normal("b") * y[:-1]) ** 2))
 
 
-@pytest.mark.parametrize(("way", "passes"), [(regression, 2.75), (lagged, 8)])
+@pytest.mark.parametrize(("way", "passes"), [(regression, 1.5), (lagged, 6)])
 def test_a_right_split_passes_and_a_wrong_one_does_not(way, passes):
     with pm.Model() as model:
         way()
@@ -125,7 +125,7 @@ def test_a_tilt_too_small_to_show_in_the_total_is_caught(monkeypatch):
 def test_saturated_probabilities_need_no_compilation(efforts):
     with pm.Model() as model:
         pm.Bernoulli("y", logit_p=pm.Normal("b") * 20 * X[:, 0], observed=Y > 0)
-    assert check(model, [1]) < 4
+    assert check(model, [1]) < 3
     assert efforts == [("plain", True), ("stable", True)]
 
 
@@ -140,7 +140,7 @@ def test_single_precision_allows_for_rounding_and_no_more(monkeypatch):
             pm.BetaBinomial("y", n=trials, alpha=a, beta=b, observed=successes)
         reader = ModelReader(model)
         split, thetas = reader.split(), np.log([[20, 30], [20.1, 30.1]])
-        assert reader.verify(split, thetas) < 6
+        assert reader.verify(split, thetas) < 5
         totals = Term.totals
         monkeypatch.setattr(Term, "totals", lambda term, phis: 1.001 * totals(term, phis))
         with pytest.raises(tall.NotTallError, match="cannot be trusted"):

@@ -8,7 +8,7 @@ import pymc as pm
 import pytest
 
 import pymc_tall as tall
-from pymc_tall.fit import curves
+from pymc_tall.fit.cells import way as curves
 from pymc_tall.proxy.proxy import Proxy
 from tests.helpers import Z_LIMIT, moments, quietly, sample, slow, worst_z
 
@@ -54,13 +54,10 @@ def test_a_bent_ridge_is_right_and_cheap(method):
 def test_coarse_cells_cost_passes_and_not_correctness(tested, monkeypatch):
     monkeypatch.setattr("pymc_tall.formula.interpolation._MOST_NODES", 2)
     monkeypatch.setattr(curves, "_ERROR", 2000)
-    monkeypatch.setattr(curves, "_LARGEST_ERROR", np.inf)
-    monkeypatch.setattr(tall.ConfidenceMH, "_why_read_all", lambda *_: None)
     if not tested:
-        monkeypatch.setattr("pymc_tall.chains.metropolis.squeeze_test", lambda _: True)
+        monkeypatch.setattr(curves, "squeeze_test", lambda _: True)
     model, truth = saturation()
-    step = quietly(tall.ConfidenceMH, model)
-    assert "cells" in repr(step.plan)
+    step = quietly(tall.ConfidenceMH, model, way="cells")
     idata = sample(model, step, tune=50)
     assert (worst_z(idata, truth) < Z_LIMIT) == tested
     assert (idata.sample_stats["full_passes"].mean() > 0.5) == tested
@@ -71,7 +68,7 @@ def test_each_decision_is_the_full_data_decision():
     chain = recipe.dispersed(rng)
     for _ in range(100):
         chain.advance(1)
-        if move := chain.propose()[0]:
+        if move := chain.propose():
             d = tall.Decision(move, chain.residuals, rng)
             d.threshold = d.total() + rng.choice([-1, 1]) * 10 ** rng.uniform(-7, 0)
             assert chain.test(d) == (d.total() > d.threshold)
@@ -82,9 +79,9 @@ def test_a_pass_that_breaks_the_bound_is_an_error(monkeypatch):
     total = Proxy.exact_total
     monkeypatch.setattr(Proxy, "exact_total", lambda self, phi: total(self, phi) + 1)
     chain = step._recipe.dispersed(np.random.default_rng(0))
-    with pytest.raises(RuntimeError, match="beyond the bound"):
+    with pytest.raises(RuntimeError, match="beyond its bound"):
         chain.residuals.totals(chain.point)
-    with pytest.raises(RuntimeError, match="beyond the bound"):
+    with pytest.raises(RuntimeError, match="beyond its bound"):
         tall.ConfidenceMH(model=model)
 
 
@@ -96,9 +93,8 @@ def test_cells_are_not_used_where_a_node_could_be_impossible(monkeypatch):
         pm.Poisson("y", 3 * (x - start), observed=rng.poisson(3 * x))
     found, has_wall = [], curves._has_wall
     monkeypatch.setattr(curves, "_has_wall", lambda *a: found.append(has_wall(*a)) or found[-1])
-    monkeypatch.setattr(curves, "_CHEAP", 0)
-    monkeypatch.setattr("pymc_tall.fit.setup.taylor_cost", lambda *_: np.inf)
-    assert "cells" not in repr(quietly(tall.ExactMH, model).plan)
+    with pytest.raises(tall.NotTallError, match="edge of the support"):
+        tall.ExactMH(model=model, way="cells")
     assert found
     assert all(found)
 
@@ -106,7 +102,7 @@ def test_cells_are_not_used_where_a_node_could_be_impossible(monkeypatch):
 def test_cells_survive_pickling_and_a_temperature():
     model, step, truth = fitted(tall.ConfidenceMH)
     proxy = step._recipe.setup.proxy
-    phi = step._recipe.setup.fit.pilot.phis[0]
+    phi = step._recipe.setup.pilot.phis[0]
     assert pickle.loads(pickle.dumps(proxy)).error_bound(phi) == proxy.error_bound(phi)
     hot = quietly(tall.ExactMH, model, temperature=2)
     assert hot._recipe.setup.proxy.exact[0].counts.sum() == pytest.approx(N / 2)

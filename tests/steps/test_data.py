@@ -381,7 +381,7 @@ def test_the_plan_counts_every_pass():
 
 
 def test_exact_rows_that_would_not_fit_in_memory_are_refused(monkeypatch):
-    for module in ("fit.explore", "proxy.survey"):
+    for module in ("fit.taylor.explore", "proxy.survey"):
         monkeypatch.setattr(f"pymc_tall.{module}.MOST_FETCHED", 1000)
     model = build(lambda x, g, y: pm.Laplace("obs", pm.Normal("b"), 1, observed=x[:, 0]))
     with pytest.raises(tall.NotTallError, match=r"No proxy fits about \d+% of the rows of 'obs'"):

@@ -7,7 +7,6 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 import pytest
-from pymc.exceptions import SamplingError
 from scipy import special, stats
 
 import pymc_tall as tall
@@ -25,16 +24,14 @@ def tail_z(draws, point, share):
 
 
 @pytest.mark.parametrize("kind", ["identical", "exposures", "one group"])
-def test_no_events_leave_a_long_tail(kind, monkeypatch):
-    # The tail is the proxy's to miss, so keep the proxy even where full passes are cheaper.
-    monkeypatch.setattr("pymc_tall.steps.metropolis._FEWEST_GRADIENTS", np.inf)
+def test_no_events_leave_a_long_tail(kind):
     rng = np.random.default_rng(0)
     exposure = np.ones(N) if kind == "identical" else rng.uniform(0.5, 1.5, N)
     group = np.arange(N) % 2 * (kind == "one group")
     with pm.Model() as model:
         rate = pm.Gamma("p", 0.5, 1, shape=2)[group] if group.any() else pm.Gamma("p", 0.5, 1)
         pm.Poisson("y", rate * exposure, observed=group * rng.poisson(exposure))
-    step = quietly(tall.ConfidenceMH, model)
+    step = quietly(tall.ConfidenceMH, model, way="proxy")  # the tail is the proxy's to miss
     draws = np.atleast_3d(
         sample(model, step, draws=1500 if kind == "identical" else 600).posterior["p"]
     )
@@ -171,18 +168,22 @@ def test_a_chain_that_freezes_in_tuning_starts_again(monkeypatch):
     assert len(chains) == 2
 
 
-def test_a_chain_that_never_moves_ends_the_run(monkeypatch):
+def test_a_run_that_has_failed_keeps_its_draws_and_says_so(monkeypatch):
     model = helpers.logistic()
     step = tall.ConfidenceMH(model=model)
-    monkeypatch.setattr(step, "_recipe", step._recipe.with_test(lambda d: False))
-    with pytest.raises(SamplingError, match="stuck"):
-        sample(model, step, chains=1)
+    monkeypatch.setattr(step, "_recipes", [step._recipe.with_test(lambda d: False)])
+    with pytest.warns(tall.TallWarning, match="stuck|disagree"):
+        idata = sample(model, step)
+    assert idata.posterior.sizes["draw"] == 500
+    assert all(words in idata.posterior.attrs["pymc_tall_warnings"] for words in ("stuck", "R-hat"))
+    with pytest.warns(tall.TallWarning, match="chains disagree: R-hat is .* for 'beta'"):
+        tall.loo(idata, model)
 
 
 def test_a_chain_that_halts_later_warns_once(monkeypatch, caplog):
     model, decisions = helpers.logistic(), iter(range(10**6))
     step = tall.ConfidenceMH(model=model)
-    monkeypatch.setattr(step, "_recipe", step._recipe.with_test(lambda d: next(decisions) < 200))
+    monkeypatch.setattr(step, "_recipes", [step._recipe.with_test(lambda d: next(decisions) < 200)])
     with caplog.at_level(logging.WARNING):
         sample(model, step, chains=1)
     assert sum("stuck" in record.message for record in caplog.records) == 1

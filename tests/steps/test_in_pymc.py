@@ -67,7 +67,7 @@ def test_a_step_sets_up_again_after_set_data(options):
     assert step.plan.rows == idata.sample_stats["total_rows"].max() == 4000
 
 
-def test_more_rows_take_no_more_passes_than_a_fresh_set_up():
+def test_more_rows_take_fewer_passes_than_a_fresh_set_up():
     model = helpers.logistic(220_000)
     whole = {name: model[name].get_value() for name in ("x", "y_data")}
     pm.set_data({name: rows[:200_000] for name, rows in whole.items()}, model)
@@ -75,7 +75,7 @@ def test_more_rows_take_no_more_passes_than_a_fresh_set_up():
     pm.set_data(whole, model)
     helpers.sample(model, step, draws=2, tune=0)
     assert step.plan.rows == 220_000
-    assert step.plan.passes <= tall.ConfidenceMH(model=model).plan.passes
+    assert step.plan.passes < tall.ConfidenceMH(model=model).plan.passes
 
 
 def test_a_deterministic_over_rows_warns_if_it_is_to_be_stored():

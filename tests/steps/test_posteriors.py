@@ -6,6 +6,7 @@ import pytest
 from scipy import special, stats
 
 import pymc_tall as tall
+from pymc_tall.diagnostics.decision import recipe_with_test
 from pymc_tall.kernels.accept.confidence import confidence_test
 from pymc_tall.proxy import survey
 from tests import helpers
@@ -92,7 +93,7 @@ def test_rare_categories(monkeypatch):
     assert step.plan.exact_rows >= 700
     assert worst_z(sample(model, step, draws=1000), truth) < Z_LIMIT
 
-    monkeypatch.setattr("pymc_tall.fit.misfits._HEAVIER_TAIL", np.inf)
+    monkeypatch.setattr("pymc_tall.fit.taylor.misfits._HEAVIER_TAIL", np.inf)
     monkeypatch.setattr(survey, "_LARGEST_RESIDUAL", np.inf)
     monkeypatch.setattr(survey, "HEAVIEST_WEIGHT", np.inf)
     # The bare proxy
@@ -184,6 +185,6 @@ def test_where_a_bet_is_dear_the_default_is_the_exact_test():
     assert auto.plan.guarantee.startswith("exact")
     assert betting.plan.guarantee.startswith("each decision")
     assert auto.plan.rows_per_draw < betting.plan.rows_per_draw / 3
-    assert auto._recipe_with_test().dispersed(rng).test.func is confidence_test
+    assert recipe_with_test(auto).dispersed(rng).test.func is confidence_test
     ours, exact = (sample(model, s, draws=50) for s in (auto, tall.ExactMH(model=model)))
     np.testing.assert_array_equal(ours.posterior["b"], exact.posterior["b"])

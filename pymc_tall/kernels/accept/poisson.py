@@ -18,8 +18,12 @@ def poisson_test(d: Decision, screen: bool) -> bool:
         return False
     log_ratio = 0.0
     if count := d.rng.poisson(d.bound):
-        r, bounds = d.weighted(count)
-        forward, reverse = bounds - np.maximum(r, 0), bounds - np.maximum(-r, 0)
-        kept = d.rng.random(count) * bounds < forward
-        log_ratio = np.log(reverse[kept] / forward[kept]).sum()
+        log_ratio = thinned(*d.weighted(count), d.rng)
     return log_ratio > (-d.rng.standard_exponential() if screen else d.threshold)
+
+
+def thinned(r: np.ndarray, bounds: np.ndarray, rng: np.random.Generator) -> float:
+    """Return Σ log(φ′/φ) over the rows that are kept, of Poisson(S) drawn by their bounds."""
+    forward, reverse = bounds - np.maximum(r, 0), bounds - np.maximum(-r, 0)
+    kept = rng.random(len(r)) * bounds < forward
+    return np.log(reverse[kept] / forward[kept]).sum()

@@ -11,7 +11,7 @@ from numba.typed import List
 from pymc_tall._jit import add_scaled, jit
 from pymc_tall.kernels.density import Density
 from pymc_tall.kernels.dynamics.stochastic_gradient import estimate
-from pymc_tall.kernels.propose.metric import Metric, colour, whiten_gradient
+from pymc_tall.kernels.propose.metric import DenseMetric, colour, whiten_gradient
 
 
 @jit
@@ -19,7 +19,7 @@ def sghmc(
     density: Density,
     buffer: List,
     first: int,
-    metric: Metric,
+    metric: DenseMetric,
     step_sizes: np.ndarray,
     frictions: np.ndarray,
     theta: np.ndarray,

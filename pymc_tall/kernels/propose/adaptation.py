@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
-from pymc_tall.kernels.propose.metric import Metric, fit_metric
+from pymc_tall.kernels.propose.metric import DenseMetric, fit_metric
 
 # Among more parameters than this, the worst R-hat passes 1.01 unless their spreads mix well too.
 MANY_PARAMETERS = 30
@@ -40,9 +40,9 @@ class DualAveraging:
 
 
 class MetricWindows:
-    """Fit the metric again after each of some windows that double. With a ``first`` of 0, never."""
+    """Fit the metric again after each of some windows that double."""
 
-    def __init__(self, metric: Metric, first: int, draws_only: bool = False) -> None:
+    def __init__(self, metric: DenseMetric, first: int, draws_only: bool = False) -> None:
         self.metric, self._draws_only = metric, draws_only
         self._length = first
         self._draws: list[np.ndarray] = []
@@ -50,8 +50,6 @@ class MetricWindows:
 
     def update(self, theta: np.ndarray, gradient: np.ndarray) -> bool:
         """Take in one draw, and say whether the metric changed."""
-        if not self._length:
-            return False
         self._draws.append(theta)
         self._gradients.append(gradient)
         if len(self._draws) < self._length:

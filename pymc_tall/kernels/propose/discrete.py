@@ -7,18 +7,18 @@ jump (Green 1995) with the Jacobian |A′| / |A|. A poor fit costs acceptances, 
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
-from pymc_tall.kernels.density import Density
+from pymc_tall.kernels.density import Density, add_base, coefficients_at
 from pymc_tall.kernels.laplace import Gaussian, laplace
-from pymc_tall.kernels.propose.metric import Metric
-from pymc_tall.kernels.propose.proposal import Effort, Hamiltonian, Proposed, State
+from pymc_tall.kernels.propose.metric import DenseMetric
+from pymc_tall.kernels.propose.proposal import Moves, State
 
-MOST_CARRIED = 200  # parameters of either kind: a fit costs a few gradients for each
+MOST_CARRIED = 200  # continuous parameters in one fit: it costs a few gradients for each
 _FEW_VALUES = 32  # up to this many are proposed uniformly, as they may have no order
 _WIDEST = 2**30  # of a step among more values
 _CACHE = 2**23  # entries of each of the fits' matrices, or 64 MB
@@ -34,6 +34,7 @@ class Discrete(NamedTuple):
     lowest: np.ndarray
     highest: np.ndarray
     is_scale: np.ndarray  # for each entry of θ: a group scale, which must not be maximised
+    linked: list[np.ndarray]  # for each: the continuous parameters that it switches or governs
 
     @classmethod
     def of(
@@ -52,7 +53,8 @@ class Discrete(NamedTuple):
             return theta[k] + sign * reach
 
         lowest, highest = (np.array([end(k, sign) for k in places]) for sign in (-1, 1))
-        return cls(places, lowest, highest, is_scale)
+        linked = [_linked(prior, theta, k, ends) for k, *ends in zip(places, lowest, highest)]
+        return cls(places, lowest, highest, is_scale, [np.setdiff1d(x, places) for x in linked])
 
     def neighbour(self, theta: np.ndarray, own: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """Change θ at one or two of ``places[own]``. The way back is just as likely."""
@@ -71,83 +73,96 @@ class Discrete(NamedTuple):
         return new
 
 
-class Jumps:
-    """Metropolis moves of the discrete parameters on a density. ``held`` entries stay as they are."""
+def _linked(prior: Density, theta: np.ndarray, k: int, ends: Sequence[float]) -> np.ndarray:
+    """Return the entries of θ whose prior, or whose effect on φ, changes with entry k."""
+    rng = np.random.default_rng(0)
+    v, gradients = rng.normal(size=len(coefficients_at(prior, theta))), np.zeros((2, len(theta)))
+    for value, gradient in zip(
+        (theta[k], max(ends, key=lambda end: abs(end - theta[k]))), gradients
+    ):
+        add_base(prior, np.where(np.arange(len(theta)) == k, value, theta), v, gradient)
+    return np.flatnonzero(gradients[0] != gradients[1])
+
+
+class Jumps(Moves):
+    """Metropolis moves of the discrete parameters on a density. ``held`` entries stay as they are.
+
+    Where they are few, one fit covers the linked parameters and the others that there is room for.
+    Otherwise a move fits only those that are linked to the entries that it changes.
+    """
 
     def __init__(
         self, density: Density, discrete: Discrete, near: np.ndarray, held: np.ndarray
     ) -> None:
-        self._density, self._discrete, self.evaluations = density, discrete, 0
+        super().__init__(density)
+        self._discrete, self._near = discrete, near
         self._own = np.flatnonzero(~held[discrete.places])
-        self._moving = np.setdiff1d(np.flatnonzero(~held), discrete.places)
+        self._linked = [places[~held[places]] for places in discrete.linked]
         bits = np.log2(1 + discrete.highest - discrete.lowest)[self._own].clip(min=1)
         self._moves = min(math.ceil(bits.sum()), _MOST_MOVES)
-        self.carries = 0 < len(self._moving) <= MOST_CARRIED >= len(discrete.places)
-        if self.carries:
-            # Every fit starts from the same point, so that it is a function of z alone.
-            self._first = laplace(self._at, near, self._moving, discrete.is_scale)
-            self._fit: Callable = lru_cache(_CACHE // max(len(self._moving), 32) ** 2)(
-                self._new_fit
-            )
+        moving = np.setdiff1d(np.flatnonzero(~held), discrete.places)
+        linked = np.unique(np.concatenate(self._linked))
+        self._carried = next((x for x in (moving, linked) if len(x) <= MOST_CARRIED), linked[:0])
+        self.carries_all = len(self._carried) == len(moving)
+        self._fit: Callable = lru_cache(_CACHE // max(len(self._carried), 32) ** 2)(self._new_fit)
+        self._sds: Callable = lru_cache(_CACHE // 32**2)(self._new_sds)
+        if len(self._carried):  # every fit starts from it, so that it is a function of z alone
+            self._first = laplace(self._objective, near, self._carried, discrete.is_scale)
 
-    def _at(self, theta: np.ndarray) -> tuple[float, np.ndarray]:
-        self.evaluations += 1
-        return State.at(self._density, theta)[1:]
+    def _objective(self, theta: np.ndarray) -> tuple[float, np.ndarray]:
+        return self._at(theta)[1:]
 
     def _new_fit(self, z: bytes) -> Gaussian:
         theta = self._first.mode.copy()
         theta[self._discrete.places] = np.frombuffer(z)
-        return laplace(self._at, theta, self._moving, self._discrete.is_scale, self._first)
+        return laplace(self._objective, theta, self._carried, self._discrete.is_scale, self._first)
 
-    def fit(self, theta: np.ndarray) -> Gaussian:
-        """Return the fit for the discrete values in θ."""
-        return self._fit(theta[self._discrete.places].tobytes())
+    def _local_fit(self, theta: np.ndarray, places: np.ndarray) -> Gaussian:
+        """Fit some parameters given the rest of θ. It must not depend on where they are now."""
+        start = theta.copy()
+        start[places] = self._near[places]
+        return laplace(self._objective, start, places, self._discrete.is_scale)
+
+    def _fits(self, old: np.ndarray, new: np.ndarray) -> tuple[np.ndarray, list[Gaussian]]:
+        """Return the parameters that a move carries, and their fits at its two ends."""
+        z = self._discrete.places
+        if len(self._carried):
+            return self._carried, [self._fit(theta[z].tobytes()) for theta in (old, new)]
+        places = np.unique(
+            np.concatenate([self._linked[j] for j in np.flatnonzero(old[z] != new[z])])
+        )
+        if not 0 < len(places) <= _FEW_VALUES:
+            return places[:0], []
+        return places, [self._local_fit(theta, places) for theta in (old, new)]
 
     def sweep(self, state: State, rng: np.random.Generator) -> State:
         """Make about one move for each bit of the discrete parameters."""
-        moving = self._moving
         for _ in range(self._moves):
             theta, log_jacobian = self._discrete.neighbour(state.theta, self._own, rng), 0.0
             if (theta == state.theta).all():
                 continue
-            if self.carries:
-                old, new = self.fit(state.theta), self.fit(theta)
-                white = old.inverse @ (theta - old.mode)[moving]
-                theta[moving] = new.mode[moving] + new.scale * (new.matrix @ white)
+            places, fits = self._fits(state.theta, theta)
+            if fits:
+                old, new = fits
+                white = old.inverse @ (theta - old.mode)[places]
+                theta[places] = new.mode[places] + new.scale * (new.matrix @ white)
                 log_jacobian = new.log_volume - old.log_volume
-            proposed = State(theta, *self._at(theta))
-            if -rng.standard_exponential() < proposed.logp - state.logp + log_jacobian:
-                state = proposed
+            state = self._decide(state, theta, log_jacobian, rng)
         return state
 
-    def metric(self, theta: np.ndarray) -> Metric:
-        """Return the metric that fits the discrete values in θ."""
-        fit, scale = self.fit(theta), np.zeros(len(theta))
-        scale[self._moving] = fit.scale
-        return Metric(scale, self._moving, fit.matrix)
+    def _new_sds(self, j: int, value: float) -> np.ndarray:
+        theta = self._near.copy()
+        theta[self._discrete.places[j]] = value
+        return self._local_fit(theta, self._linked[j]).scale
 
-
-class JumpsAndHamiltonian(Hamiltonian):
-    """A sweep, NUTS and another sweep. That reads the same backwards, so it is reversible too."""
-
-    def __init__(
-        self,
-        density: Density,
-        metric: Metric,
-        step_size: float,
-        first_window: int,
-        effort: Effort,
-        jumps: Jumps,
-    ) -> None:
-        super().__init__(density, metric, step_size, 0 if jumps.carries else first_window, effort)
-        self._jumps = jumps
-
-    def propose(self, state: State, rng: np.random.Generator) -> Proposed:
-        """Propose a move."""
-        jumps, before = self._jumps, self._jumps.evaluations
-        new = jumps.sweep(state, rng)
-        if jumps.carries:
-            self.windows.metric = jumps.metric(new.theta)
-        new, _, n_steps, stats = super().propose(new, rng)
-        new = jumps.sweep(new, rng)
-        return Proposed(new, state.logp - new.logp, n_steps + jumps.evaluations - before, stats)
+    def metric(self, theta: np.ndarray, rest: DenseMetric) -> DenseMetric:
+        """Return the metric that fits the discrete values in θ, given one for the ``rest``."""
+        scale, z = rest.scale.copy(), theta[self._discrete.places]
+        if len(self._carried):
+            fit = self._fit(z.tobytes())
+            scale[self._carried] = fit.scale
+            return DenseMetric(scale, self._carried, fit.matrix)
+        for j, places in enumerate(self._linked):
+            if 0 < len(places) <= _FEW_VALUES:
+                scale[places] = self._sds(j, z[j])
+        return DenseMetric.diagonal(scale)

@@ -6,7 +6,7 @@ import numpy as np
 
 from pymc_tall._jit import dot
 from pymc_tall.kernels.density import Density
-from pymc_tall.kernels.propose.metric import Metric, whiten_gradient
+from pymc_tall.kernels.propose.metric import DenseMetric, whiten_gradient
 from pymc_tall.kernels.propose.proposal import Proposed, State
 from pymc_tall.kernels.propose.random_walk import RandomWalk
 
@@ -24,7 +24,7 @@ class Langevin(RandomWalk):
     def __init__(
         self,
         density: Density,
-        metric: Metric,
+        metric: DenseMetric,
         step_size: float,
         target: float | None,
         new_gradient: NewGradient,

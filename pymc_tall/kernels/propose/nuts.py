@@ -11,7 +11,7 @@ import numpy as np
 from pymc_tall._jit import add_scaled, assign, dot, inner_jit, jit
 from pymc_tall.formula.vector import logaddexp
 from pymc_tall.kernels.density import Density, log_density
-from pymc_tall.kernels.propose.metric import Metric, colour, whiten_gradient
+from pymc_tall.kernels.propose.metric import DenseMetric, colour, whiten_gradient
 
 MAX_DEPTH = 10  # as in Stan and PyMC
 DIVERGENCE = 1000.0  # an energy error beyond this ends the trajectory
@@ -44,7 +44,7 @@ def _turned(level: int, last: np.ndarray, total: np.ndarray, subtrees: np.ndarra
 @jit
 def nuts(
     density: Density,
-    metric: Metric,
+    metric: DenseMetric,
     step_size: float,
     max_depth: int,
     theta: np.ndarray,

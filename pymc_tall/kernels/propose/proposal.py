@@ -1,12 +1,14 @@
-"""What every proposal offers, and the Hamiltonian one."""
+"""What every proposal offers, and what the Hamiltonian ones share."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from pymc_tall.kernels.density import Density, log_density
 from pymc_tall.kernels.propose.adaptation import DualAveraging, MetricWindows
-from pymc_tall.kernels.propose.metric import Metric
+from pymc_tall.kernels.propose.metric import DenseMetric
 from pymc_tall.kernels.propose.nuts import MAX_DEPTH, nuts
 
 TARGET_ACCEPTANCE = 0.85  # a little above Stan's, as gradients on the proxy are cheap
@@ -49,12 +51,15 @@ class Proposal(Protocol):
     def stop_tuning(self) -> None:
         """Freeze all settings."""
 
+    def threads(self, count: int) -> AbstractContextManager:
+        """Return a context in which gradients may use so many threads."""
+
 
 class Effort(NamedTuple):
-    """How much NUTS one proposal is."""
+    """How much Hamiltonian Monte Carlo one proposal is."""
 
     repeats: int = 1
-    max_depth: int = MAX_DEPTH
+    max_depth: int = MAX_DEPTH  # a trajectory has under 2^max_depth gradients
     caution: float = 1.0  # the step size after tuning, over the one that tuning found
     target: float = TARGET_ACCEPTANCE  # of leapfrog steps, that tuning aims at
     turns: float = 1.0  # the length of split HMC's trajectories, over the usual
@@ -67,45 +72,101 @@ ACROSS_JUMPS = Effort(max_depth=3, target=0.5, jumps=True)
 
 
 class Hamiltonian:
-    """Propose where NUTS on the proxy posterior ends up.
+    """Propose where a Markov chain on the proxy posterior ends up. A subclass makes its transition.
 
-    NUTS is reversible for that density, and so is NUTS repeated. The Hastings term is therefore
-    minus the change in the density, and only what the density misses is left to be tested.
+    Each transition is reversible for that density, and so is one repeated. The Hastings term is
+    therefore minus the change in the density, and only what the density misses is left to be tested.
     """
 
-    def __init__(
-        self,
-        density: Density,
-        metric: Metric,
-        step_size: float,
-        first_window: int,
-        effort: Effort = Effort(),  # noqa: B008 (it is immutable)
-    ) -> None:
-        self.density, self.step_size, self.effort = density, step_size, effort
-        self.windows = MetricWindows(metric, first_window, effort.jumps)
-        self._averaging = DualAveraging(step_size, effort.target)
+    name: str
+    fewest_gradients: int  # that a draw needs to be worth making
+    _gamma = 0.05  # of dual averaging
+    metric_at: Callable[[np.ndarray, DenseMetric], DenseMetric] | None = None  # by discrete values
+
+    def __init__(self, density: Density, metric: Any, step_size: float, effort: Effort) -> None:
+        self.density, self.metric, self.step_size, self.effort = density, metric, step_size, effort
+        self._averaging = DualAveraging(step_size, effort.target, self._gamma)
         self._acceptance = effort.target
+        self.moves: list[Moves] = []  # for what trajectories cannot move
+
+    def _transition(self, state: State, rng: np.random.Generator) -> tuple[State, int, float, bool]:
+        """Return the new state, its gradients and its energy, and whether it diverged."""
+        raise NotImplementedError
+
+    def learn_metric(self, first_window: int) -> None:
+        """Have tuning fit the metric to its draws."""
+        raise NotImplementedError
 
     def propose(self, state: State, rng: np.random.Generator) -> Proposed:
-        """Propose a move."""
+        """Propose a move. The other moves come before and, mirrored, after: that is reversible."""
         new, n_steps, diverging = state, 0, False
+        others = -sum(moves.evaluations for moves in self.moves)
+        for moves in self.moves:
+            new = moves.sweep(new, rng)
         for _ in range(self.effort.repeats):
-            # A varied step size keeps trajectories from circling a Gaussian in whole steps.
-            size = self.step_size * (0.8 + 0.4 * rng.random())
-            *end, steps, self._acceptance, energy, diverged = nuts(
-                self.density, self.windows.metric, size, self.effort.max_depth, *new, rng
-            )
-            new, n_steps, diverging = State(*end), n_steps + steps, diverging or diverged
+            new, steps, energy, diverged = self._transition(new, rng)
+            n_steps, diverging = n_steps + steps, diverging or diverged
+        for moves in reversed(self.moves):
+            new = moves.sweep(new, rng)
+        others += sum(moves.evaluations for moves in self.moves)
         stats = {"n_steps": n_steps, "diverging": diverging, "energy": energy}
-        return Proposed(new, state.logp - new.logp, n_steps, stats)
-
-    def tune(self, state: State, accepted: bool) -> None:
-        """Adapt the step size to the trajectories' energy error, and the metric to the draws."""
-        self._averaging.update(self._acceptance)
-        if self.windows.update(state.theta, state.gradient):
-            self._averaging = DualAveraging(self._averaging.averaged, self.effort.target)
-        self.step_size = self._averaging.current
+        return Proposed(new, state.logp - new.logp, n_steps + others, stats)
 
     def stop_tuning(self) -> None:
         """Freeze all settings."""
         self.step_size = self.effort.caution * self._averaging.averaged
+
+    def tune(self, state: State, accepted: bool) -> None:
+        """Adapt the step size to the trajectories' energy error, and the metric to the draws."""
+        raise NotImplementedError
+
+    def threads(self, count: int) -> AbstractContextManager:
+        """Return a context in which gradients may use so many threads."""
+        return nullcontext()
+
+
+class Moves:
+    """Metropolis moves on a density. A sweep repeats one reversible kernel."""
+
+    def __init__(self, density: Density) -> None:
+        self._density, self.evaluations = density, 0
+
+    def _at(self, theta: np.ndarray) -> State:
+        self.evaluations += 1
+        return State.at(self._density, theta)
+
+    def _decide(
+        self, state: State, theta: np.ndarray, log_jacobian: float, rng: np.random.Generator
+    ) -> State:
+        new = self._at(theta)
+        return new if -rng.standard_exponential() < new.logp - state.logp + log_jacobian else state
+
+    def sweep(self, state: State, rng: np.random.Generator) -> State:
+        """Make some moves."""
+        raise NotImplementedError
+
+
+class NoUTurn(Hamiltonian):
+    """NUTS, with a ``DenseMetric``."""
+
+    name, fewest_gradients = "NUTS", 15
+    _windows: MetricWindows | None = None
+
+    def learn_metric(self, first_window: int) -> None:
+        self._windows = MetricWindows(self.metric, first_window, self.effort.jumps)
+
+    def _transition(self, state: State, rng: np.random.Generator) -> tuple[State, int, float, bool]:
+        # A varied step size keeps trajectories from circling a Gaussian in whole steps.
+        size = self.step_size * (0.8 + 0.4 * rng.random())
+        metric = self.metric_at(state.theta, self.metric) if self.metric_at else self.metric
+        *end, steps, self._acceptance, energy, diverged = nuts(
+            self.density, metric, size, self.effort.max_depth, *state, rng
+        )
+        return State(*end), steps, energy, diverged
+
+    def tune(self, state: State, accepted: bool) -> None:
+        self._averaging.update(self._acceptance)
+        if self._windows and self._windows.update(state.theta, state.gradient):
+            self.metric = self._windows.metric
+            self._averaging = DualAveraging(self._averaging.averaged, self.effort.target)
+        self.step_size = self._averaging.current

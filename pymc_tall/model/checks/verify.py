@@ -45,7 +45,7 @@ class Verifier:
         self._reference = Reference(model)
 
     def verify(self, split: Split, thetas: np.ndarray) -> float:
-        """Raise unless base + rows is PyMC's logp at and around each θ. Return the passes taken."""
+        """Raise unless base + rows is PyMC's logp at and around each θ. Return PyMC's passes."""
         self._draws, self._passes = np.unique(thetas, axis=0), 0.0
         self._complaint = "PyMC's logp is unknown"
         with np.errstate(all="ignore"):
@@ -61,7 +61,6 @@ class Verifier:
         values, phi = split.parameters.unravel(theta), split.coefficients(theta[None])[0]
         point = {var: values[var.name] for var in self._graph.point}
         precision = float(np.finfo("float32" if self._reference.is_single else "float64").eps)
-        self._passes += bool(split.terms)
         for term, array in zip(split.terms, self._arrays):
             if found := first_mismatch(self._graph, array, term, point, phi, precision):
                 self._complaint = (
@@ -114,7 +113,6 @@ class Verifier:
         part = replace(split, terms=terms)
         points = np.vstack([self._draws, probes(part, self._draws)])
         ours, fraction = logps(part, points), part.n_rows / max(split.n_rows, 1)
-        self._passes += fraction
 
         def evaluate(mode: str, double: bool = False) -> _Values:
             self._passes += fraction * len(points)

@@ -3,7 +3,7 @@
 import numpy as np
 from scipy import sparse
 
-from pymc_tall.fit.groups.structure import Structure
+from pymc_tall.fit.full.structure import Structure
 from pymc_tall.kernels.exact_rows import ExactRows
 from pymc_tall.kernels.predictors import predictors
 from pymc_tall.model.terms.term import Term

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from pymc_tall.fit.groups.structure import Structure
-from pymc_tall.kernels.propose.basis import Basis
+from pymc_tall.fit.full.structure import Structure
+from pymc_tall.kernels.propose.sparse_metric import SparseMetric
 from pymc_tall.kernels.recentring import Floor, Links, Recentring, Run
 
 _SHIFT = 0.2  # of a shared parameter: in its sds
@@ -40,7 +40,7 @@ def coordinates_at(
     sds: np.ndarray,
     of_rows: np.ndarray,
     precision: np.ndarray,
-    basis: Basis,
+    metric: SparseMetric,
 ) -> Recentring:
     """Return coordinates near a centre. The rows' curvature and the precision are diagonals."""
 
@@ -48,7 +48,7 @@ def coordinates_at(
         jacobian, of_base = structure.averaged_slopes(centre + step, draw + step, sds, families)
         return of_rows @ jacobian.power(2), np.abs(of_base.diagonal())
 
-    d, own = len(centre), basis.sparse.diagonal()
+    d, own = len(centre), metric.sparse.diagonal()
     (rows, prior), outputs = parts(0 * centre), structure.outputs(centre)
     # The share of an effect's precision that is left when the finer ones give way.
     left = np.nan_to_num(1 / (precision * own**2), nan=1, posinf=1).clip(1e-9, 1)
@@ -78,7 +78,7 @@ def coordinates_at(
     for run in runs:
         is_scaled[run.first : run.first + len(run.parts)] |= run.parts > 0
     pulls = np.where(is_scaled & (distance**2 * prior < _FARTHEST**2), -distance, 0)
-    ties = basis.sparse - sparse.diags_array(own)
+    ties = metric.sparse - sparse.diags_array(own)
     ties = Links.of(ties @ sparse.diags_array(np.where(is_scaled, 1 / own, 0)))
     links = Links.of(sparse.diags_array(1.0 * is_scaled) @ sparse.hstack(leans))
     links = links._replace(sources=structure.shared[links.sources].astype(np.uint32))

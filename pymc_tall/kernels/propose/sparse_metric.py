@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pymc_tall._jit import add_scaled, dot, jit
+from pymc_tall.kernels.propose.metric import DenseMetric, fit_metric
 
 _SOLVED = 1e-11  # a relative change that is only rounding
+_FEWEST_MOVES = 8  # in a window, or its variances are mostly noise
 
 
 @jit
@@ -22,7 +24,7 @@ def _add_products(
         add_scaled(out, by[k] * dot(right[k], x), left[k])
 
 
-class Basis(NamedTuple):
+class SparseMetric(NamedTuple):
     """Arrays of length d are 0 at the shared parameters, but for the centre."""
 
     centre: np.ndarray
@@ -69,3 +71,49 @@ class Basis(NamedTuple):
         np.divide(self._stretched(white, -1), self.scale, out=white, where=self.scale > 0)
         white[self.shared] = np.linalg.solve(self.dense, shared)
         return white
+
+    def centre_of(self, draws: np.ndarray) -> np.ndarray:
+        """Return the centre, which was fitted to more draws than were kept."""
+        return self.centre
+
+    def log_volume(self) -> float:
+        """Return log |det A|. A is triangular in blocks, and so is its sparse matrix."""
+        effects = (self.scale * self.sparse.diagonal())[self.scale > 0]
+        return (
+            np.log(abs(np.append(effects, self.stretches))).sum() + np.linalg.slogdet(self.dense)[1]
+        )
+
+
+class Window:
+    """Sums of whitened positions and gradients. The draws themselves would fill memory."""
+
+    def __init__(self, metric: SparseMetric) -> None:
+        self._metric, self._sums = metric, np.zeros((2, 2, len(metric.centre)))
+        self._shared: list[np.ndarray] = []
+        self._moves = 0
+
+    def add(self, x: np.ndarray, force: np.ndarray, moved: bool) -> None:
+        """Take in one draw."""
+        for sums, values in zip(self._sums, (x, force)):
+            sums[0] += values
+            sums[1] += values * values
+        self._shared.append(np.array([x[self._metric.shared], force[self._metric.shared]]))
+        self._moves += moved
+
+    def fitted(self) -> SparseMetric:
+        """Return the metric with the scales of ``fit_metric``, around the draws' mean."""
+        if self._moves < _FEWEST_MOVES:
+            return self._metric
+        old, (means, squares) = self._metric, self._sums.swapaxes(0, 1) / len(self._shared)
+        variances = squares - means**2
+        scale = np.nan_to_num((variances[0] / variances[1]) ** 0.25, nan=1, posinf=1).clip(0.1, 10)
+        # The gradient's mean is 0, and adding it cancels most of the noise in the position's.
+        centre = old.centre + old.colour(means[0] + scale**2 * means[1])
+        if not len(old.shared):
+            return old._replace(centre=centre, scale=old.scale * scale)
+        draws, forces = np.swapaxes(self._shared, 0, 1)
+        shared = fit_metric(draws, forces, DenseMetric.diagonal(scale[old.shared]))
+        matrix = np.eye(len(old.shared))
+        matrix[np.ix_(shared.block, shared.block)] = shared.matrix
+        dense = old.dense * shared.scale @ matrix
+        return old._replace(centre=centre, scale=old.scale * scale, dense=dense)

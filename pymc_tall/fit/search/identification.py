@@ -3,7 +3,7 @@
 import numpy as np
 from scipy import sparse
 
-from pymc_tall.fit.mode import Mode
+from pymc_tall.fit.search.mode import Peak
 from pymc_tall.kernels.density import Density, add_base, coefficients_at
 from pymc_tall.kernels.propose.proposal import State
 from pymc_tall.model.split import Split
@@ -29,7 +29,7 @@ def check_proper(split: Split, likelihood: Likelihood, theta: np.ndarray, few: D
         return State.at(density, moved).logp > State.at(density, theta).logp - 1
 
     for name, (block, shape, _) in split.parameters.blocks.items():
-        if split.parameters.is_discrete[block].any():
+        if (split.parameters.is_discrete | split.parameters.is_angle)[block].any():
             continue
         for far in filter(lambda far: keeps_up(prior, block, far), (_FAR, -_FAR)):  # noqa: B023
             for k, index in enumerate(np.ndindex(shape), block.start):
@@ -46,7 +46,7 @@ def check_proper(split: Split, likelihood: Likelihood, theta: np.ndarray, few: D
             )
 
 
-def check_conditioning(split: Split, mode: Mode, is_dense: np.ndarray) -> None:
+def check_conditioning(split: Split, mode: Peak, is_dense: np.ndarray) -> None:
     """Raise if rounding hides how the rows curve along a direction that the priors leave open."""
     hessian, prior = sparse.csr_array(mode.expansion.hessian), split.base.prior
     places = np.flatnonzero(is_dense & (hessian.diagonal() < 0))

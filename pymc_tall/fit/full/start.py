@@ -1,31 +1,30 @@
 """Get to the posterior's mass. The joint mode is far from it: there a scale is 0, or far too large.
 
-Each round fits coordinates and a basis, and then climbs the density averaged over two mirrored
+Each round fits coordinates and a metric, and then climbs the density averaged over two mirrored
 draws of the effects' noise. That is variational inference with one fixed pair of draws.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 
-from pymc_tall.fit.groups.coordinates import coordinates_at
-from pymc_tall.fit.groups.curvature import precision_at, rows_curvature
-from pymc_tall.fit.groups.structure import Structure
-from pymc_tall.fit.groups.whitening import products_at, sparse_basis, with_directions, with_shared
-from pymc_tall.kernels.density import Polynomial
+from pymc_tall.fit.full.coordinates import coordinates_at
+from pymc_tall.fit.full.curvature import precision_at, rows_curvature
+from pymc_tall.fit.full.structure import Structure
+from pymc_tall.fit.full.whitening import products_at, sparse_metric, with_directions, with_shared
+from pymc_tall.fit.job import Job
+from pymc_tall.kernels.density import Density, Polynomial
 from pymc_tall.kernels.exact_rows import ExactRows
 from pymc_tall.kernels.optimise import guess_scale, maximise
-from pymc_tall.kernels.propose.basis import Basis
+from pymc_tall.kernels.propose.sparse_metric import SparseMetric
 from pymc_tall.kernels.recentring import UNCHANGED, Recentring, on_floor
 from pymc_tall.kernels.threaded import Threaded
-from pymc_tall.model.split import Split
-from pymc_tall.model.terms.term import Term
 from pymc_tall.rows.memory import THREADS
 
-_MOST_ROUNDS, _CLIMB_STEPS = 20, 15  # a better basis soon does more than further steps
+_MOST_ROUNDS, _CLIMB_STEPS = 20, 15  # a better metric soon does more than further steps
 _NO_GAIN = 0.05  # in the log-density, which is a third of an sd
 _SETTLED = 2.0  # in sds: a round that moves no shared parameter further is the last
 _FAMILY = 2.0  # a family of effects must move this many times less, on average
@@ -37,31 +36,28 @@ _FIRST_SD = 0.1  # of an effect, before anything is known
 _ENTRIES_A_ROW, _FREE_ENTRIES, _FEWEST_DIRECTIONS, _MOST_DIRECTIONS = 2, 200_000, 4, 150
 
 
-@dataclass
 class Target:
-    """The density to fit: base + exact rows + polynomial. It counts the rows that it reads."""
+    """The density to fit: base + exact rows + polynomial."""
 
-    model: Split
-    exact: list[tuple[Term, ExactRows]]
-    polynomial: Polynomial
-    rows_read: int = 0
+    def __init__(self, job: Job, exact: list[ExactRows], polynomial: Polynomial) -> None:
+        self.job, self.model, self.polynomial = job, job.model, polynomial
+        self.exact = list(zip(job.model.terms, exact))
 
     @property
     def n_rows(self) -> int:
         """The rows that one evaluation reads."""
         return sum(len(rows.counts) for _, rows in self.exact)
 
-    def density(self, recentring: Recentring, threads: int = THREADS) -> Threaded:
+    def density(self, recentring: Recentring) -> Density:
         """Return it in the given coordinates."""
-        p = self.polynomial
-        density = self.model.base.density(p, [rows for _, rows in self.exact], 1.0, recentring)
-        return Threaded(
-            density, len(p.anchor), bool(len(p.curvatures) or p.gradient.any()), threads
-        )
+        return self.model.base.density(self.polynomial, [x for _, x in self.exact], 1.0, recentring)
 
-    def count(self, density: Threaded) -> None:
-        """Note the evaluations of a density that is done with."""
-        self.rows_read += density.evaluations * self.n_rows
+    @contextmanager
+    def threaded(self, recentring: Recentring) -> Iterator[Threaded]:
+        """Yield it with all threads, and then count the rows that it has read."""
+        with Threaded(self.density(recentring)).threads(THREADS) as density:
+            yield density
+        self.job.count_sweeps(density.evaluations * self.n_rows)
 
     def curvature(self, theta: np.ndarray) -> sparse.csr_array:
         """Return minus the Hessian in φ, for the indexed coefficients at least."""
@@ -78,7 +74,7 @@ class Start(NamedTuple):
     sds: np.ndarray  # of each effect given all else, and of each shared parameter
     dense: np.ndarray  # a root of the shared parameters' covariance
     recentring: Recentring = UNCHANGED
-    basis: Basis | None = None
+    metric: SparseMetric | None = None
 
     @classmethod
     def cold(
@@ -86,7 +82,7 @@ class Start(NamedTuple):
     ) -> "Start":
         """Begin at a point where the density is finite."""
         shared, sds = structure.shared, np.full(len(theta), _FIRST_SD)
-        with target.density(UNCHANGED) as density:
+        with target.threaded(UNCHANGED) as density:
 
             def of_shared(values: np.ndarray) -> tuple[float, np.ndarray]:
                 point = theta.copy()
@@ -95,7 +91,6 @@ class Start(NamedTuple):
                 return value, gradient[shared]
 
             sds[shared] = guess_scale(of_shared, theta[shared], rng)
-        target.count(density)
         return cls(theta, theta, sds, np.diag(sds[shared]))
 
 
@@ -117,7 +112,7 @@ def find_start(
 
 
 def refitted(target: Target, structure: Structure, start: Start, rng: np.random.Generator) -> Start:
-    """Fit the coordinates and the basis again at a centre that is known to be right."""
+    """Fit the coordinates and the metric again at a centre that is known to be right."""
     signs = rng.choice([-1.0, 1.0], len(start.centre)) * structure.is_effect
     return _round(target, structure, start, signs, rng, 0)[0]
 
@@ -134,36 +129,35 @@ def _round(
     centre, shared = start.centre, structure.shared
     of_rows = target.curvature(start.draw)
     precision = precision_at(structure, centre, start.draw, start.sds, of_rows)
-    basis = sparse_basis(structure, precision, centre, start.dense)
+    metric = sparse_metric(structure, precision, centre, start.dense)
     diagonals = np.abs(of_rows.diagonal()), precision.diagonal()
-    recentring = coordinates_at(structure, centre, start.draw, start.sds, *diagonals, basis)
+    recentring = coordinates_at(structure, centre, start.draw, start.sds, *diagonals, metric)
     room = max(_ENTRIES_A_ROW * target.n_rows, _FREE_ENTRIES) // len(centre)
-    with target.density(recentring) as density:
+    with target.threaded(recentring) as density:
 
         def gradient(theta: np.ndarray) -> np.ndarray:
             return density(theta, with_value=False)[1]
 
-        noise = _possible(density, centre, basis.colour(signs))
+        noise = _possible(density, centre, metric.colour(signs))
         most = int(np.clip(room, _FEWEST_DIRECTIONS, _MOST_DIRECTIONS))
-        product, mirrored = products_at(basis, gradient, noise, precision, rng)
-        basis = with_directions(basis, product, mirrored, most, rng)
+        product, mirrored = products_at(metric, gradient, noise, precision, rng)
+        metric = with_directions(metric, product, mirrored, most, rng)
 
         def averaged(theta: np.ndarray, with_value: bool = False) -> tuple[float, np.ndarray]:
             up, down = (density(theta + sign * noise, with_value) for sign in (1, -1))
             return (up[0] + down[0]) / 2, (up[1] + down[1]) / 2
 
         def objective(white: np.ndarray) -> tuple[float, np.ndarray]:
-            value, slope = averaged(w := centre + basis.colour(white), True)
+            value, slope = averaged(w := centre + metric.colour(white), True)
             value += _restrain(recentring, w, slope)
-            return value, basis.whiten_gradient(slope)
+            return value, metric.whiten_gradient(slope)
 
-        basis = with_shared(basis, product, lambda theta: averaged(theta)[1])
+        metric = with_shared(metric, product, lambda theta: averaged(theta)[1])
         white = maximise(objective, 0 * centre, np.ones(len(centre)), steps, _NO_GAIN)[0]
-    target.count(density)
-    basis = basis._replace(centre=centre + basis.colour(white))
+    metric = metric._replace(centre=centre + metric.colour(white))
     sds = precision.diagonal() ** -0.5
-    sds[shared] = np.linalg.norm(basis.dense, axis=1)
-    centre, draw = (recentring.to_model(w) for w in (basis.centre, basis.centre + noise))
+    sds[shared] = np.linalg.norm(metric.dense, axis=1)
+    centre, draw = (recentring.to_model(w) for w in (metric.centre, metric.centre + noise))
     # Among so many, a few effects may move far by chance; a whole family must not.
     moves = [
         *np.abs(white[shared]),
@@ -173,7 +167,7 @@ def _round(
         ),
         *(_FAMILY * np.mean(white[f] ** 2) ** 0.5 for f in structure.families),
     ]
-    return Start(centre, draw, sds, basis.dense, recentring, basis), max(moves)
+    return Start(centre, draw, sds, metric.dense, recentring, metric), max(moves)
 
 
 def _restrain(recentring: Recentring, w: np.ndarray, gradient: np.ndarray) -> float:

@@ -8,6 +8,7 @@ import numpy as np
 import pymc as pm
 
 from pymc_tall._compat import as_groups, from_bambi, is_bambi_model, is_bambi_result
+from pymc_tall.chains.watch import disagreement
 from pymc_tall.model.checks.refusals import check_variables
 from pymc_tall.model.graph.inputs import has_centred_design
 from pymc_tall.model.graph.transforms import unconstrain
@@ -18,7 +19,7 @@ _VERIFIED_DRAWS = 4  # each costs an evaluation of PyMC's logp, and probes add p
 
 
 @dataclass
-class Fit:
+class Draws:
     """A result, with evenly spaced draws in the terms of a PyMC model."""
 
     idata: Any
@@ -35,7 +36,7 @@ class Fit:
         data: Any,
         most: int,
         allow_discrete: bool = False,
-    ) -> "Fit":
+    ) -> "Draws":
         """Keep up to ``most`` draws. The model may be Bambi's."""
         idata = as_groups(idata)
         chains, draws = (idata["posterior"].sizes[dim] for dim in ("chain", "draw"))
@@ -67,6 +68,14 @@ class Fit:
     def spaced(self, count: int) -> np.ndarray:
         """Return up to ``count`` evenly spaced positions in ``flat``."""
         return np.unique(np.linspace(0, len(self.flat) - 1, count).astype(int))
+
+    def disagreement(self) -> str | None:
+        """Say which variable's chains disagree, if any do."""
+        posterior = self.idata["posterior"]
+        names = (rv.name for rv in self.model.free_RVs if rv.name in posterior)
+        return disagreement(
+            {name: posterior[name].transpose("chain", "draw", ...) for name in names}
+        )
 
     @cached_property
     def reader(self) -> ModelReader:

@@ -28,7 +28,6 @@ def gross_misfits(
 
     Where all rows together are off by a large ``error``, only those with a real part in it count.
     """
-    likelihood.count_pass()
     limit = max(_GROSS_RESIDUAL, _BLAME * np.nan_to_num(error, posinf=0)) / likelihood.tempering
     visits = ((t, partial(_gross, t, anchor, phis, limit)) for t in likelihood.terms)
     return [np.concatenate(term.rows.sum(visit)) for term, visit in visits]

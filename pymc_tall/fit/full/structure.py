@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
+from pymc_tall.fit.job import Job
 from pymc_tall.fit.scales import find_scales
 from pymc_tall.kernels.density import coefficients_at
 from pymc_tall.kernels.propose.proposal import State
-from pymc_tall.model.split import Split
 
 _FEWEST_EFFECTS = 3  # fewer say nothing of their scale
 _FEW = 64  # entries, that can be probed one by one, or be the scales of others
@@ -38,7 +38,9 @@ class Structure:
     The outputs are φ and, after it, the gradient of the base.
     """
 
-    def __init__(self, model: Split, is_dense: np.ndarray, rng: np.random.Generator) -> None:
+    def __init__(self, job: Job) -> None:
+        job.report("finding the groups")
+        model, is_dense, rng = job.model, job.is_dense, job.rng
         self._prior, self._size, initial = model.base.prior, len(is_dense), model.parameters.initial
         self._theta = initial + rng.normal(0, 10 * _NUDGE, len(initial))
         self._at_theta, is_scale = self.outputs(self._theta), find_scales(model, rng)

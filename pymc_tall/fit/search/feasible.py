@@ -44,7 +44,6 @@ def feasible(
             theta, count = tries[np.argmin(counts)], min(counts)  # the shortest of equal moves
             if not count:
                 break
-        likelihood.count_pass()
         phi = split.coefficients(theta[None])[0]
         found = [(t, c) for t in split.terms for c in t.rows.sum(partial(impossible_rows, t, phi))]
         if not found:

@@ -4,7 +4,8 @@ from functools import partial
 
 import numpy as np
 
-from pymc_tall.fit.explore import Job
+from pymc_tall.fit.cost import LARGE_GROUP
+from pymc_tall.fit.job import Job
 from pymc_tall.kernels.exact_rows import ExactRows
 from pymc_tall.kernels.predictors import Batch, predictors
 from pymc_tall.model.terms.term import Term
@@ -12,17 +13,12 @@ from pymc_tall.proxy.likelihood import within
 from pymc_tall.proxy.survey import merge
 from pymc_tall.rows.source import Chunk
 
-# With fewer rows for each effect than this, a draw on the proxy takes longer than a few passes: it
-# needs tens of gradients, each as dear as ten rows an effect, and many rows are exact.
-LARGE_GROUP = 1000
-
 
 def in_small_groups(job: Job) -> tuple[list[np.ndarray], np.ndarray]:
     """Return each term's rows that read an effect of few rows, and mark those effects."""
     terms, size = job.model.terms, len(job.is_dense)
     counts = sum((term.rows.sum(partial(_readers, term, size)) for term in terms), np.zeros(size))
     is_small = (counts < LARGE_GROUP) & ~job.is_dense
-    job.likelihood.passes += 2
     return [np.concatenate(t.rows.sum(partial(_reading, t, is_small))) for t in terms], is_small
 
 
@@ -44,7 +40,6 @@ def _reading(term: Term, is_marked: np.ndarray, chunk: Chunk) -> list[np.ndarray
 
 def gathered(job: Job, positions: list[np.ndarray]) -> list[ExactRows]:
     """Return each term's rows at the given sorted positions, merged where they are identical."""
-    job.likelihood.count_pass()
     exact, ones = [], np.ones(len(job.is_dense))
     for term, rows in zip(job.model.terms, positions):
         batch, counts = merge(term.rows.sum(partial(_take, term, rows, ones)))

@@ -1,4 +1,4 @@
-"""Build a ``Basis``: from the effects' sparse precision, and then from the true gradient.
+"""Build a ``SparseMetric``: from the effects' sparse precision, and then from the true gradient.
 
 Each part takes out what the one before has left. The sparse matrix undoes nesting, Lanczos's
 directions the trade between the means of crossed factors, and the responses that with the intercept.
@@ -11,11 +11,11 @@ import numpy as np
 from scipy import linalg, sparse
 from scipy.sparse.linalg import LinearOperator, cg
 
-from pymc_tall.fit.groups.structure import Structure
-from pymc_tall.kernels.propose.basis import Basis
+from pymc_tall.fit.full.structure import Structure
+from pymc_tall.kernels.propose.sparse_metric import SparseMetric
 
 Gradient = Callable[[np.ndarray], np.ndarray]
-Product = Callable[..., np.ndarray]  # (basis, x) → the effects' whitened precision times x
+Product = Callable[..., np.ndarray]  # (metric, x) → the effects' whitened precision times x
 
 _NESTED = 0.4  # an effect follows a coarser one that holds this share of its ties to that family
 _LEAST_NORM = 1e-9  # of an effect's precision, that must be left once others follow it
@@ -31,10 +31,10 @@ _MOST_CG_STEPS, _CG_TOLERANCE = 12, 2e-3  # its square is small beside what an i
 _MOST_GROWTH = 1000  # of a shared direction in one fit, where the curvature at a point is near 0
 
 
-def sparse_basis(
+def sparse_metric(
     structure: Structure, precision: sparse.csr_array, centre: np.ndarray, dense: np.ndarray
-) -> Basis:
-    """Return a basis in which a coarse effect moves with the finer ones that it holds offsetting it.
+) -> SparseMetric:
+    """Return a metric in which a coarse effect moves with the finer ones that it holds offsetting it.
 
     This is Gram–Schmidt in the inner product of the precision, keeping only ties of nesting.
     """
@@ -66,7 +66,7 @@ def sparse_basis(
         np.empty(0),
         sparse.csr_array(transposed.T),
     )
-    return Basis(
+    return SparseMetric(
         centre,
         *effects,
         transposed,
@@ -89,16 +89,16 @@ def differences(gradient: Gradient, theta: np.ndarray) -> Product:
     """Return products by differences of gradients near θ, at a pass each."""
     at_theta = gradient(theta)
 
-    def product(basis: Basis, x: np.ndarray, size: float = _STEP) -> np.ndarray:
+    def product(metric: SparseMetric, x: np.ndarray, size: float = _STEP) -> np.ndarray:
         step = size / max(float(np.linalg.norm(x)), 1e-100)
-        change = basis.whiten_gradient(at_theta - gradient(theta + basis.colour(step * x)))
-        return np.nan_to_num(change / step * (basis.scale > 0), posinf=0, neginf=0)
+        change = metric.whiten_gradient(at_theta - gradient(theta + metric.colour(step * x)))
+        return np.nan_to_num(change / step * (metric.scale > 0), posinf=0, neginf=0)
 
     return product
 
 
 def products_at(
-    basis: Basis,
+    metric: SparseMetric,
     gradient: Gradient,
     noise: np.ndarray,
     precision: sparse.csr_array,
@@ -109,32 +109,36 @@ def products_at(
     Across kinks, differences are noise, and that matrix must do.
     """
     spread, probe = rng.uniform(-1, 1, (2, len(noise)))
-    product = differences(gradient, basis.centre + spread * noise)
-    near, far = (product(basis, probe * basis.scale, s) for s in (_STEP, _FAR * len(probe) ** 0.5))
+    product = differences(gradient, metric.centre + spread * noise)
+    near, far = (
+        product(metric, probe * metric.scale, s) for s in (_STEP, _FAR * len(probe) ** 0.5)
+    )
     if np.linalg.norm(near - far) > _BENT * np.linalg.norm(near):
 
-        def by_matrix(basis: Basis, x: np.ndarray) -> np.ndarray:
-            return basis.whiten_gradient(precision @ basis.colour(x)) * (basis.scale > 0)
+        def by_matrix(metric: SparseMetric, x: np.ndarray) -> np.ndarray:
+            return metric.whiten_gradient(precision @ metric.colour(x)) * (metric.scale > 0)
 
         return by_matrix, by_matrix
-    return differences(gradient, basis.centre + noise), differences(gradient, basis.centre - noise)
+    return differences(gradient, metric.centre + noise), differences(
+        gradient, metric.centre - noise
+    )
 
 
 def with_directions(
-    basis: Basis, product: Product, mirrored: Product, most: int, rng: np.random.Generator
-) -> Basis:
+    metric: SparseMetric, product: Product, mirrored: Product, most: int, rng: np.random.Generator
+) -> SparseMetric:
     """Add up to ``most`` eigenvectors of the effects' precision that are far from 1, by Lanczos."""
-    d = len(basis.centre)
-    steps = min(max(min(3 * most, _LANCZOS_ENTRIES // d), _LANCZOS_LOOK), d - len(basis.shared))
+    d = len(metric.centre)
+    steps = min(max(min(3 * most, _LANCZOS_ENTRIES // d), _LANCZOS_LOOK), d - len(metric.shared))
     if not steps:
-        return basis
+        return metric
     vectors, projected, new = np.empty((steps, d)), np.zeros((steps, steps)), np.zeros(d)
     for k in range(steps):
-        new += 1e-6 * (rng.random(d) - 0.5) * basis.scale  # a start, also where a subspace closes
+        new += 1e-6 * (rng.random(d) - 0.5) * metric.scale  # a start, also where a subspace closes
         for _ in range(2):  # once is not enough in floating point
             new -= vectors[:k] @ new @ vectors[:k]
         vectors[k] = new / np.linalg.norm(new)
-        new = product(basis, vectors[k])
+        new = product(metric, vectors[k])
         projected[k, : k + 1] = vectors[: k + 1] @ new
         if (k + 1) % _LANCZOS_LOOK == 0 or k + 1 == steps:
             values, mixes = np.linalg.eigh(projected[: k + 1, : k + 1])
@@ -146,47 +150,47 @@ def with_directions(
     directions, values = mixes[:, outside[best]].T @ vectors[: k + 1], values[best]
     # A skewed effect's own curvature is high on one side of its centre, and low on the other.
     for j in np.flatnonzero((directions**4).sum(axis=1) > 1 / _FEW_EFFECTS):
-        values[j] = np.sqrt(values[j] * abs(directions[j] @ mirrored(basis, directions[j])))
+        values[j] = np.sqrt(values[j] * abs(directions[j] @ mirrored(metric, directions[j])))
     kept = (values < _BAND[0]) | (values > _BAND[1])
     stretches = values[kept].clip(_SMALLEST_EIGENVALUE) ** -0.5
-    return basis._replace(directions=directions[kept], stretches=stretches)
+    return metric._replace(directions=directions[kept], stretches=stretches)
 
 
-def with_shared(basis: Basis, product: Product, averaged: Gradient) -> Basis:
-    """Fit the dense matrix, and the effects' responses to it, starting from the matrix in ``basis``.
+def with_shared(metric: SparseMetric, product: Product, averaged: Gradient) -> SparseMetric:
+    """Fit the dense matrix, and the effects' responses to it, starting from the matrix in ``metric``.
 
     ``averaged`` is the gradient near the centre, averaged over the effects' noise.
     """
-    g, d = len(basis.shared), len(basis.centre)
+    g, d = len(metric.shared), len(metric.centre)
     if not g:
-        return basis
+        return metric
 
-    def products(basis: Basis, step: float) -> np.ndarray:
+    def products(metric: SparseMetric, step: float) -> np.ndarray:
         """Return the whitened precision's rows for the shared parameters."""
         rows = np.zeros((g, d))
-        for row, place in zip(rows, basis.shared):
+        for row, place in zip(rows, metric.shared):
             row[place] = step
-            move = basis.colour(row)
-            change = averaged(basis.centre - move) - averaged(basis.centre + move)
-            row[:] = basis.whiten_gradient(change) / (2 * step)
+            move = metric.colour(row)
+            change = averaged(metric.centre - move) - averaged(metric.centre + move)
+            row[:] = metric.whiten_gradient(change) / (2 * step)
         return np.nan_to_num(rows, posinf=0, neginf=0)
 
-    rows = products(basis, _STEP)
-    whitening = _inverse_root(rows[:, basis.shared])
-    rows[:, basis.shared] = 0
+    rows = products(metric, _STEP)
+    whitening = _inverse_root(rows[:, metric.shared])
+    rows[:, metric.shared] = 0
     taken, mixes = np.linalg.eigh(whitening.T @ (rows @ rows.T) @ whitening)
     mixes = mixes[:, taken > _FOLLOWED]
-    operator = LinearOperator((d, d), partial(product, basis), dtype=float)
+    operator = LinearOperator((d, d), partial(product, metric), dtype=float)
     responses = (whitening @ mixes).T @ rows
     for row in responses:
         solved = cg(operator, row, rtol=_CG_TOLERANCE, maxiter=_MOST_CG_STEPS)[0]
         # Where the precision is not positive, conjugate gradients can end anywhere.
-        row[:] = -basis.colour(solved if 0 < solved @ row < 2 else 0 * row)
-    dense = basis.dense @ whitening
+        row[:] = -metric.colour(solved if 0 < solved @ row < 2 else 0 * row)
+    dense = metric.dense @ whitening
     leads = np.ascontiguousarray(linalg.solve(dense.T, mixes).T)
-    basis = basis._replace(dense=dense, leads=leads, responses=responses)
+    metric = metric._replace(dense=dense, leads=leads, responses=responses)
     # Differences over a whole sd give a kinked or skewed density its average curvature.
-    return basis._replace(dense=dense @ _inverse_root(products(basis, 1.0)[:, basis.shared]))
+    return metric._replace(dense=dense @ _inverse_root(products(metric, 1.0)[:, metric.shared]))
 
 
 def _inverse_root(precision: np.ndarray) -> np.ndarray:

@@ -1,0 +1,1 @@
+"""The way of interpolation in the data."""

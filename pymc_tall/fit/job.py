@@ -1,0 +1,93 @@
+"""What every stage of set-up is given."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from pymc_tall.fit.cost import ENOUGH_ROWS, LARGE_GROUP
+from pymc_tall.model.split import Split
+from pymc_tall.proxy.likelihood import Likelihood
+from pymc_tall.rows.memory import MOST_FETCHED, MemoryRows
+
+_FEWEST_DRAWS, _MOST_DRAWS = 400, 4000  # of a pilot: they give sds to 4% and to 1%
+
+
+class Needs(NamedTuple):
+    """What a method asks of set-up."""
+
+    taylor: bool = True  # a proxy
+    cubic: bool = True  # with a cubic for indexed coefficients
+    bounds: bool = True  # bounds and exact rows
+    recentre: bool = True  # chains may use other coordinates than the model's
+    hamiltonian: bool = False  # chains use the pilot's own proposal, so it is worth tuning
+    way: str = "proxy"  # the name of a way, or "auto"
+
+
+@dataclass
+class Job:
+    """A model to set up. The seed is fixed, so that ``random_seed`` alone fixes the draws."""
+
+    model: Split
+    needs: Needs = field(default_factory=Needs)
+    temperature: float = 1.0
+    report: Callable[[str], None] = lambda stage: None
+    prior_draws: Callable[[int, int], np.ndarray] | None = None  # (count, seed) → values of θ
+    rng: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))
+
+    @cached_property
+    def likelihood(self) -> Likelihood:
+        """All terms together."""
+        return Likelihood(self.model, 1 / self.temperature)
+
+    @cached_property
+    def is_dense(self) -> np.ndarray:
+        """Mark the coefficients that every row of a term reads."""
+        marks = np.full(self.model.base.n_coefficients, not self.model.terms)
+        for term in self.model.terms:
+            marks[term.design.dense[:, 2]] = True
+        return marks
+
+    @property
+    def d(self) -> int:
+        """The number of parameters."""
+        return len(self.model.parameters.initial)
+
+    @property
+    def n_effects(self) -> int:
+        """The number of coefficients that only some rows read, if there are that many parameters."""
+        return min(int((~self.is_dense).sum()), self.d)
+
+    @property
+    def fits_in_memory(self) -> bool:
+        """Whether all rows may be fetched."""
+        remote = (term for term in self.model.terms if not isinstance(term.rows, MemoryRows))
+        return sum(term.bytes_in_memory for term in remote) <= MOST_FETCHED
+
+    @property
+    def draws(self) -> int:
+        """A pilot's draws: 20 to whiten each dense coefficient, or 4 to see a few groups correlate."""
+        size = len(self.is_dense)
+        wanted = max(20 * self.is_dense.sum(), 4 * size * (size <= _FEWEST_DRAWS))
+        return int(np.clip(wanted, _FEWEST_DRAWS, _MOST_DRAWS))
+
+    @property
+    def escape(self) -> float:
+        """The chance that a draw leaves the trust region. Such passes then cost 30 rows a draw."""
+        return 30 / max(self.model.n_rows, 10_000)
+
+    def why_rows_are_few(self) -> str:
+        """Return why no subsample can pay, if the counts alone show that."""
+        n, effects = self.model.n_rows, self.n_effects
+        if n and effects >= 50 and n < LARGE_GROUP * effects:  # fewer effects cost a proxy little
+            return f"{effects:,} effects have only {n:,} rows, or {n / effects:,.1f} for each"
+        if 0 < n < ENOUGH_ROWS * self.d:
+            return f"the rows are only {n / self.d:,.1f} times as many as the parameters"
+        return ""
+
+    def count_sweeps(self, rows: float) -> None:
+        """Note that gradients have read so many rows, from copies that the rows do not see."""
+        for term in self.model.terms:
+            term.rows.passes += rows / self.model.n_rows

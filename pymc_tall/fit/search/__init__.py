@@ -1,0 +1,1 @@
+"""The search for modes, which comes before any way is chosen."""

@@ -1,0 +1,212 @@
+"""Climb to one mode: on a few rows, and then by Newton's method on all of them.
+
+A mode is only where a pilot run begins. It is never the anchor: the joint mode of a hierarchical
+model can be far from all of the posterior's mass.
+"""
+
+from copy import copy
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from pymc_tall.fit.job import Job
+from pymc_tall.fit.scales import find_scales
+from pymc_tall.fit.search.feasible import feasible
+from pymc_tall.kernels.density import Density, Polynomial, coefficients_at
+from pymc_tall.kernels.optimise import Objective, maximise, scales_at
+from pymc_tall.kernels.propose.discrete import Discrete, Jumps
+from pymc_tall.kernels.propose.proposal import State
+from pymc_tall.proxy.expansion import Expansion
+from pymc_tall.proxy.likelihood import Likelihood
+
+_DAMPINGS = (0, 1e-3, 1e-2, 0.1, 1, 10, 100, 1e4)  # in units of the rows' curvature
+FEW_ENTRIES = 64  # a longer variable holds effects
+NO_GAIN = 0.1  # in the log-density: half an sd from the mode, which is near enough
+
+
+class End(NamedTuple):
+    """Of a climb."""
+
+    theta: np.ndarray
+    value: float
+    converged: bool
+
+
+class Peak(NamedTuple):
+    """A point near a mode of all rows, and an expansion around ``anchor`` that is good there."""
+
+    theta: np.ndarray
+    anchor: np.ndarray
+    expansion: Expansion
+
+
+class Climber:
+    """Climbs one model's densities. Group scales and discrete parameters stay as they start."""
+
+    def __init__(self, job: Job) -> None:
+        self.job, self.prior, parameters = job, job.model.base.prior, job.model.parameters
+        self.initial, self._discrete = parameters.initial, np.flatnonzero(parameters.is_discrete)
+        if State.at(self.prior, self.initial).logp == -np.inf:
+            raise ValueError(
+                "The priors, or a term of few rows, have no finite log-density at the model's "
+                "initial point. Run model.debug() to see which, and give it a valid initval or data."
+            )
+        self.subsample = self.density(job.likelihood.subsample())
+        self.is_scale = find_scales(job.model, job.rng) & ~parameters.is_discrete
+        self.is_free, self.discrete = ~self.is_scale & ~parameters.is_discrete, None
+        for block in parameters.slices:  # effects that could fit every row would send σ to 0
+            self.is_free[block] &= 2 * (block.stop - block.start) <= max(
+                job.model.n_rows, FEW_ENTRIES * 2
+            )
+        if len(self._discrete):
+            self.discrete = Discrete.of(self.prior, self.initial, self._discrete, self.is_scale)
+            self.initial = self._with_likely_values(self.discrete)
+
+    def density(self, rows: list) -> Density:
+        """Return the posterior of some rows."""
+        return self.job.model.base.density(Polynomial.zero(self.job.likelihood.size), rows)
+
+    def on(self, density: Density, rows: int) -> "Climber":
+        """Return a climber for a subsample. It holds effects that have under two rows each there."""
+        new, theta = copy(self), self.nearby(0.1, self.job.rng)
+        is_read = State.at(density, theta).gradient != State.at(self.prior, theta).gradient
+        new.is_free, read = self.is_free.copy(), 0
+        for block in sorted(
+            self.job.model.parameters.slices, key=lambda block: is_read[block].sum()
+        ):
+            read += is_read[block].sum()
+            new.is_free[block] &= block.stop - block.start <= FEW_ENTRIES or 2 * read <= rows
+        return new
+
+    def phi(self, theta: np.ndarray) -> np.ndarray:
+        """Return φ(θ)."""
+        return coefficients_at(self.prior, theta)
+
+    def prior_draws(self, count: int, seed: int) -> np.ndarray:
+        """Return draws of θ from the prior, or from around the initial point if there are none."""
+        around = np.random.default_rng(seed).normal(self.initial, 1, (count, len(self.initial)))
+        draws = self.job.prior_draws(count, seed) if self.job.prior_draws else around
+        return np.where(np.isfinite(draws), draws, around)
+
+    def start(self, towards: np.ndarray) -> np.ndarray:
+        """Return a point on the way from the initial one, drawn in where the rows overflow."""
+        middle = State.at(self.subsample, self.initial).logp
+        for shrink in (1, 0.3, 0.1, 1e-2, 1e-3, 1e-5):
+            theta = self.initial + shrink * (towards - self.initial) * self.is_free
+            value = State.at(self.subsample, theta).logp
+            if value > -np.inf and not value < middle - 100 * abs(middle):
+                return theta
+        return self.possible
+
+    @cached_property
+    def possible(self) -> np.ndarray:
+        """A point near the initial one at which every row is possible."""
+        return feasible(self.job.model, self.job.likelihood, self.initial, self.job.rng)
+
+    def nearby(self, spread: float, rng: np.random.Generator) -> np.ndarray:
+        """Return a start within ``spread`` of the initial point."""
+        return self.start(self.initial + rng.uniform(-spread, spread, len(self.initial)))
+
+    def _with_likely_values(self, discrete: Discrete) -> np.ndarray:
+        """Return a point whose discrete values suit the few rows."""
+        theta = self.climb(self.subsample, self.nearby(1e-6, self.job.rng)).theta
+        jumps = Jumps(self.subsample, discrete, theta, np.zeros(len(theta), bool))
+        state = State.at(self.subsample, theta)
+        for _ in range(20):  # each value then has had many chances
+            state = jumps.sweep(state, self.job.rng)
+        return state.theta
+
+    def scales(self, density: Density, theta: np.ndarray) -> np.ndarray:
+        """Guess the sd of each parameter that climbs."""
+        return scales_at(density, theta, self._discrete, self.job.rng) * self.is_free
+
+    def climb(self, density: Density, theta: np.ndarray, tolerance: float = 1e-5) -> End:
+        """Climb from θ, and wrap any angle to within half a turn of 0."""
+        if self.job.likelihood.is_noise(self.phi(theta)):
+            return End(theta, -np.inf, False)
+        for _ in range(3):  # scales change on the way up, so measure them again every 60 steps
+            scale, objective = self.scales(density, theta), self._believed(density, theta)
+            theta, value, converged = maximise(objective, theta, scale, 60, tolerance)
+            if converged:
+                break
+        turns = np.round(theta / (2 * np.pi)) * self.job.model.parameters.is_angle
+        return End(theta - 2 * np.pi * turns, value, converged)
+
+    def _believed(self, density: Density, start: np.ndarray) -> Objective:
+        """Return ``density``, but −inf where rounding has swamped the rows' log-likelihood.
+
+        A difference of huge numbers can be anything, and a climb would find its highest error.
+        """
+        sound = start
+
+        def at(theta: np.ndarray) -> tuple[float, np.ndarray]:
+            nonlocal sound
+            value, gradient = State.at(density, theta)[1:]
+            if value > -np.inf and abs(theta - sound).max() > 3:  # nearer, no size changes much
+                if self.job.likelihood.is_noise(self.phi(theta)):
+                    return -np.inf, gradient
+                sound = theta
+            return value, gradient
+
+        return at
+
+    def newton(self, likelihood: Likelihood, theta: np.ndarray) -> Peak:
+        """Maximise base + proxy, with more damping each time that the rows reject the result."""
+        expansion = likelihood.expansion(self.phi(theta))
+        if not np.isfinite(expansion.value):
+            theta = feasible(self.job.model, self.job.likelihood, theta, self.job.rng)
+            expansion = likelihood.expansion(self.phi(theta))
+        level = 0
+        for _ in range(12):  # each costs two passes; the pilots finish the job
+            peak = Peak(theta, self.phi(theta), expansion)
+            start = State.at(self.prior, theta).logp
+            for level in range(max(level - 1, 0), len(_DAMPINGS)):  # noqa: B020
+                damping = _DAMPINGS[level]
+                density = self.job.model.base.density(expansion.polynomial(peak.anchor, damping))
+                theta, value, _ = self.climb(density, peak.theta)
+                if (promised := value - start) < NO_GAIN / (10 if damping else 1):
+                    return peak
+                # An error of ε after a step of ρ sds leaves the mode about 3ε/ρ sds away.
+                phi, close = self.phi(theta), 0.0 if damping else 0.1 * np.sqrt(2 * promised)
+                if close and likelihood.likely_error(expansion, peak.anchor, phi) < close:
+                    return peak._replace(theta=theta)
+                rows = likelihood.totals(phi)[0] - expansion.value
+                if (gained := State.at(self.prior, theta).logp - start + rows) > promised / 10:
+                    break
+            else:
+                return peak
+            if abs(gained - promised) < close:
+                return peak._replace(theta=theta)
+            expansion = likelihood.expansion(phi)
+        return Peak(theta, self.phi(theta), expansion)
+
+
+@dataclass
+class Mode:
+    """One mode. Nothing is spent on all rows until a way asks for it."""
+
+    climber: Climber
+    near: np.ndarray | None = None  # None: it is the only one, and any climb gets there
+    earlier: np.ndarray | None = None  # a draw from a fit to other rows
+    leaping: np.ndarray = field(
+        default_factory=lambda: np.empty(0, int)
+    )  # effects of several modes
+
+    @cached_property
+    def peak(self) -> Peak:
+        """Its peak on all rows."""
+        climber, likelihood = self.climber, self.climber.job.likelihood
+        climber.job.report("finding the mode")
+        theta = self.near
+        if theta is None:
+            theta = climber.climb(climber.subsample, climber.nearby(1e-6, climber.job.rng)).theta
+        if self.earlier is not None:
+            # The few rows' mode lies about √d of their sds from the true one.
+            here, there = (State.at(climber.subsample, x).logp for x in (theta, self.earlier))
+            if there > here - len(theta) - 7:
+                return climber.newton(likelihood, self.earlier)
+        if likelihood.is_long:
+            theta = climber.newton(likelihood.coarse, theta).theta
+        return climber.newton(likelihood, theta)

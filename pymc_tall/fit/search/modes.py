@@ -1,0 +1,282 @@
+"""Search widely on few rows, whose posterior is wide and cheap; then add rows, and drop the lost.
+
+This is annealing by the number of rows, as in Chopin (2002), with climbs in place of MCMC.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from pymc_tall.fit import cost
+from pymc_tall.fit.job import Job
+from pymc_tall.fit.search.identification import check_proper
+from pymc_tall.fit.search.mode import FEW_ENTRIES, NO_GAIN, Climber, End, Mode
+from pymc_tall.fit.search.scan import is_concave, leaping_effects, scan
+from pymc_tall.kernels.density import Density
+from pymc_tall.kernels.laplace import laplace
+from pymc_tall.kernels.optimise import objective_of
+from pymc_tall.kernels.propose.proposal import State
+
+MOST_MODES = 8  # each costs a set-up
+_LOST = 50  # a gap in the log-density that no width makes up for
+_BUDGET = 3e8  # of cost, or a few seconds, for the scans. Climbs get a tenth of it
+_ALONG = 0, 0.03, 0.1, 0.3, 0.5, 0.7, 0.9, 0.97, 1  # where a valley is looked for, between two ends
+
+
+class _Rung(NamedTuple):
+    """A subsample, with its posterior."""
+
+    size: int
+    rows: list
+    density: Density
+    climber: Climber
+
+
+class Search:
+    """Finds the ``modes`` that may have mass, the heaviest first."""
+
+    def __init__(self, job: Job, earlier: np.ndarray | None = None) -> None:
+        """``earlier`` is a draw from a fit to other rows."""
+        job.report("searching for modes")
+        self.job, self._climber, self._earlier = job, (climber := Climber(job)), earlier
+        self.relabelled = False  # whether the heaviest mode was also found with its labels swapped
+        self.has_more = False  # whether there are more than set-up can serve
+        self._leaping, self._spent, self._rungs = np.empty(0, int), 0.0, []  # type: ignore[var-annotated]
+        self._draws = climber.prior_draws(int(np.clip(1e6 / job.d, 4, 32)), 0)
+        starts = [climber.nearby(1e-6, job.rng), *map(climber.start, self._draws[:3])]
+        if is_concave(climber, starts):
+            self.modes = [Mode(climber, None, earlier)]
+        else:
+            self.modes = self._weighed(self._on_few_rows(starts))
+            self.add(self._same_coefficients())
+
+    def check(self) -> None:
+        """Refuse bad rows, and a posterior that is improper."""
+        climber, near = self._climber, self.modes[0].near
+        is_small = not self.job.why_rows_are_few()  # then the way needs the peak, and its passes
+        theta = self.modes[0].peak.theta if is_small else climber.possible if near is None else near
+        check_proper(self.job.model, self.job.likelihood, theta, climber.subsample)
+
+    def _rung(self, size: float) -> _Rung:
+        rows = self.job.likelihood.subsample(size := int(min(size, self.job.model.n_rows)))
+        density = self._climber.density(rows)
+        self._rungs.append(_Rung(size, rows, density, self._climber.on(density, size)))
+        return self._rungs[-1]
+
+    def _on_few_rows(self, starts: list[np.ndarray]) -> list[End]:
+        """Return the ends that are not lost, once more rows would change nothing."""
+        job, climber = self.job, self._climber
+        rung = self._rung(max(500, 10 * job.is_dense.sum()))  # enough to pin the dense ones down
+        ends = self._from_many_starts(rung, starts)
+        self._leaping = leaping_effects(climber, ends[0].theta, self._draws)
+        blocks = (b for b in job.model.parameters.slices if b.stop - b.start <= FEW_ENTRIES)
+        entries = [j for b in blocks for j in range(b.start, b.stop) if climber.is_free[j]]
+        entries, is_plain = [j for j in entries if j not in self._leaping], True
+        while True:
+            ends, entries, was_plain = self._scanned(rung, ends, entries)
+            is_plain &= was_plain and len(ends) == 1
+            is_settled = not entries and (len(ends) == 1 or rung.size > 10**4)
+            if is_settled or rung.size == job.model.n_rows or self._spent > _BUDGET:
+                break
+            rung = self._rung(4 * rung.size)
+            ends = self._survivors(rung, [self._climb(rung, end.theta) for end in ends])
+        self._is_plain = is_plain and not len(self._leaping)
+        return ends
+
+    def _climb(self, rung: _Rung, theta: np.ndarray) -> End:
+        return rung.climber.climb(rung.density, theta, NO_GAIN / 100)
+
+    def _from_many_starts(self, rung: _Rung, starts: list[np.ndarray]) -> list[End]:
+        """Climb from the prior, and from where NUTS would start, while that finds more."""
+        job, climber = self.job, rung.climber
+        affordable = max(
+            _BUDGET / 10 / (100 * (cost.STEP + cost.of_gradient(rung.size, 20 * job.d))), 2
+        )
+        ends, peaks, seed = [self._climb(rung, starts[0])], [], 0  # type: ignore[var-annotated]
+        while len(ends) < affordable:
+            count, seed = int(min(max(len(ends), 8), affordable + 1 - len(ends))), seed + 1
+            more = [climber.nearby(1, job.rng) for _ in range(count // 4)]
+            for draw in climber.prior_draws(-(-(count - len(more)) // 2), seed):
+                more += [climber.start(draw), climber.start(2 * climber.initial - draw)]
+            ends += [self._climb(rung, theta) for theta in more]
+            before, peaks = len(peaks), self._survivors(rung, ends)
+            if len(peaks) <= before or (seed == 1 and len(self._distinct(rung.density, ends)) == 1):
+                break
+        return peaks or self._survivors(rung, ends)
+
+    def _scanned(
+        self, rung: _Rung, ends: list[End], entries: list[int]
+    ) -> tuple[list[End], list[int], bool]:
+        """Scan from the best end. Return the ends, the entries in doubt, and whether all are plain."""
+        price, in_doubt, is_plain = cost.of_gradient(rung.size, self.job.d), [], True
+        for j in entries:
+            best = ends[0]
+            found = [
+                scan(
+                    rung.climber,
+                    rung.density,
+                    best.theta,
+                    j,
+                    self._draws[:, j],
+                    _BUDGET / 3 / price,
+                )
+            ]
+            if found[0].is_plain:
+                continue
+            if found[0].prominence < _LOST:  # a climb may have widened or flattened the feature
+                other = best.theta.copy()
+                other[entries] = np.quantile(
+                    self._draws[:, entries], self.job.rng.uniform(0.1, 0.6), axis=0
+                )
+                found.append(
+                    scan(
+                        rung.climber,
+                        rung.density,
+                        other,
+                        j,
+                        self._draws[:, j],
+                        _BUDGET / 3 / price,
+                    )
+                )
+            self._spent += price * sum(x.evaluations for x in found)
+            climbed = [self._climb(rung, theta) for x in found for theta in x.peaks]
+            ends, is_plain = self._survivors(rung, ends + climbed), False
+            if found[0].prominence < _LOST or ends[0].value > best.value + 1:
+                in_doubt.append(j)
+            if self._spent > _BUDGET:
+                break
+        return ends, in_doubt, is_plain
+
+    def _survivors(self, rung: _Rung, ends: list[End]) -> list[End]:
+        """Return one end for each peak that more rows may yet favour, the highest first."""
+        best = max(ends, key=lambda end: end.value)
+        kinds: list[End] = []
+        hopeful = [end for end in ends if end is best or not self._is_lost(rung, end, best)]
+        for end in self._distinct(rung.density, hopeful):
+            twins = [self._is_relabelled(end, other) for other in kinds]
+            self.relabelled = self.relabelled or any(twins[:1])
+            kinds += [end] * (not any(twins))
+        return kinds[: 2 * MOST_MODES]
+
+    def _distinct(self, density: Density, ends: list[End], depth: float = 1.0) -> list[End]:
+        """Return the highest end, and each other that valleys part from all the peaks before it."""
+        peaks, *others = sorted(ends, key=lambda end: -end.value)
+        found = [peaks]
+        for end in others:
+            if end.converged and all(self._parted(density, end, peak, depth) for peak in found):
+                found.append(end)
+        return found
+
+    def _parted(self, density: Density, a: End, b: End, depth: float) -> bool:
+        step = b.theta - a.theta
+        step -= 2 * np.pi * np.round(step / (2 * np.pi)) * self.job.model.parameters.is_angle
+        step[self._leaping] = 0  # their modes are left to the chains
+        first, *between, last = (State.at(density, a.theta + x * step).logp for x in _ALONG)
+        return min(between) < min(first, last) - depth
+
+    def _is_lost(self, rung: _Rung, end: End, best: End) -> bool:
+        """Say whether the rows' preference for the best end is beyond luck: five standard errors."""
+        phis, variance = [self._climber.phi(x.theta) for x in (best, end)], 0.0
+        for term, rows in zip(self.job.model.terms, rung.rows):
+            a, b = (term.log_likelihood(rows.batch, phi) * rows.counts for phi in phis)
+            variance += len(a) * np.var(a - b) * (1 - rung.size / self.job.model.n_rows)
+        return not best.value - end.value < _LOST / 2 + 5 * variance**0.5
+
+    def _is_relabelled(self, a: End, b: End) -> bool:
+        """Say whether two ends are equally high, and have the same coefficients in two orders."""
+        old, new = self._climber.phi(a.theta), self._climber.phi(b.theta)
+        left, apart = abs(np.sort(old) - np.sort(new)).max(), abs(old - new).max()
+        is_same = (
+            apart < 0.05 * abs(old).max()
+        )  # as for b and −b in b², which is no matter of labels
+        return abs(a.value - b.value) < NO_GAIN and left < 0.05 * apart and not is_same
+
+    def _weighed(self, ends: Sequence[End], known: Sequence[Mode] = ()) -> list[Mode]:
+        """Follow the ends to all rows, and keep the modes whose masses there are comparable."""
+        climber, alone = self._climber, len(ends) + len(known) == 1
+        if alone:  # a way for many groups does best from the initial point, if that will do
+            near = None if self._is_plain and self.job.why_rows_are_few() else ends[0].theta
+            return [Mode(climber, near, self._earlier, self._leaping)]
+        modes = [*known, *(Mode(climber, end.theta, None, self._leaping) for end in ends)]
+        masses = np.nan_to_num(list(map(self._log_mass, modes)), nan=-np.inf)
+        # A mode with e^-12 of the mass would not show. With scales held, each effect adds doubt.
+        margin, kept = 12 + climber.is_scale.any() * self.job.n_effects / 2, []  # type: ignore[var-annotated]
+        for k in np.argsort(-masses, kind="stable"):
+            if not kept or (masses[k] > masses.max() - margin and self._is_new(modes[k], kept)):
+                kept.append(modes[k])
+        self.has_more |= len(kept) > MOST_MODES
+        return kept[:MOST_MODES]
+
+    def log_masses(self) -> np.ndarray:
+        """Return the modes' masses by Laplace's approximation, up to a constant."""
+        return np.array(list(map(self._log_mass, self.modes)) if self.modes[1:] else [0.0])
+
+    def _is_new(self, mode: Mode, others: list[Mode]) -> bool:
+        """Say whether a mode differs from the others, going by its own expansion of all rows."""
+        density, peak = self._expanded(mode), mode.peak
+        own = End(peak.theta, State.at(density, peak.theta).logp, True)
+        for other in others:
+            end = End(other.peak.theta, State.at(density, other.peak.theta).logp, True)
+            if end.value > own.value - _LOST and not self._parted(density, own, end, 1.0):
+                return False
+        return True
+
+    def _expanded(self, mode: Mode) -> Density:
+        return self.job.model.base.density(mode.peak.expansion.polynomial(mode.peak.anchor))
+
+    def _log_mass(self, mode: Mode) -> float:
+        """Return Laplace's approximation, up to a constant; or the height, where that is dear."""
+        density, peak, climber = self._expanded(mode), mode.peak, self._climber
+        if not 0 < len(places := np.flatnonzero(climber.is_free)) <= 100:
+            return peak.expansion.value + State.at(density, peak.theta).logp
+        fit = laplace(objective_of(density), peak.theta, places, climber.is_scale)
+        return peak.expansion.value + fit.height + fit.log_volume
+
+    def _same_coefficients(self) -> list[End]:
+        """Look for other θ that give the best mode's φ. On few rows, they may have been one mode."""
+        if self.job.d > FEW_ENTRIES or self._climber.discrete or self.job.why_rows_are_few():
+            return []
+        climber, peak = self._climber, self.modes[0].peak
+        density, hessian = self._expanded(self.modes[0]), peak.expansion.hessian
+        mirrored = 2 * climber.initial - peak.theta
+        ends = [
+            climber.climb(density, climber.start(x), NO_GAIN / 100)
+            for x in (mirrored, *self._draws[:2])
+        ]
+        own = End(peak.theta, State.at(density, peak.theta).logp, True)
+        steps = ((end, climber.phi(end.theta) - climber.phi(peak.theta)) for end in ends)
+        near = [
+            end
+            for end, h in steps
+            if abs(h @ (hessian @ h)) < _LOST and end.value > own.value - _LOST
+        ]
+        return [end for end in near if end.converged and self._parted(density, own, end, 1.0)]
+
+    def add(self, ends: Sequence[End]) -> bool:
+        """Weigh further ends against the modes, and say whether those have changed."""
+        before = self.modes
+        if ends:
+            self.modes = self._weighed(ends, before)
+        return any(all(mode is not old for old in before) for mode in self.modes)
+
+    def arrivals(self, seeds: Sequence[int]) -> list[End]:
+        """Climb from each chain's own draw of the prior. Return the ends that may be new modes."""
+        if not self._rungs or self.modes[0].near is None:
+            return []
+        climber, (first, last) = self._climber, (self._rungs[0], self._rungs[-1])
+        ends = [
+            self._climb(first, first.climber.start(climber.prior_draws(1, seed)[0]))
+            for seed in seeds
+        ]
+        known = [self._climb(last, mode.peak.theta) for mode in self.modes]
+        ends = [self._climb(last, end.theta) for end in self._distinct(first.density, ends)]
+        hopeful = [end for end in ends if end.converged and not self._is_lost(last, end, known[0])]
+        return [
+            end
+            for end in hopeful
+            if all(
+                self._parted(last.density, end, x, 1.0) and not self._is_relabelled(end, x)
+                for x in known
+            )
+        ]

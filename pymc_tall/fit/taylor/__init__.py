@@ -1,0 +1,1 @@
+"""The way of a Taylor proxy, with a few rows a step."""

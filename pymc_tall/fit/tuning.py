@@ -1,0 +1,127 @@
+"""Change the sampler where a pilot diverges or mixes slowly, once for all chains."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from pymc_tall.fit import cost
+from pymc_tall.fit.job import Job
+from pymc_tall.fit.pilot import Pilot, rerun
+from pymc_tall.fit.result import Setup, Unsettled
+from pymc_tall.fit.search.mode import Mode
+from pymc_tall.kernels.propose.adaptation import MANY_PARAMETERS, autocorrelations, steps_needed
+from pymc_tall.kernels.propose.moves import Funnel, Leaps
+from pymc_tall.kernels.propose.proposal import NoUTurn
+
+_MOST_EFFORT = 8  # times the gradients, for smaller steps or for repeats: more would seem a hang
+SLOW = 0.6  # the correlation between draws at which 4 × 1,000 of them have an ESS of 1,000
+
+Rerun = Callable[[Pilot], Pilot]
+
+
+def tuned(job: Job, mode: Mode, setup: Setup) -> Setup:
+    """Return ``setup`` with the Hamiltonian proposal that its chains should use."""
+    pilot, proxy, setup = setup.pilot, setup.proxy, setup._replace(unsettled=_unsettled(mode))
+    if not job.needs.hamiltonian or pilot.discrete:  # then a metric fits one value of them only
+        return setup
+    job.report("tuning the proposal")
+    is_quick = cost.is_quick(proxy.n_merged, proxy.n_rows)
+    draws = 400 if is_quick else 60  # enough to see one divergence in a hundred, or in twenty
+    again: Rerun = partial(
+        rerun, setup.density(), draws=draws, rng=job.rng, places=np.empty(0, int)
+    )
+    if setup.unsettled:
+        pilot = again(pilot._replace(leaps=_leaps(job, setup, setup.unsettled)))
+    elif is_quick and len(pilot.traces) < draws:
+        pilot = again(pilot)
+    if not pilot.effort.jumps and (is_quick or pilot.divergences > draws / 50):
+        pilot = _with_smaller_steps(_with_carried_effects(job, pilot, again), again)
+    if pilot.sampler is NoUTurn and proxy.n_merged < proxy.n_rows:
+        pilot = _with_repeats(pilot, again if is_quick else None)
+    job.count_sweeps((pilot.evaluations - setup.pilot.evaluations) * proxy.n_merged)
+    # The first draws stay, since the trust region was fitted to them.
+    return setup._replace(pilot=pilot._replace(thetas=setup.pilot.thetas, phis=setup.pilot.phis))
+
+
+def correlations(pilot: Pilot) -> np.ndarray:
+    """Return each watched parameter's correlation with its next draw."""
+    draws = pilot.traces
+    found = np.where(np.ptp(draws, axis=0) > 0, autocorrelations(draws - draws.mean(axis=0)), 1)
+    return found + (1 + 4 * found) / len(draws)  # the bias of a short series
+
+
+def _unsettled(mode: Mode) -> Unsettled | None:
+    discrete = mode.climber.discrete
+    places = np.concatenate([mode.leaping, discrete.places if discrete else mode.leaping[:0]])
+    if not len(places):
+        return None
+    refitted = np.unique(np.concatenate([mode.leaping, *(discrete.linked if discrete else ())]))
+    draws = mode.climber.prior_draws(32, 0)[:, places]
+    return Unsettled(places, draws, refitted[mode.climber.is_free[refitted]])
+
+
+def _leaps(job: Job, setup: Setup, unsettled: Unsettled) -> Leaps:
+    """An effect's steps are the longer differences between prior draws, and between other effects."""
+    places, of_prior, rng = unsettled.places, unsettled.draws.T, job.rng
+    others = rng.choice(setup.pilot.thetas[-1][places], (2, *of_prior.shape))
+    steps = np.hstack([of_prior - np.roll(of_prior, 1, axis=1), others[0] - others[1]])
+    steps = np.take_along_axis(steps, np.argsort(-abs(steps))[:, : of_prior.shape[1] // 2], 1)
+    affordable = 100 * cost.STEP // cost.of_gradient(setup.proxy.n_merged, job.d)  # a few ms
+    return Leaps(
+        places, steps, int(min(len(places) // 2 + 1, max(affordable, cost.NUTS_GRADIENTS)))
+    )
+
+
+def _with_carried_effects(job: Job, pilot: Pilot, again: Rerun) -> Pilot:
+    """Give the slowest lone parameters moves that carry the effects, if they need them and gain."""
+    watched, is_lone = np.arange(job.d)[pilot.watched], np.zeros(job.d, bool)
+    for block in job.model.parameters.slices:
+        is_lone[block] = block.stop - block.start < 3
+    before = correlations(pilot) * is_lone[watched]
+    if (
+        is_lone.all()
+        or not is_lone[watched].any()
+        or (before.max() < SLOW and not pilot.divergences)
+    ):
+        return pilot
+    slowest = [k for k in np.argsort(-before)[:3] if is_lone[watched[k]]]
+    effects, signs = np.flatnonzero(~is_lone), job.rng.choice([-1.0, 1.0], job.d)
+    nudges = signs * abs(pilot.metric.colour(signs)).clip(pilot.thetas.std(axis=0) / 10) + 1e-300
+    funnel = Funnel(
+        watched[slowest], pilot.traces[:, slowest], effects, pilot.centre, nudges[effects]
+    )
+    other = pilot._replace(effort=pilot.effort._replace(turns=1, repeats=1))  # they were for those
+    for _ in range(3):  # each run reaches further, and lends its draws to the next
+        other = again(other._replace(funnel=funnel))
+        funnel = funnel._replace(draws=np.vstack([funnel.draws[::2], other.traces[:, slowest]]))
+        if correlations(other)[slowest].max() < SLOW:
+            break
+    other = other._replace(funnel=funnel)
+    gains = correlations(other)[slowest].sum() < before[slowest].sum() or pilot.divergences > 0
+    return other if gains else pilot._replace(evaluations=other.evaluations)
+
+
+def _with_smaller_steps(pilot: Pilot, again: Rerun) -> Pilot:
+    """Halve the steps while a run diverges."""
+    while pilot.divergences and pilot.effort.caution > 1 / _MOST_EFFORT:
+        pilot = again(
+            pilot._replace(effort=pilot.effort._replace(caution=pilot.effort.caution / 2))
+        )
+    return pilot
+
+
+def _with_repeats(pilot: Pilot, again: Rerun | None) -> Pilot:
+    """Repeat NUTS until a proposal has forgotten its start. That costs less than a test for each."""
+
+    def repeats(run: Pilot) -> int:
+        return steps_needed(run.traces, 1, 0.25)  # a lower correlation would not show in the ESS
+
+    if again and pilot.traces.shape[1] > MANY_PARAMETERS:
+        # On a Gaussian, NUTS ends nearly opposite its start, at the same distance from the mean.
+        # Two trajectories of half the length forget that distance as well.
+        depth = max(round(np.log2(pilot.n_steps + 1)) - 1, 2)
+        other = again(pilot._replace(effort=pilot.effort._replace(max_depth=depth)))
+        if repeats(other) * other.n_steps <= repeats(pilot) * pilot.n_steps:
+            pilot = other
+    return pilot._replace(effort=pilot.effort._replace(repeats=min(repeats(pilot), _MOST_EFFORT)))
