@@ -11,6 +11,7 @@ nav:
   - Choosing a method: methods.md
   - How it works: how-it-works.md
   - Many small groups: many-groups.md
+  - Several modes: modes.md
   - Discrete variables and other steps: other-steps.md
   - Reading stats and warnings: stats-and-warnings.md
   - Checking a fit: checking.md
