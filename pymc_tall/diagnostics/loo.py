@@ -98,9 +98,11 @@ def loo(
         log_likelihood += (
             np.array([term.log_likelihood(batch, phi) + phi[-1] for phi in phis]) / scale
         )
-    # A row that is the same in every draw has no tail for PSIS to fit, and needs none.
-    exact_scores, pareto_k = log_likelihood[0].copy(), np.zeros(len(rows))
-    if (varies := np.ptp(log_likelihood, axis=0) > _CONSTANT).any():
+    # PSIS cannot fit a tail of equal weights. A constant row needs no fit; else a chain was stuck.
+    exact_scores = np.log(len(phis)) - np.logaddexp.reduce(-log_likelihood, axis=0)
+    pareto_k = np.where(np.ptp(log_likelihood, axis=0) > _CONSTANT, np.inf, 0)
+    tail = np.sort(log_likelihood, axis=0)[: int(min(len(phis) / 5, len(phis) ** 0.5)) + 2]
+    if (varies := np.ptp(tail, axis=0) > _CONSTANT).any():
         by_chain = log_likelihood[:, varies].reshape(*thetas.shape[:2], -1)
         exact_scores[varies], pareto_k[varies] = psis_loo(thetas, by_chain)
     fitted = np.logaddexp.reduce(log_likelihood, axis=0) - np.log(len(log_likelihood))

@@ -91,7 +91,9 @@ def _with_carried_effects(job: Job, pilot: Pilot, again: Rerun) -> Pilot:
     funnel = Funnel(
         watched[slowest], pilot.traces[:, slowest], effects, pilot.centre, nudges[effects]
     )
-    other = pilot._replace(effort=pilot.effort._replace(turns=1, repeats=1))  # they were for those
+    # Long trajectories were for those parameters. The others need no more than 32 steps.
+    short = pilot.effort._replace(turns=1, repeats=1, max_depth=min(pilot.effort.max_depth, 5))
+    other = pilot._replace(effort=short)
     for _ in range(3):  # each run reaches further, and lends its draws to the next
         other = again(other._replace(funnel=funnel))
         funnel = funnel._replace(draws=np.vstack([funnel.draws[::2], other.traces[:, slowest]]))

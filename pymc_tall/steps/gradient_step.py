@@ -1,5 +1,6 @@
 """What the methods that follow the stochastic gradient share."""
 
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -27,18 +28,22 @@ class GradientStep(TallStep):
         self._comparisons = reader.comparisons()
 
     def _check_continuous(self, setup: Setup) -> None:
-        def comparisons(theta: np.ndarray) -> list[np.ndarray]:
-            theta = setup.to_model(theta)
+        def comparisons(rows: list, theta: np.ndarray) -> list[np.ndarray]:
             phi = setup.model.coefficients(theta[None])[0]
-            exact = zip(setup.proxy.terms, setup.proxy.exact)  # all rows with a jump in reach
-            of_rows = (term.comparisons(rows.batch, phi) for term, rows in exact)
+            of_rows = (term.comparisons(x.batch, phi) for term, x in zip(setup.model.terms, rows))
             return [*self._comparisons(theta), *chain(*of_rows)]
 
-        thetas, density = setup.pilot.thetas, setup.density()
-        farthest = np.sort(
-            np.argsort(np.abs(stats.zscore(thetas)).max(axis=1))[-16:]
-        )  # they span it
-        if has_jump_in_reach(density, comparisons, thetas) or has_jump(density, thetas[farthest]):
+        # Rows with a jump in the trust region are exact. A subsample shows those that lie beyond it.
+        thetas, base, proxy = setup.pilot.thetas, setup.model.base, setup.proxy
+        draws = np.array([setup.to_model(theta) for theta in thetas])
+        in_reach = (
+            has_jump_in_reach(
+                base.density(proxy.polynomial, rows), partial(comparisons, rows), draws
+            )
+            for rows in (proxy.exact, self._search.job.likelihood.subsample())
+        )
+        farthest = np.sort(np.argsort(abs(stats.zscore(thetas)).max(axis=1))[-16:])
+        if any(in_reach) or has_jump(setup.density(), thetas[farthest]):
             raise NotTallError(
                 "The log-density jumps as the parameters change, as with a switch between two "
                 f"levels. {type(self).__name__} follows gradients, which do not see a jump. Smooth "

@@ -44,8 +44,11 @@ def chain_and_moves(rule, proxy, delta):
     chain, moves = new_chain(rule, proxy, delta), []
     while len(moves) < MOVES:
         chain.advance(1)
-        move = chain.propose()[0]
-        if (bound := chain.residuals.move_bound(move)) and bound.total:
+        if (
+            (move := chain.propose())
+            and (bound := chain.residuals.move_bound(move))
+            and bound.total
+        ):
             before, after = chain.residuals.totals(move.current, move.proposed)
             moves.append((move, bound.total, after - before))
     return chain, moves

@@ -119,7 +119,7 @@ def test_the_stand_ins_alone_would_be_caught(in_memory):
 def test_workers_give_the_same_draws_and_refills_are_counted(monkeypatch):
     monkeypatch.setattr("pymc_tall.rows.remote._POOL_BYTES", 20_000)
     model = build()
-    step = tall.ExactMH(model=model, data=lazy(), steps_per_draw=2)
+    step = tall.ExactMH(model=model, data=lazy(), steps_per_draw=10)
     first = sample(model, step, draws=250, tune=0)
     passes = first.sample_stats["full_passes"]
     assert not passes[:, 0].any()  # set-up has left them rows
@@ -381,7 +381,7 @@ def test_the_plan_counts_every_pass():
 
 
 def test_exact_rows_that_would_not_fit_in_memory_are_refused(monkeypatch):
-    for module in ("fit.taylor.explore", "proxy.survey"):
+    for module in ("fit.job", "proxy.survey"):
         monkeypatch.setattr(f"pymc_tall.{module}.MOST_FETCHED", 1000)
     model = build(lambda x, g, y: pm.Laplace("obs", pm.Normal("b"), 1, observed=x[:, 0]))
     with pytest.raises(tall.NotTallError, match=r"No proxy fits about \d+% of the rows of 'obs'"):

@@ -89,7 +89,8 @@ def test_rare_categories(monkeypatch):
     a = np.linspace(-60, 5, 40_001)
     logps = [k * a - n * np.logaddexp(0, a) - a**2 / 200 for n, k in zip(sizes, events)]
     truth = {"a": tuple(zip(*(moments(a, logp) for logp in logps)))}
-    step = tall.ConfidenceMH(model=model)
+    assert error(tall.ConfidenceMH, model, truth) < Z_LIMIT
+    step = tall.ConfidenceMH(model=model, way="proxy")
     assert step.plan.exact_rows >= 700
     assert worst_z(sample(model, step, draws=1000), truth) < Z_LIMIT
 
@@ -98,7 +99,7 @@ def test_rare_categories(monkeypatch):
     monkeypatch.setattr(survey, "HEAVIEST_WEIGHT", np.inf)
     # The bare proxy
     monkeypatch.setattr("pymc_tall.steps.confidence.confidence_test", lambda *_, **__: True)
-    assert error(tall.ConfidenceMH, model, truth) > Z_LIMIT
+    assert error(tall.ConfidenceMH, model, truth, way="proxy") > Z_LIMIT
 
 
 def test_a_kinked_likelihood():
@@ -133,7 +134,8 @@ def test_an_operation_with_no_interval_rule_costs_passes_and_warns():
         step = tall.ConfidenceMH(model=model)
     idata = sample(model, step, cores=2, mp_ctx="spawn")
     assert worst_z(idata, {"mu": moments(kappa[:, 0], logp)}) < Z_LIMIT
-    assert (idata.sample_stats["full_passes"] >= 1).all()
+    moved = idata.posterior["mu"].diff("draw") != 0
+    assert (idata.sample_stats["full_passes"][:, 1:] >= moved).all()
 
 
 @pytest.mark.parametrize("centred", [True, False])

@@ -154,7 +154,7 @@ class Search:
         kinds: list[End] = []
         hopeful = [end for end in ends if end is best or not self._is_lost(rung, end, best)]
         for end in self._distinct(rung.density, hopeful):
-            twins = [self._is_relabelled(end, other) for other in kinds]
+            twins = [self._is_relabelled(rung, end, other) for other in kinds]
             self.relabelled = self.relabelled or any(twins[:1])
             kinds += [end] * (not any(twins))
         return kinds[: 2 * MOST_MODES]
@@ -177,20 +177,28 @@ class Search:
 
     def _is_lost(self, rung: _Rung, end: End, best: End) -> bool:
         """Say whether the rows' preference for the best end is beyond luck: five standard errors."""
-        phis, variance = [self._climber.phi(x.theta) for x in (best, end)], 0.0
-        for term, rows in zip(self.job.model.terms, rung.rows):
-            a, b = (term.log_likelihood(rows.batch, phi) * rows.counts for phi in phis)
-            variance += len(a) * np.var(a - b) * (1 - rung.size / self.job.model.n_rows)
+        changes = self._row_changes(rung, best, end)
+        variance = sum(len(x) * x.var() for x in changes) * (1 - rung.size / self.job.model.n_rows)
         return not best.value - end.value < _LOST / 2 + 5 * variance**0.5
 
-    def _is_relabelled(self, a: End, b: End) -> bool:
-        """Say whether two ends are equally high, and have the same coefficients in two orders."""
+    def _row_changes(self, rung: _Rung, a: End, b: End) -> list[np.ndarray]:
         old, new = self._climber.phi(a.theta), self._climber.phi(b.theta)
-        left, apart = abs(np.sort(old) - np.sort(new)).max(), abs(old - new).max()
-        is_same = (
-            apart < 0.05 * abs(old).max()
-        )  # as for b and −b in b², which is no matter of labels
-        return abs(a.value - b.value) < NO_GAIN and left < 0.05 * apart and not is_same
+        return [
+            rows.counts
+            * (term.log_likelihood(rows.batch, new) - term.log_likelihood(rows.batch, old))
+            for term, rows in zip(self.job.model.terms, rung.rows)
+        ]
+
+    def _is_relabelled(self, rung: _Rung, a: End, b: End) -> bool:
+        """Say whether two ends differ by swapped values, which prior and rows cannot tell apart."""
+        apart = abs(a.theta - b.theta)
+        changed = np.argsort(-apart)[:FEW_ENTRIES]
+        is_swapped = abs(a.theta[changed, None] - b.theta[changed]) < 0.05 * apart[changed, None]
+        return (
+            abs(a.value - b.value) < NO_GAIN
+            and is_swapped[apart[changed] > 0.05 * apart.max()].any(axis=1).sum() > 1
+            and sum(x @ x for x in self._row_changes(rung, a, b)) < 1  # as within one posterior sd
+        )
 
     def _weighed(self, ends: Sequence[End], known: Sequence[Mode] = ()) -> list[Mode]:
         """Follow the ends to all rows, and keep the modes whose masses there are comparable."""
@@ -276,7 +284,7 @@ class Search:
             end
             for end in hopeful
             if all(
-                self._parted(last.density, end, x, 1.0) and not self._is_relabelled(end, x)
+                self._parted(last.density, end, x, 1.0) and not self._is_relabelled(last, end, x)
                 for x in known
             )
         ]

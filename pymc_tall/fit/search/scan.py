@@ -7,8 +7,9 @@ import numpy as np
 from pymc_tall.fit.search.mode import Climber
 from pymc_tall.formula.program import run
 from pymc_tall.kernels.density import Density
-from pymc_tall.kernels.predictors import predictors
+from pymc_tall.kernels.predictors import Batch, predictors
 from pymc_tall.kernels.propose.proposal import State
+from pymc_tall.model.terms.term import Term
 
 _ROUNDING = 1e-4  # relative; models may be in single precision
 
@@ -24,26 +25,33 @@ def is_concave(climber: Climber, points: list[np.ndarray]) -> bool:
         falls = all((change * (b - a) <= 0).all() for change in np.diff(slopes, axis=0))
         if not (_is_straight(*map(climber.phi, three)) and (falls or _is_straight(*slopes))):
             return False
-    likelihood = climber.job.likelihood
-    for term, batch in zip(likelihood.terms, likelihood.batches):
-        k, some = (
-            term.design.n_predictors,
-            batch.select(np.arange(min(batch.columns.shape[1], 200))),
-        )
-        for phi in map(climber.phi, points):
-            if np.ptp(term.comparisons(some, phi), axis=1).any():  # a jump has no curvature
-                return False
-            seconds = run(
-                term.formula.expansion(), some.columns, predictors(term.design, some, phi)
-            )
-            hessians = np.zeros((seconds.shape[1], k, k))
-            hessians[:, *np.transpose(term.formula.pairs)] = np.nan_to_num(
-                seconds[1 + k :].T, posinf=0, neginf=0
-            )
-            values = np.linalg.eigvalsh(hessians, "U")
-            if (values[:, -1] > _ROUNDING * (abs(values[:, 0]) + _ROUNDING)).any():
-                return False
-    return True
+    # Rows that are concave on both sides of a pole, as log b² is, show only from far apart.
+    middle, likelihood = points[0], climber.job.likelihood
+    phis = [climber.phi(middle + far * (x - middle)) for x in points[1:] for far in (1, -1, 4, -4)]
+    return all(
+        _has_concave_rows(term, batch.select(np.arange(min(batch.columns.shape[1], 200))), phis)
+        for term, batch in zip(likelihood.terms, likelihood.batches)
+    )
+
+
+def _has_concave_rows(term: Term, rows: Batch, phis: list[np.ndarray]) -> bool:
+    """Say whether each row curves down at every φ, and lies below its tangents at the others."""
+    if any(np.ptp(term.comparisons(rows, phi), axis=1).any() for phi in phis[::4]):
+        return False  # a jump has no curvature
+    k, etas = term.design.n_predictors, np.array([predictors(term.design, rows, x) for x in phis])
+    found = np.array([run(term.formula.expansion(), rows.columns, eta) for eta in etas])
+    values, slopes, seconds = found[:, 0], found[:, 1 : 1 + k], found[:, 1 + k :]
+    rises = np.einsum("akn,abkn->abn", slopes, etas - etas[:, None])
+    sizes = 1 + abs(values[:, None]) + abs(rises)
+    hessians = np.zeros((*values.shape, k, k))
+    hessians[..., *np.transpose(term.formula.pairs)] = np.nan_to_num(
+        seconds.swapaxes(1, 2), posinf=0, neginf=0
+    )
+    curvatures = np.linalg.eigvalsh(hessians, "U")
+    return not (
+        (values - values[:, None] - rises > _ROUNDING * sizes).any()
+        or (curvatures[..., -1] > _ROUNDING * (abs(curvatures[..., 0]) + _ROUNDING)).any()
+    )
 
 
 def _is_straight(a: np.ndarray, middle: np.ndarray, b: np.ndarray) -> bool:
