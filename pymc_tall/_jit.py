@@ -14,6 +14,7 @@ from typing import Any
 
 import numba
 import numpy as np
+from filelock import FileLock
 
 
 @cache
@@ -26,6 +27,18 @@ def _fingerprint(module: str) -> str:
     return sha256("".join(parts).encode()).hexdigest()[:12]
 
 
+def _locking(kernel: Any) -> Any:
+    """Let one process at a time save a kernel. Two could give one file's name to two signatures."""
+    cache, save = kernel._cache, kernel._cache.save_overload
+
+    def save_in_turn(*arguments: Any) -> None:
+        with FileLock(f"{cache.cache_path}/pymc_tall.lock"):
+            save(*arguments)
+
+    cache.save_overload = save_in_turn
+    return kernel
+
+
 def compiler(**options: Any) -> Callable:
     """Return ``numba.njit`` with a cache that is never stale."""
 
@@ -33,7 +46,7 @@ def compiler(**options: Any) -> Callable:
         # numba watches only a function's own file, not its callees'. It files code by this name.
         function.__qualname__ += f"_{_fingerprint(function.__module__)}"
         try:
-            return numba.njit(cache=True, error_model="numpy", **options)(function)
+            return _locking(numba.njit(cache=True, error_model="numpy", **options)(function))
         except RuntimeError:  # no folder is writable, so each process compiles for itself
             return numba.njit(error_model="numpy", **options)(function)
 

@@ -9,7 +9,7 @@ from pymc_tall.kernels.dynamics.stochastic_gradient import (
     estimate,
     new_buffer,
 )
-from pymc_tall.model.base import NO_ROWS
+from pymc_tall.kernels.exact_rows import NO_ROWS
 from pymc_tall.rows.source import Chunk
 
 _BUFFER_ROWS = 16_384  # enough to spread Python's cost, and few enough to stay in the cache

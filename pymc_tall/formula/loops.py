@@ -1,31 +1,32 @@
 """Turn the table of operations into loops over a block of rows, on numbers and on intervals.
 
-numba cannot look a function up in a table as it runs. So the table is written out as the source of
-one function, with a branch and a loop for each operation.
+Each operation's loop is written out as source, and compiled when a formula first needs it.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numba
+from numba import types
 
-from pymc_tall._jit import BARE, SCALAR
+from pymc_tall._jit import SCALAR, bare_jit
+from pymc_tall._linking import table
 from pymc_tall.formula.operations import Op
 from pymc_tall.formula.ranges import hull
 
+MATRIX = types.float64[:, ::1]
 _PLAIN = """
-    if op == {op}:
-        for i in range(size):
-            {results} = {call}
-        return"""
+def {name}({registers}, to, a, b, c, size):
+    for i in range(size):
+        {results} = {call}"""
 _SLOW = """
-    if op == {op}:
-        for i in range(size):
-            if i and {repeated}:
-                {results} = {last_results}
-            else:
-                {results} = {call}
-        return"""
+def {name}({registers}, to, a, b, c, size):
+    for i in range(size):
+        if i and {repeated}:
+            {results} = {last_results}
+        else:
+            {results} = {call}"""
 
 
 def _compiled(function: Callable) -> Any:
@@ -33,31 +34,36 @@ def _compiled(function: Callable) -> Any:
     return function if is_compiled else numba.njit(error_model="numpy", **SCALAR)(function)
 
 
-def _dispatcher(*registers: str) -> Any:
-    """Return (op, *registers, to, a, b, c, size) → None, which fills register ``to``."""
-    source, names = f"def apply(op, {', '.join(registers)}, to, a, b, c, size):", {"hull": hull}
-    for op in Op:
-        if (value := op.rules.value) is None:
-            continue
-        operands = "abc"[: op.n_inputs]
-        inputs = [f"{r}[{x}, i]" for x in operands for r in registers]
-        names[op.name] = _compiled(len(registers) == 2 and op.rules.interval or value)
-        call = f"{op.name}({', '.join(inputs)})"
-        if len(registers) == 2 and op.rules.interval is None:
-            call = (
-                f"hull({op.name}({', '.join(inputs[::2])}), {op.name}({', '.join(inputs[1::2])}))"
-            )
-        results = ", ".join(f"{r}[to, i]" for r in registers)
-        branch = _SLOW if op.rules.slow else _PLAIN
-        source += branch.format(
-            op=int(op),
-            repeated=" and ".join(f"{x} == {x[:-1]} - 1]" for x in inputs),
-            results=results,
-            last_results=results.replace("i]", "i - 1]"),
-            call=call,
-        )
-    exec(source + "\n    raise NotImplementedError('an unknown operation')", names)
-    return numba.njit(error_model="numpy", **BARE)(names["apply"])
+def _loop(registers: tuple[str, ...], number: int) -> Any:
+    """Return (*registers, to, a, b, c, size) → None, which fills register ``to``."""
+    op, on_intervals = Op(number), len(registers) == 2
+    inputs = [f"{r}[{x}, i]" for x in "abc"[: op.n_inputs] for r in registers]
+    call, name = f"f({', '.join(inputs)})", f"{op.name.lower()}_on_{'_'.join(registers)}"
+    if on_intervals and op.rules.interval is None:
+        call = f"hull(f({', '.join(inputs[::2])}), f({', '.join(inputs[1::2])}))"
+    results = ", ".join(f"{r}[to, i]" for r in registers)
+    source = (_SLOW if op.rules.slow else _PLAIN).format(
+        name=name,
+        registers=", ".join(registers),
+        repeated=" and ".join(f"{x} == {x[:-1]} - 1]" for x in inputs),
+        results=results,
+        last_results=results.replace("i]", "i - 1]"),
+        call=call,
+    )
+    function: Any = on_intervals and op.rules.interval or op.rules.value
+    names = {"__name__": __name__, "hull": hull, "f": _compiled(function)}
+    exec(source, names)
+    # numba caches only a function whose source it can find, so the loop passes for this one.
+    here, loop = _loop.__code__, names[name]
+    loop.__code__ = loop.__code__.replace(co_filename=__file__, co_firstlineno=here.co_firstlineno)
+    return bare_jit(loop)
 
 
-apply_to_numbers, apply_to_intervals = _dispatcher("r"), _dispatcher("lo", "hi")
+def _loops(*registers: str) -> Any:
+    signature = types.void(*[MATRIX] * len(registers), *[types.int64] * 5)
+    return table(
+        f"loops_on_{'_'.join(registers)}", signature, max(Op) + 1, partial(_loop, registers)
+    )
+
+
+apply_to_numbers, apply_to_intervals = _loops("r"), _loops("lo", "hi")

@@ -11,9 +11,11 @@ from typing import NamedTuple
 
 import numba
 import numpy as np
+from numba import types
 
 from pymc_tall._jit import bare_jit, compiler, jit
-from pymc_tall.formula.loops import apply_to_intervals, apply_to_numbers
+from pymc_tall._linking import linked
+from pymc_tall.formula.loops import MATRIX, apply_to_intervals, apply_to_numbers
 from pymc_tall.formula.operations import Op
 from pymc_tall.formula.ranges import hull
 
@@ -47,8 +49,11 @@ def _foreign(key: int, instruction: np.ndarray, registers: np.ndarray, size: int
         _call_foreign(key, instruction, registers, size)
 
 
+_call_python = linked(_foreign, types.void(types.int64, types.int64[::1], MATRIX, types.int64))
+
+
 @bare_jit
-def run_block(
+def _run_block(
     program: Program,
     r: np.ndarray,
     columns: np.ndarray,
@@ -77,9 +82,26 @@ def run_block(
             for i in range(size):
                 target[i] = r[a, i]
         elif op == Op.FOREIGN:
-            _foreign(int(number), code[k], r, size)
+            _call_python(0, (int(number), code[k], r, size))
         else:
-            apply_to_numbers(op, r, to, a, code[k, 3], code[k, 4], size)
+            apply_to_numbers(op, (r, to, a, code[k, 3], code[k, 4], size))
+
+
+PROGRAM = numba.typeof(Program(np.empty((0, 6), np.int64), np.empty(0), 0, 0))
+run_block = linked(
+    _run_block,
+    types.void(
+        PROGRAM,
+        MATRIX,
+        MATRIX,
+        types.int64,
+        types.int64,
+        MATRIX,
+        MATRIX,
+        types.int64,
+        types.boolean,
+    ),
+)
 
 
 @jit
@@ -90,7 +112,7 @@ def run(program: Program, columns: np.ndarray, arguments: np.ndarray) -> np.ndar
     r = np.empty((program.n_registers, min(n_rows, BLOCK)))
     for start in range(0, n_rows, BLOCK):
         size = min(BLOCK, n_rows - start)
-        run_block(program, r, columns, start, size, arguments, outputs, start, start == 0)
+        run_block(0, (program, r, columns, start, size, arguments, outputs, start, start == 0))
     return outputs
 
 
@@ -120,5 +142,5 @@ def run_intervals(
                 for i in range(size):
                     first[i], second[i] = lo[a, i], hi[a, i]
             else:
-                apply_to_intervals(op, lo, hi, to, a, code[k, 3], code[k, 4], size)
+                apply_to_intervals(op, (lo, hi, to, a, code[k, 3], code[k, 4], size))
     return out_lo, out_hi

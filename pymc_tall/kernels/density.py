@@ -12,13 +12,14 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import types
+from numba import typeof, types
 from numba.experimental import structref
 from numba.typed import List
 
 from pymc_tall._jit import add_scaled, assign, dot, inline_jit, inner_jit, jit
-from pymc_tall.kernels.exact_rows import ExactRows, add_rows
-from pymc_tall.kernels.recentring import Recentring, pull_back, push_forward
+from pymc_tall._linking import linked
+from pymc_tall.kernels.exact_rows import NO_ROWS, ExactRows, add_rows
+from pymc_tall.kernels.recentring import UNCHANGED, Recentring, pull_back, push_forward
 
 _IN, _OUT = types.float64[::1], types.float64[:]
 # (θ, constants) -> φ
@@ -64,11 +65,26 @@ class Density(structref.StructRefProxy):
     """A handle on the compiled proxy posterior; see ``new_density``."""
 
 
-structref.define_proxy(
-    Density,
-    _DensityType,
-    ["coefficients", "base", "constants", "recentring", "polynomial", "anchor", "exact", "power"],
+_POLYNOMIAL, _RECENTRING, _ROWS = map(typeof, (Polynomial.zero(1), UNCHANGED, NO_ROWS))
+_FIELDS = {
+    "coefficients": types.FunctionType(COEFFICIENTS_SIGNATURE),
+    "base": types.FunctionType(BASE_SIGNATURE),
+    "constants": _IN,
+    "recentring": _RECENTRING,
+    "polynomial": _POLYNOMIAL,
+    "anchor": _IN,
+    "exact": types.ListType(_ROWS),
+    "power": types.float64,
+}
+structref.define_proxy(Density, _DensityType, list(_FIELDS))
+DENSITY, _THREE = _DensityType(list(_FIELDS.items())), types.UniTuple(_IN, 3)
+
+# The large parts are called through pointers, so a model compiles only those that it has.
+_add_rows = linked(
+    add_rows, types.float64(_ROWS, _IN, _IN, types.int64, types.int64, types.boolean)
 )
+_push_forward = linked(push_forward, _THREE(_RECENTRING, _IN))
+_pull_back = linked(pull_back, types.float64(_RECENTRING, _IN, _THREE, _IN))
 
 
 @jit
@@ -145,6 +161,9 @@ def _cubic(p: Polynomial, h: np.ndarray, gradient: np.ndarray) -> tuple[float, f
     return dot(squares, t), dot(squares, tame)
 
 
+_add_cubic = linked(_cubic, types.UniTuple(types.float64, 2)(_POLYNOMIAL, _IN, _IN))
+
+
 @jit
 def proxy(p: Polynomial, phi: np.ndarray, gradient: np.ndarray) -> tuple[float, float]:
     """Return the proxy, and the version that proposals see, whose gradient is written out."""
@@ -159,7 +178,7 @@ def proxy(p: Polynomial, phi: np.ndarray, gradient: np.ndarray) -> tuple[float, 
         change -= 0.5 * p.damping[k] * h[k] * h[k]
         gradient[k] = p.gradient[k] + slope - p.damping[k] * h[k]
     if len(p.cubic):
-        cubic, tamed = _cubic(p, h, gradient)
+        cubic, tamed = _add_cubic(0, (p, h, gradient))
         return value + cubic, value + change + tamed
     return value, value + change
 
@@ -173,8 +192,8 @@ def add_exact_part(
     for t in range(1, len(density.exact)):
         rows = density.exact[t]
         n = len(rows.counts)
-        value += add_rows(
-            rows, phi, gradient, n * part // parts, n * (part + 1) // parts, with_value
+        value += _add_rows(
+            0, (rows, phi, gradient, n * part // parts, n * (part + 1) // parts, with_value)
         )
     return value
 
@@ -188,7 +207,8 @@ def write_proxy(density: Density, phi: np.ndarray, gradient: np.ndarray) -> floa
 @jit
 def coefficients_at(density: Density, theta: np.ndarray) -> np.ndarray:
     """Return φ(θ), or NaNs if the model's graph raised."""
-    theta = push_forward(density.recentring, theta)[0]
+    if len(density.recentring.runs):
+        theta = _push_forward(0, (density.recentring, theta))[0]
     computed = density.coefficients(theta, density.constants)[0]
     phi = np.empty(len(density.anchor))
     for k in range(len(phi)):
@@ -201,12 +221,17 @@ def add_base(
     density: Density, theta: np.ndarray, phi_gradient: np.ndarray, gradient: np.ndarray
 ) -> float:
     """Return the base; write the gradient in θ of base + phi_gradient·φ, times the power."""
-    pushed = push_forward(density.recentring, theta)
+    is_recentred = len(density.recentring.runs) > 0
+    pushed = (
+        _push_forward(0, (density.recentring, theta)) if is_recentred else (theta, theta, theta)
+    )
     value, in_theta = density.base(pushed[0], phi_gradient, density.constants)
     if len(value) == 0:  # the model's graph raised
         return -math.inf
     assign(gradient, in_theta)
-    log_jacobian, power = pull_back(density.recentring, theta, pushed, gradient), density.power
+    log_jacobian, power = 0.0, density.power
+    if is_recentred:
+        log_jacobian = _pull_back(0, (density.recentring, theta, pushed, gradient))
     for k in range(len(gradient)):
         gradient[k] *= power
     return value[0] + log_jacobian
@@ -229,6 +254,9 @@ def log_density(density: Density, theta: np.ndarray, gradient: np.ndarray) -> fl
     value = add_proxy_and_exact_rows(density, phi, phi_gradient)
     value += add_base(density, theta, phi_gradient, gradient)
     return density.power * value if math.isfinite(value) else -math.inf
+
+
+log_density_at = linked(log_density, types.float64(DENSITY, _IN, _IN))
 
 
 @jit

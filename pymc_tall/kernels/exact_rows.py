@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pymc_tall._jit import add_scaled, bare_jit, dot, inner_jit, jit
+from pymc_tall.formula.assemble import assemble
 from pymc_tall.formula.program import BLOCK, Program, run_block
 from pymc_tall.kernels.predictors import Batch, Design
 
@@ -24,6 +25,17 @@ class ExactRows(NamedTuple):
     batch: Batch
     counts: np.ndarray
     is_one: np.ndarray  # for each column, and last for the counts: then it need not be read
+
+
+_NO_INDICES = np.empty((0, 0), np.int64)
+NO_ROWS = ExactRows(
+    assemble([]),
+    assemble([]),
+    Design(0, _NO_INDICES, _NO_INDICES),
+    Batch(np.empty((0, 0)), np.empty((0, 0), np.int32)),
+    np.empty(0),
+    np.ones(1, bool),
+)
 
 
 @jit
@@ -76,7 +88,7 @@ def _sweep(
             for i in range(size):
                 out[i] += x[i] * some[i]
 
-        run_block(program, r, columns, start, size, eta, outputs, np.int64(0), start == first)
+        run_block(0, (program, r, columns, start, size, eta, outputs, 0, start == first))
         counts = ones if is_one[-1] else rows.counts[start:]
         value += dot(outputs[0, :size], counts)
         for j in range(1, 1 if is_one[-1] else k + 1):

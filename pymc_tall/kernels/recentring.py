@@ -31,7 +31,7 @@ class Run(NamedTuple):
     first: int
     rate: float
     parts: np.ndarray  # from 0 to 1, for each effect
-    lifts: np.ndarray  # likewise for the square of what it does to the rows: 1 if non-centred
+    row_parts: np.ndarray  # likewise for the square of what it does to the rows: 1 if non-centred
 
 
 class Floor(NamedTuple):
@@ -40,7 +40,7 @@ class Floor(NamedTuple):
     parent: int
     origin: float
     power: float
-    knee: float  # below this τ, w is like log τ; above it, like τ
+    corner: float  # below this τ, w is like log τ; above it, like τ
 
 
 class Links(NamedTuple):
@@ -68,13 +68,13 @@ class Recentring(NamedTuple):
     runs: np.ndarray  # (runs, 3): the parent, the first effect, and their number
     rates: np.ndarray
     parts: np.ndarray  # of all runs, end to end
-    lifts: np.ndarray
+    row_parts: np.ndarray
     origin: np.ndarray  # a typical θ. Where the shared parameters are as in it, w is θ
     centres: np.ndarray  # the prior means
-    pulls: np.ndarray  # from those to the posterior means; empty if there are no further changes
+    shifts: np.ndarray  # from those to the posterior means; empty if there are no further changes
     floors: np.ndarray  # (floors, 4)
-    ties: Links  # the step of a fine effect that offsets a unit step of a coarser one
-    leans: Links  # the slope of an effect's prior mean in a shared parameter
+    offsets: Links  # the step of a fine effect that offsets a unit step of a coarser one
+    mean_slopes: Links  # the slope of an effect's prior mean in a shared parameter
 
     @classmethod
     def of(
@@ -82,23 +82,23 @@ class Recentring(NamedTuple):
         runs: list[Run],
         origin: np.ndarray,
         centres: np.ndarray,
-        pulls: np.ndarray = _NO_LINKS.values,
+        shifts: np.ndarray = _NO_LINKS.values,
         floors: Sequence[Floor] = (),
-        ties: Links = _NO_LINKS,
-        leans: Links = _NO_LINKS,
+        offsets: Links = _NO_LINKS,
+        mean_slopes: Links = _NO_LINKS,
     ) -> "Recentring":
         """Join runs."""
         return cls(
             np.array([(r.parent, r.first, len(r.parts)) for r in runs], np.int64).reshape(-1, 3),
             np.array([run.rate for run in runs], float),
             np.concatenate([np.empty(0), *(run.parts for run in runs)]),
-            np.concatenate([np.empty(0), *(run.lifts for run in runs)]),
+            np.concatenate([np.empty(0), *(run.row_parts for run in runs)]),
             origin,
             centres,
-            pulls,
+            shifts,
             np.array(floors, float).reshape(-1, 4),
-            ties,
-            leans,
+            offsets,
+            mean_slopes,
         )
 
     def to_model(self, w: np.ndarray) -> np.ndarray:
@@ -110,13 +110,13 @@ class Recentring(NamedTuple):
         if not len(self.runs):
             return theta
         w = theta.copy()
-        for parent, origin, power, knee in self.floors:
-            zero, slope = _floor_constants.py_func(power, knee)
-            over = np.exp(power * (theta[int(parent)] - origin)) / knee
+        for parent, origin, power, corner in self.floors:
+            zero, slope = _floor_constants.py_func(power, corner)
+            over = np.exp(power * (theta[int(parent)] - origin)) / corner
             w[int(parent)] = origin + (over + np.log(-np.expm1(-over)) - zero) / slope
         is_effect = np.isin(np.arange(len(w)), self.floors[:, 0], invert=True)
         for _ in range(
-            _DEEPEST if len(self.ties.values) else 1
+            _DEEPEST if len(self.offsets.values) else 1
         ):  # each round solves one more level
             now, by, _ = push_forward(self, w)
             w += is_effect * (theta - now) / by
@@ -128,21 +128,21 @@ UNCHANGED = Recentring.of([], np.empty(0), np.empty(0))
 
 
 @inner_jit
-def _floor_constants(power: float, knee: float) -> tuple[float, float]:
+def _floor_constants(power: float, corner: float) -> tuple[float, float]:
     """Return the softplus's argument at the origin and its slope, so that w is θ to first order."""
-    steepness = -math.expm1(-1 / knee)
-    return 1 / knee + math.log(steepness), power / (knee * steepness)
+    steepness = -math.expm1(-1 / corner)
+    return 1 / corner + math.log(steepness), power / (corner * steepness)
 
 
 @jit
 def on_floor(floor: np.ndarray, w: float) -> tuple[float, float, float]:
     """Return θ, dθ/dw, and the slope of its logarithm."""
-    origin, power, knee = floor[1], floor[2], floor[3]
-    zero, slope = _floor_constants(power, knee)
+    origin, power, corner = floor[1], floor[2], floor[3]
+    zero, slope = _floor_constants(power, corner)
     x = zero + slope * (w - origin)
     soft, steepness = logaddexp(x, 0.0), 1 / (1 + math.exp(-x))
     bend = slope * (1 - steepness - steepness / soft)
-    return origin + math.log(knee * soft) / power, slope / power * steepness / soft, bend
+    return origin + math.log(corner * soft) / power, slope / power * steepness / soft, bend
 
 
 @inner_jit
@@ -177,28 +177,36 @@ def _add_to_parents(
 
 @jit
 def push_forward(r: Recentring, w: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return θ, dθ/dw for each effect, and the factor by which the rows then see more of it."""
-    if not len(r.runs):
-        return w, w[:0], w[:0]
-    theta, centres, pulls = np.empty(len(w)), r.centres, r.pulls
+    """Return θ, and for each effect b = dθ/dw and g, the factor by which the rows see more of it.
+
+    A scale with a floor is ``on_floor`` of its w. Effect i, with prior mean c and shift p, is
+
+        θᵢ = cᵢ + bᵢ [wᵢ − cᵢ + (gᵢ − 1) pᵢ + Σⱼ Oᵢⱼ (gⱼ − 1) (wⱼ − cⱼ + gⱼ pⱼ)] + (1 − bᵢ) Σₛ Mᵢₛ δₛ
+
+    Here b is ``_root_products`` of the parts, and g is b over that of the rows' parts. O holds the
+    offsets for coarser effects j, M the mean slopes, and δₛ is a shared parameter less its origin.
+    """
+    theta, centres, shifts = np.empty(len(w)), r.centres, r.shifts
     assign(theta, w)
     for k in range(len(r.floors)):
         parent = int(r.floors[k, 0])
         theta[parent] = on_floor(r.floors[k], w[parent])[0]
     by = _root_products(r, r.parts, theta)
-    gain = _root_products(r, r.lifts, theta) if len(pulls) else theta[:0]
+    gain = _root_products(r, r.row_parts, theta) if len(shifts) else theta[:0]
     for i in range(len(gain)):
         gain[i] = by[i] / gain[i]
-        theta[i] += (gain[i] - 1) * pulls[i]
-    fine, coarse, ties = r.ties
-    for t in range(len(ties)):
+        theta[i] += (gain[i] - 1) * shifts[i]
+    fine, coarse, offsets = r.offsets
+    for t in range(len(offsets)):
         c = coarse[t]
-        theta[fine[t]] += ties[t] * (gain[c] - 1) * (w[c] - centres[c] + gain[c] * pulls[c])
+        theta[fine[t]] += offsets[t] * (gain[c] - 1) * (w[c] - centres[c] + gain[c] * shifts[c])
     for i in range(len(w)):
         theta[i] = centres[i] + (theta[i] - centres[i]) * by[i]
-    effects, shared, leans = r.leans
-    for t in range(len(leans)):
-        theta[effects[t]] += (1 - by[effects[t]]) * leans[t] * (w[shared[t]] - r.origin[shared[t]])
+    effects, shared, mean_slopes = r.mean_slopes
+    for t in range(len(mean_slopes)):
+        theta[effects[t]] += (
+            (1 - by[effects[t]]) * mean_slopes[t] * (w[shared[t]] - r.origin[shared[t]])
+        )
     return theta, by, gain
 
 
@@ -210,30 +218,28 @@ def pull_back(
     gradient: np.ndarray,
 ) -> float:
     """Turn a gradient in θ into one in w, in place, and return the log Jacobian."""
-    if not len(r.runs):
-        return 0.0
-    (theta, by, gain), centres, pulls = pushed, r.centres, r.pulls
+    (theta, by, gain), centres, shifts = pushed, r.centres, r.shifts
     by_log, asked = np.empty(len(w)), np.zeros(len(gain))  # by_log: the gradient in log(by)
     for i in range(len(w)):
         by_log[i] = (theta[i] - centres[i]) * gradient[i] + 1
-    effects, shared, leans = r.leans
-    for t in range(len(leans)):
+    effects, shared, mean_slopes = r.mean_slopes
+    for t in range(len(mean_slopes)):
         e, s = effects[t], shared[t]
-        by_log[e] -= leans[t] * (w[s] - r.origin[s]) * gradient[e]
-        gradient[s] += (1 - by[e]) * leans[t] * gradient[e]
+        by_log[e] -= mean_slopes[t] * (w[s] - r.origin[s]) * gradient[e]
+        gradient[s] += (1 - by[e]) * mean_slopes[t] * gradient[e]
     for i in range(len(w)):
         gradient[i] *= by[i]
-    fine, coarse, ties = r.ties
-    for t in range(len(ties)):
-        asked[coarse[t]] += ties[t] * gradient[fine[t]]
+    fine, coarse, offsets = r.offsets
+    for t in range(len(offsets)):
+        asked[coarse[t]] += offsets[t] * gradient[fine[t]]
     for i in range(len(gain)):
-        by_gain = asked[i] * (w[i] - centres[i] + (2 * gain[i] - 1) * pulls[i])
-        by_gain += gradient[i] * pulls[i]
+        by_gain = asked[i] * (w[i] - centres[i] + (2 * gain[i] - 1) * shifts[i])
+        by_gain += gradient[i] * shifts[i]
         gradient[i] += asked[i] * (gain[i] - 1)
         asked[i] = -gain[i] * by_gain
         by_log[i] -= asked[i]
     if len(gain):
-        _add_to_parents(r, r.lifts, theta, asked, gradient)
+        _add_to_parents(r, r.row_parts, theta, asked, gradient)
     _add_to_parents(r, r.parts, theta, by_log, gradient)
     for i in range(len(w)):
         by_log[i] = log(by[i])

@@ -14,10 +14,9 @@ from pytensor.graph.basic import Variable
 from pytensor.tensor.type import TensorType
 
 from pymc_tall._compat import FunctionPointer
-from pymc_tall.formula.assemble import assemble
 from pymc_tall.kernels import density as kernel
 from pymc_tall.kernels.density import Density, ExactRows, Polynomial
-from pymc_tall.kernels.predictors import Batch, Design
+from pymc_tall.kernels.exact_rows import NO_ROWS
 from pymc_tall.kernels.recentring import UNCHANGED, Recentring
 from pymc_tall.model.graph.facts import Graph
 from pymc_tall.model.graph.traversal import ancestors, inputs_read
@@ -128,17 +127,6 @@ class Base:
             if len(rows.counts):
                 kernel.add_exact_rows(density, rows)
         return density
-
-
-_NO_INDICES = np.empty((0, 0), np.int64)
-NO_ROWS = ExactRows(
-    assemble([]),
-    assemble([]),
-    Design(0, _NO_INDICES, _NO_INDICES),
-    Batch(np.empty((0, 0)), np.empty((0, 0), np.int32)),
-    np.empty(0),
-    np.ones(1, bool),
-)
 
 
 def _compile(inputs: list[Variable], outputs: list[Variable], signature: object) -> FunctionPointer:

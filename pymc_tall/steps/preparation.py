@@ -93,7 +93,8 @@ class Preparation:
             setup, setups = self._recipe.setup, [recipe.setup for recipe in self._recipes]
             may_jump = self._held is None and not job.model.parameters.is_discrete.any()
             self._modes = Modes(setups) if len(setups) > 1 and may_jump else None
-            job.report("checking the split against the model")
+            seconds = 1000 * trials[0].seconds_per_draw
+            job.report(f"checking the model. 1,000 draws will take about {seconds:,.1f} s")
             ends = np.array([setup.to_model(x) for x in setup.pilot.thetas[[0, -1]]])
             passes = self._reader.verify(job.model, ends) + self._reader.passes
             phis = job.model.coefficients(ends)

@@ -22,11 +22,13 @@ def recentring():
         for parent, first, size, rate in [(0, 3, 4, 2.0), (1, 3, 7, -2.0), (0, 7, 3, 0.7)]
     ]
     origin, is_effect = rng.normal(size=10), np.arange(10) >= 3
-    pulls = rng.normal(size=10) * is_effect
+    shifts = rng.normal(size=10) * is_effect
     floors = [Floor(0, origin[0], 1.0, 0.3), Floor(1, origin[1], -0.5, 2.0)]
-    ties = sparse.coo_array((rng.normal(size=5), ([3, 4, 5, 7, 3], [7, 7, 8, 9, 9])))
-    leans = sparse.coo_array((rng.normal(size=3), ([3, 7, 9], [2, 2, 2])))
-    return Recentring.of(runs, origin, origin - pulls, pulls, floors, *map(Links.of, (ties, leans)))
+    offsets = sparse.coo_array((rng.normal(size=5), ([3, 4, 5, 7, 3], [7, 7, 8, 9, 9])))
+    mean_slopes = sparse.coo_array((rng.normal(size=3), ([3, 7, 9], [2, 2, 2])))
+    return Recentring.of(
+        runs, origin, origin - shifts, shifts, floors, *map(Links.of, (offsets, mean_slopes))
+    )
 
 
 def jacobian(function, w):

@@ -19,9 +19,9 @@ _SHIFT = 0.2  # of a shared parameter: in its sds
 _WORTHWHILE = 0.04
 _FASTEST = 4.0  # rate, unless the changes need more. A log scale has 2, and a log variance 1
 _FARTHEST = 10  # prior sds: a prior that hardly curves has no mean to be found from its slope
-# A floor's knee is this share of the scale, and this share of its sd. A sharper one shortens steps.
-_KNEE, _KNEE_IN_SDS = 0.25, 0.5
-_HIGHEST_KNEE = 100.0  # by then w is log τ wherever chains go
+# A floor's corner is this share of the scale, and this share of its sd. A sharper one shortens steps.
+_CORNER, _CORNER_IN_SDS = 0.25, 0.5
+_HIGHEST_CORNER = 100.0  # by then w is log τ wherever chains go
 
 
 class _Change(NamedTuple):
@@ -52,7 +52,7 @@ def coordinates_at(
     (rows, prior), outputs = parts(0 * centre), structure.outputs(centre)
     # The share of an effect's precision that is left when the finer ones give way.
     left = np.nan_to_num(1 / (precision * own**2), nan=1, posinf=1).clip(1e-9, 1)
-    runs, leans, sums = [], [sparse.csc_array((d, 0))], np.zeros((2, d))
+    runs, mean_slopes, sums = [], [sparse.csc_array((d, 0))], np.zeros((2, d))
     for parent in structure.shared:
         step = np.zeros(d)
         step[parent] = _SHIFT * sds[parent]
@@ -67,23 +67,23 @@ def coordinates_at(
             sums += (steeper := (change.prior[0] - change.prior[1]) / 2) * np.array(
                 [slope, steeper]
             )
-        lean = (
+        mean_slope = (
             0 * slope if found else np.nan_to_num(slope / step[parent] / prior, posinf=0, neginf=0)
         )
-        leans.append(sparse.csc_array(lean[:, None]))
+        mean_slopes.append(sparse.csc_array(mean_slope[:, None]))
 
     # Effects are scaled about their prior means. Only there does a scale leave the slope as it is.
     distance = np.where(sums[1] > 0, sums[0] / sums[1], outputs[-d:] / prior)
     is_scaled = np.zeros(d, bool)
     for run in runs:
         is_scaled[run.first : run.first + len(run.parts)] |= run.parts > 0
-    pulls = np.where(is_scaled & (distance**2 * prior < _FARTHEST**2), -distance, 0)
-    ties = metric.sparse - sparse.diags_array(own)
-    ties = Links.of(ties @ sparse.diags_array(np.where(is_scaled, 1 / own, 0)))
-    links = Links.of(sparse.diags_array(1.0 * is_scaled) @ sparse.hstack(leans))
+    shifts = np.where(is_scaled & (distance**2 * prior < _FARTHEST**2), -distance, 0)
+    offsets = metric.sparse - sparse.diags_array(own)
+    offsets = Links.of(offsets @ sparse.diags_array(np.where(is_scaled, 1 / own, 0)))
+    links = Links.of(sparse.diags_array(1.0 * is_scaled) @ sparse.hstack(mean_slopes))
     links = links._replace(sources=structure.shared[links.sources].astype(np.uint32))
     return Recentring.of(
-        runs, centre, centre - pulls, pulls, _floors(runs, centre, sds), ties, links
+        runs, centre, centre - shifts, shifts, _floors(runs, centre, sds), offsets, links
     )
 
 
@@ -100,12 +100,12 @@ def _runs(
             # For a + b exp(rate × δ), the second difference over the first is the rate.
             rate = (changes @ (up + down)[block]) / (changes @ changes)
             rate = float(np.clip(rate, changes.max(), max(_FASTEST * shift, changes.max())))
-            lifts = (sign * by_rows[block]).clip(0, changes) / rate / rows_share[block]
-            lifts = np.nan_to_num(lifts).clip(0, 1)
+            row_parts = (sign * by_rows[block]).clip(0, changes) / rate / rows_share[block]
+            row_parts = np.nan_to_num(row_parts).clip(0, 1)
             # Giving way takes from the rows' part, and leaves the prior's.
             taken = np.minimum(1 - left[block], rows_share[block])
-            parts = ((changes / rate - lifts * taken) / left[block]).clip(0, 1)
-            yield Run(change.parent, block.start, sign * rate / shift, parts, lifts)
+            parts = ((changes / rate - row_parts * taken) / left[block]).clip(0, 1)
+            yield Run(change.parent, block.start, sign * rate / shift, parts, row_parts)
 
 
 def _floors(runs: list[Run], theta: np.ndarray, sds: np.ndarray) -> list[Floor]:
@@ -114,9 +114,11 @@ def _floors(runs: list[Run], theta: np.ndarray, sds: np.ndarray) -> list[Floor]:
     for run in sorted(runs, key=lambda run: run.parts @ run.parts):  # the weightiest comes last
         if not run.parts.any():
             continue
-        is_lifted = np.average(run.lifts, weights=run.parts) > 0.5
-        of_prior = (1 - run.parts if is_lifted else run.parts)[run.parts > 0].mean()
-        power = run.rate / 2 if is_lifted else -run.rate / 2
-        knee = max(_KNEE / of_prior**2, _KNEE_IN_SDS * abs(power) * sds[run.parent])
-        floors[run.parent] = Floor(run.parent, theta[run.parent], power, min(knee, _HIGHEST_KNEE))
+        is_non_centred = np.average(run.row_parts, weights=run.parts) > 0.5
+        of_prior = (1 - run.parts if is_non_centred else run.parts)[run.parts > 0].mean()
+        power = run.rate / 2 if is_non_centred else -run.rate / 2
+        corner = max(_CORNER / of_prior**2, _CORNER_IN_SDS * abs(power) * sds[run.parent])
+        floors[run.parent] = Floor(
+            run.parent, theta[run.parent], power, min(corner, _HIGHEST_CORNER)
+        )
     return list(floors.values())

@@ -17,7 +17,9 @@ from pymc_tall.kernels.propose.sparse_metric import SparseMetric
 Gradient = Callable[[np.ndarray], np.ndarray]
 Product = Callable[..., np.ndarray]  # (metric, x) → the effects' whitened precision times x
 
-_NESTED = 0.4  # an effect follows a coarser one that holds this share of its ties to that family
+_NESTED = (
+    0.4  # an effect follows a coarser one that holds this share of its coupling to that family
+)
 _LEAST_NORM = 1e-9  # of an effect's precision, that must be left once others follow it
 _BAND = (0.6, 1.6)  # eigenvalues in it cost the integrator less than a direction would
 _LANCZOS_LOOK = 12  # steps between looks at the eigenvalues
@@ -36,7 +38,7 @@ def sparse_metric(
 ) -> SparseMetric:
     """Return a metric in which a coarse effect moves with the finer ones that it holds offsetting it.
 
-    This is Gram–Schmidt in the inner product of the precision, keeping only ties of nesting.
+    This is Gram–Schmidt in the inner product of the precision, keeping only coupling of nesting.
     """
     d = len(centre)
     done: list[tuple] = []
@@ -47,8 +49,8 @@ def sparse_metric(
         product = rows @ precision
         first = product.multiply(rows).sum(axis=1)
         for finer, as_columns in done:
-            if (ties := _nested(product @ as_columns)).nnz:
-                rows = rows - ties @ finer
+            if (coupling := _nested(product @ as_columns)).nnz:
+                rows = rows - coupling @ finer
                 product = rows @ precision
         norms = product.multiply(rows).sum(axis=1)
         is_sound = norms > _LEAST_NORM * first  # or else the precision is not positive there
@@ -77,12 +79,12 @@ def sparse_metric(
     )
 
 
-def _nested(ties: sparse.csr_array) -> sparse.csr_array:
-    squares = ties.data**2
-    totals = np.bincount(ties.indices, squares, ties.shape[1])
-    ties.data[squares < _NESTED * totals[ties.indices]] = 0
-    ties.eliminate_zeros()
-    return ties
+def _nested(coupling: sparse.csr_array) -> sparse.csr_array:
+    squares = coupling.data**2
+    totals = np.bincount(coupling.indices, squares, coupling.shape[1])
+    coupling.data[squares < _NESTED * totals[coupling.indices]] = 0
+    coupling.eliminate_zeros()
+    return coupling
 
 
 def differences(gradient: Gradient, theta: np.ndarray) -> Product:

@@ -10,7 +10,7 @@ import numpy as np
 
 from pymc_tall._jit import add_scaled, assign, dot, inner_jit, jit
 from pymc_tall.formula.vector import logaddexp
-from pymc_tall.kernels.density import Density, log_density
+from pymc_tall.kernels.density import Density, log_density_at
 from pymc_tall.kernels.propose.metric import DenseMetric, colour, whiten_gradient
 
 MAX_DEPTH = 10  # as in Stan and PyMC
@@ -93,7 +93,7 @@ def nuts(
             add_scaled(p, epsilon / 2, force)
             colour(metric, p, velocity)
             add_scaled(x, epsilon, velocity)
-            value = log_density(density, x, here)
+            value = log_density_at(0, (density, x, here))
             whiten_gradient(metric, here, force)
             add_scaled(p, epsilon / 2, force)
             n_steps += 1
