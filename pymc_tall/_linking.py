@@ -72,3 +72,27 @@ def table(name: str, signature: Any, size: int, kernel: Callable[[int], Any]) ->
 def linked(kernel: Any, signature: Any) -> Any:
     """Return ``call(0, arguments)``, by which other kernels reach ``kernel``."""
     return table(kernel.py_func.__qualname__, signature, 1, lambda _: kernel)
+
+
+@intrinsic
+def address_of(typing_context: Any, struct: Any) -> Any:
+    """Return a structref's address. An array of those compiles far sooner than a typed list."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        memory = cgutils.create_struct_proxy(struct)(context, builder, values[0]).meminfo
+        return builder.ptrtoint(memory, cgutils.intp_t)
+
+    return types.intp(struct), generate
+
+
+@intrinsic
+def at_address(typing_context: Any, kind: Any, address: Any) -> Any:
+    """Return the structref at an address. Something else must keep it alive."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        struct = cgutils.create_struct_proxy(kind.instance_type)(context, builder)
+        struct.meminfo = builder.inttoptr(values[1], struct.meminfo.type)
+        context.nrt.incref(builder, kind.instance_type, struct._getvalue())
+        return struct._getvalue()
+
+    return kind.instance_type(kind, types.intp), generate

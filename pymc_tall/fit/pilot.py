@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pymc_tall.fit.jumps import has_jump, has_wall
-from pymc_tall.kernels.density import Density, coefficients_at, exact_row_count
+from pymc_tall.kernels.density import Density, coefficients_at
 from pymc_tall.kernels.optimise import scales_at
 from pymc_tall.kernels.propose.discrete import Discrete, Jumps
 from pymc_tall.kernels.propose.metric import LARGEST_BLOCK, DenseMetric, Metric
@@ -84,9 +84,7 @@ def run(
 ) -> Pilot:
     """Go on from the last draw of ``last``, and keep φ[places] of each new one."""
     density, effort, d = proposal.density, proposal.effort, last.thetas.shape[1]
-    ration = int(
-        np.clip(_ROWS_A_DRAW / (exact_row_count(density) + 1), proposal.fewest_gradients, 127)
-    )
+    ration = int(np.clip(_ROWS_A_DRAW / (density.n_exact + 1), proposal.fewest_gradients, 127))
     saved = 30 * ration  # some may be spent early, while the metric is still poor
     spacing = 1 if isinstance(last.watched, slice) else -(-draws // max(_KEPT // d, 8))
     state, divergences, n_steps, evaluations = State.at(density, last.thetas[-1]), 0, 0, 0
@@ -157,4 +155,4 @@ def _meets_jumps(density: Density, pilot: Pilot) -> bool:
     elif pilot.divergences and has_wall(density, pilot.thetas):
         return True
     is_long = pilot.n_steps >= NoUTurn.fewest_gradients
-    return is_long and exact_row_count(density) > 0 and has_jump(density, some)
+    return is_long and density.n_exact > 0 and has_jump(density, some)

@@ -7,17 +7,16 @@ recentring, its callers' θ is in the recentred coordinates.
 
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 from numba import typeof, types
 from numba.experimental import structref
-from numba.typed import List
 
 from pymc_tall._jit import add_scaled, assign, dot, inline_jit, inner_jit, jit
-from pymc_tall._linking import linked
+from pymc_tall._linking import address_of, at_address, linked
 from pymc_tall.kernels.exact_rows import NO_ROWS, ExactRows, add_rows
 from pymc_tall.kernels.recentring import UNCHANGED, Recentring, pull_back, push_forward
 
@@ -64,6 +63,18 @@ class _DensityType(types.StructRef):
 class Density(structref.StructRefProxy):
     """A handle on the compiled proxy posterior; see ``new_density``."""
 
+    boxes: list  # compiled code has only their addresses
+    n_exact: int  # the rows that one evaluation reads
+
+
+@structref.register
+class _BoxType(types.StructRef):
+    pass
+
+
+class _Box(structref.StructRefProxy):
+    """One term's exact rows."""
+
 
 _POLYNOMIAL, _RECENTRING, _ROWS = map(typeof, (Polynomial.zero(1), UNCHANGED, NO_ROWS))
 _FIELDS = {
@@ -73,10 +84,12 @@ _FIELDS = {
     "recentring": _RECENTRING,
     "polynomial": _POLYNOMIAL,
     "anchor": _IN,
-    "exact": types.ListType(_ROWS),
+    "exact": types.intp[::1],  # the address of a box for each term that has exact rows
     "power": types.float64,
 }
 structref.define_proxy(Density, _DensityType, list(_FIELDS))
+structref.define_proxy(_Box, _BoxType, ["rows"])
+_BOX = _BoxType([("rows", _ROWS)])
 DENSITY, _THREE = _DensityType(list(_FIELDS.items())), types.UniTuple(_IN, 3)
 
 # The large parts are called through pointers, so a model compiles only those that it has.
@@ -87,36 +100,46 @@ _push_forward = linked(push_forward, _THREE(_RECENTRING, _IN))
 _pull_back = linked(pull_back, types.float64(_RECENTRING, _IN, _THREE, _IN))
 
 
-@jit
 def new_density(
+    functions: Sequence[Any],
+    constants: np.ndarray,
+    recentring: Recentring,
+    polynomial: Polynomial,
+    exact: Sequence[ExactRows],
+    power: float,
+) -> Density:
+    """Return (base + exact rows + proxy) × power. ``functions`` give the coefficients and the base."""
+    boxes = [_boxed(rows) for rows in exact if len(rows.counts)]
+    addresses = np.array([address for _, address in boxes], np.intp)
+    density = _new_density(*functions, constants, recentring, polynomial, addresses, power)
+    density.boxes, density.n_exact = boxes, sum(len(rows.counts) for rows in exact)
+    return density
+
+
+@jit
+def _new_density(
     coefficients: Any,
     base: Any,
     constants: np.ndarray,
     recentring: Recentring,
     polynomial: Polynomial,
-    no_rows: ExactRows,
+    exact: np.ndarray,
     power: float,
 ) -> Density:
-    """Return (base + exact rows + proxy) × power, as yet without exact rows."""
-    exact = List()
-    exact.append(no_rows)  # numba takes the list's type from it
     anchor = polynomial.anchor  # to reach it through the tuple would touch all its arrays
     return Density(coefficients, base, constants, recentring, polynomial, anchor, exact, power)
 
 
 @jit
-def add_exact_rows(density: Density, rows: ExactRows) -> None:
-    """Make ``rows`` a part of ``density``."""
-    density.exact.append(rows)
+def _boxed(rows: ExactRows) -> tuple[_Box, int]:
+    box = _Box(rows)
+    return box, address_of(box)
 
 
-@jit
-def exact_row_count(density: Density) -> int:
-    """Return the rows that one evaluation reads."""
-    count = 0
-    for rows in density.exact:
-        count += len(rows.counts)
-    return count
+@inline_jit
+def exact_rows(density: Density, t: int) -> ExactRows:
+    """Return the exact rows of one of the terms that have any."""
+    return at_address(_BOX, density.exact[t]).rows
 
 
 @jit
@@ -189,8 +212,8 @@ def add_exact_part(
 ) -> float:
     """Do ``add_rows`` for one of some equal parts of the exact rows."""
     value = 0.0
-    for t in range(1, len(density.exact)):
-        rows = density.exact[t]
+    for t in range(len(density.exact)):
+        rows = exact_rows(density, t)
         n = len(rows.counts)
         value += _add_rows(
             0, (rows, phi, gradient, n * part // parts, n * (part + 1) // parts, with_value)
@@ -241,7 +264,7 @@ def add_base(
 def add_proxy_and_exact_rows(density: Density, phi: np.ndarray, gradient: np.ndarray) -> float:
     """Return all that proposals see of the rows, and write its gradient in φ."""
     value = proxy(density.polynomial, phi, gradient)[1]
-    if len(density.exact) > 1:  # the casts keep numba from compiling a copy for these constants
+    if len(density.exact):  # the casts keep numba from compiling a copy for these constants
         value += add_exact_part(density, phi, gradient, np.int64(0), np.int64(1), np.bool_(True))
     return value
 

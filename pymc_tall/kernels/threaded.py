@@ -12,7 +12,6 @@ from pymc_tall.kernels.density import (
     add_base,
     add_exact_part,
     coefficients_at,
-    exact_row_count,
     proxy_shape,
     write_proxy,
 )
@@ -28,7 +27,7 @@ class Threaded:
     def __init__(self, density: Density) -> None:
         self.density, self.evaluations, self._threads = density, 0, 1
         size, self._has_proxy = proxy_shape(density)
-        room = exact_row_count(density) // max(_FEWEST_ROWS, _ROWS_A_COEFFICIENT * size)
+        room = density.n_exact // max(_FEWEST_ROWS, _ROWS_A_COEFFICIENT * size)
         parts = min(1 << max(room.bit_length() - 1, 0), _MOST_PARTS)  # cores come in twos
         self._gradients = np.empty((parts, size))
         self._pool: ThreadPoolExecutor | None = None

@@ -16,7 +16,6 @@ from pytensor.tensor.type import TensorType
 from pymc_tall._compat import FunctionPointer
 from pymc_tall.kernels import density as kernel
 from pymc_tall.kernels.density import Density, ExactRows, Polynomial
-from pymc_tall.kernels.exact_rows import NO_ROWS
 from pymc_tall.kernels.recentring import UNCHANGED, Recentring
 from pymc_tall.model.graph.facts import Graph
 from pymc_tall.model.graph.traversal import ancestors, inputs_read
@@ -120,13 +119,9 @@ class Base:
         recentring: Recentring = UNCHANGED,
     ) -> Density:
         """Return (base + exact rows + polynomial) × power, for use in this process."""
-        density = kernel.new_density(
-            *self._functions, self._constants, recentring, polynomial, NO_ROWS, power
+        return kernel.new_density(
+            self._functions, self._constants, recentring, polynomial, exact, power
         )
-        for rows in exact:
-            if len(rows.counts):
-                kernel.add_exact_rows(density, rows)
-        return density
 
 
 def _compile(inputs: list[Variable], outputs: list[Variable], signature: object) -> FunctionPointer:

@@ -17,7 +17,9 @@ from pymc_tall.kernels.recentring import Floor, Links, Recentring, Run
 _SHIFT = 0.2  # of a shared parameter: in its sds
 # If a parent's sd changes log precisions by c, recentring saves Σc²/2 of its own precision.
 _WORTHWHILE = 0.04
-_FASTEST = 4.0  # rate, unless the changes need more. A log scale has 2, and a log variance 1
+# A log precision is assumed to change at most this fast with its parent, unless it is seen to change
+# faster. The rate is 2 for a log scale, and 1 for a log variance.
+_FASTEST = 4.0
 _FARTHEST = 10  # prior sds: a prior that hardly curves has no mean to be found from its slope
 # A floor's corner is this share of the scale, and this share of its sd. A sharper one shortens steps.
 _CORNER, _CORNER_IN_SDS = 0.25, 0.5

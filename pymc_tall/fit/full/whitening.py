@@ -17,9 +17,8 @@ from pymc_tall.kernels.propose.sparse_metric import SparseMetric
 Gradient = Callable[[np.ndarray], np.ndarray]
 Product = Callable[..., np.ndarray]  # (metric, x) → the effects' whitened precision times x
 
-_NESTED = (
-    0.4  # an effect follows a coarser one that holds this share of its coupling to that family
-)
+# An effect follows a coarser one that holds this share of its precision entries with that family.
+_NESTED = 0.4
 _LEAST_NORM = 1e-9  # of an effect's precision, that must be left once others follow it
 _BAND = (0.6, 1.6)  # eigenvalues in it cost the integrator less than a direction would
 _LANCZOS_LOOK = 12  # steps between looks at the eigenvalues
@@ -38,7 +37,7 @@ def sparse_metric(
 ) -> SparseMetric:
     """Return a metric in which a coarse effect moves with the finer ones that it holds offsetting it.
 
-    This is Gram–Schmidt in the inner product of the precision, keeping only coupling of nesting.
+    This is Gram–Schmidt in the inner product of the precision, for nested effects only.
     """
     d = len(centre)
     done: list[tuple] = []

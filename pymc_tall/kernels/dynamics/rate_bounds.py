@@ -16,7 +16,7 @@ import numpy as np
 
 from pymc_tall._jit import add_scaled, assign, inner_jit, jit
 from pymc_tall.formula.program import Program, run_intervals
-from pymc_tall.kernels.density import Density, ExactRows, coefficients_at, proxy
+from pymc_tall.kernels.density import Density, ExactRows, coefficients_at, exact_rows, proxy
 from pymc_tall.kernels.predictors import Batch, add_gradient, predictors
 
 
@@ -132,8 +132,8 @@ def rate_bounds(
     phi = coefficients_at(density, theta)
     gradient = np.zeros((2, 1, len(phi)))
     proxy(density.polynomial, phi, gradient[0, 0])
-    for t in range(1, len(density.exact)):
-        _add_exact_rows(density.exact[t], phi, drift, horizon, gradient)
+    for t in range(len(density.exact)):
+        _add_exact_rows(exact_rows(density, t), phi, drift, horizon, gradient)
     of_base, of_rows = _times(clocks, base), _times(moves, gradient)
     growth = _times(moves, _times(drift, e.hessian))
 
