@@ -22,17 +22,20 @@ def table(name: str, signature: Any, size: int, kernel: Callable[[int], Any]) ->
     """Return ``call(k, arguments)``, for use in kernels. It runs ``kernel(k)`` on a tuple."""
     pointers = (ctypes.c_void_p * (size + 1))()  # the last one is to ``link``
 
-    @ctypes.CFUNCTYPE(None, ctypes.c_int64)
-    def link(k: int) -> None:
+    @ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)
+    def link(k: int) -> int:
+        """Fill in a pointer. No exception can cross compiled code, so return a number for it."""
         try:
             (dispatcher := kernel(k)).compile(signature)
             compiled = dispatcher.overloads[signature.args]
             pointers[k] = compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name)
             _KEPT.append(dispatcher)
-        except KeyboardInterrupt:  # the caller finds no pointer, and raises
-            pass
+        except KeyboardInterrupt:
+            return 1
         except Exception:
             traceback.print_exc()
+            return 2
+        return 0
 
     pointers[size], symbol = ctypes.cast(link, ctypes.c_void_p), f"pymc_tall_{name}"
     binding.add_symbol(symbol, ctypes.addressof(pointers))
@@ -43,14 +46,22 @@ def table(name: str, signature: Any, size: int, kernel: Callable[[int], Any]) ->
         first = builder.module.globals.get(symbol) or ir.GlobalVariable(
             builder.module, word, symbol
         )
+
+        def raise_if(condition: Any, *error: Any) -> None:
+            with cgutils.if_unlikely(builder, condition):
+                context.call_conv.return_user_exc(builder, *error)
+
+        raise_if(
+            builder.icmp_unsigned(">=", k, word(size)), RuntimeError, (f"{name} is too short",)
+        )
         pointer, linker = (builder.gep(first, [index]) for index in (k, word(size)))
         with cgutils.if_unlikely(builder, cgutils.is_null(builder, builder.load(pointer))):
-            kind = ir.FunctionType(ir.VoidType(), [word]).as_pointer()
-            builder.call(builder.inttoptr(builder.load(linker), kind), [k])
-            with cgutils.if_unlikely(builder, cgutils.is_null(builder, builder.load(pointer))):
-                context.call_conv.return_user_exc(
-                    builder, RuntimeError, (f"{name} was not compiled",)
-                )
+            kind = ir.FunctionType(word, [word]).as_pointer()
+            outcome = builder.call(builder.inttoptr(builder.load(linker), kind), [k])
+            raise_if(builder.icmp_signed("==", outcome, word(1)), KeyboardInterrupt)
+            raise_if(
+                cgutils.is_not_null(builder, outcome), RuntimeError, (f"{name} did not compile",)
+            )
         given = zip(cgutils.unpack_tuple(builder, packed), call_signature.args[1], signature.args)
         arguments = [context.cast(builder, *each) for each in given]
         kind = context.call_conv.get_function_type(signature.return_type, signature.args)

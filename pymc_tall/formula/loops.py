@@ -22,6 +22,13 @@ def {name}({registers}, to, a, b, c, size):
         {results} = {call}"""
 _SLOW = """
 def {name}({registers}, to, a, b, c, size):
+    changes = 0
+    for i in range(1, size):
+        changes += not ({repeated})
+    if 4 * changes > size:  # then SIMD lanes gain more than copies would
+        for i in range(size):
+            {results} = {call}
+        return
     for i in range(size):
         if i and {repeated}:
             {results} = {last_results}
@@ -45,7 +52,7 @@ def _loop(registers: tuple[str, ...], number: int) -> Any:
     source = (_SLOW if op.rules.slow else _PLAIN).format(
         name=name,
         registers=", ".join(registers),
-        repeated=" and ".join(f"{x} == {x[:-1]} - 1]" for x in inputs),
+        repeated=" & ".join(f"({x} == {x[:-1]} - 1])" for x in inputs),
         results=results,
         last_results=results.replace("i]", "i - 1]"),
         call=call,

@@ -26,7 +26,8 @@ class Rules(NamedTuple):
     tensor: str = ""  # its name in ``pytensor.tensor``
     limits: tuple[float, float] = (-math.inf, math.inf)  # of all its values
     fixed: int = 0  # so many first arguments must be data, or the operation counts as foreign
-    slow: bool = False  # then a row that repeats its neighbour's arguments copies the result
+    slow: bool = False  # then rows that repeat their neighbours' arguments copy the results
+    error: float = 0  # of rounding where its value is near 0, in units of the machine's precision
 
 
 TINY = 5e-324  # the smallest positive number
@@ -93,27 +94,28 @@ class Op(IntEnum):
     FLOOR = Rules(lambda x: np.floor(x), None, None, "floor")
 
     EXP = Rules(vector.exp, lambda y, x, dx: y @ dx, None, "exp", _POSITIVE)
-    EXPM1 = Rules(lambda x: math.expm1(x), lambda y, x, dx: Op.EXP(x) @ dx,
-                  None, "expm1", slow=True)
+    EXPM1 = Rules(vector.expm1, lambda y, x, dx: Op.EXP(x) @ dx, None, "expm1")
     LOG = Rules(vector.log, lambda y, x, dx: (1 / x) @ dx, None, "log")
     LOG1P = Rules(vector.log1p, lambda y, x, dx: (1 / (1 + x)) @ dx, None, "log1p")
-    LOG1MEXP = Rules(special.log1mexp, lambda y, x, dx: (Op.EXP(x) / Op.EXPM1(x)) @ dx, None,
+    LOG1MEXP = Rules(vector.log1mexp, lambda y, x, dx: (Op.EXP(x) / Op.EXPM1(x)) @ dx, None,
                      "log1mexp", slow=True)
     SQRT = Rules(lambda x: math.sqrt(x), lambda y, x, dx: (0.5 / y) @ dx, None, "sqrt")
     SIGMOID = Rules(vector.sigmoid, lambda y, x, dx: (y * y.complement()) @ dx,
                     None, "sigmoid", (TINY, 1))
     SOFTPLUS = Rules(vector.softplus, lambda y, x, dx: Op.SIGMOID(x) @ dx,
                      None, "softplus", _POSITIVE)
-    SIN = Rules(lambda x: math.sin(x), lambda y, x, dx: Op.SIN(x + math.pi / 2) @ dx, ranges.sine,
+    SIN = Rules(vector.sin, lambda y, x, dx: Op.SIN(x + math.pi / 2) @ dx, ranges.sine,
                 "sin", slow=True)
-    ARCTAN = Rules(lambda x: math.atan(x), lambda y, x, dx: (1 / (1 + x**2)) @ dx,
+    ARCTAN = Rules(vector.arctan, lambda y, x, dx: (1 / (1 + x**2)) @ dx,
                    None, "arctan", slow=True)
-    ERFC = Rules(lambda x: math.erfc(x), lambda y, x, dx: (-_TWO_BY_ROOT_PI * Op.EXP(-(x**2))) @ dx,
+    ERFC = Rules(special.erfc, lambda y, x, dx: (-_TWO_BY_ROOT_PI * Op.EXP(-(x**2))) @ dx,
                  tensor="erfc", limits=(TINY, 2), slow=True)
     ERFCX = Rules(special.erfcx, lambda y, x, dx: (2 * x * y - _TWO_BY_ROOT_PI) @ dx, None, "erfcx",
                   _POSITIVE, slow=True)
-    LGAMMA = Rules(lambda x: math.lgamma(x), lambda y, x, dx: Op.POLYGAMMA(x.constant(0), x) @ dx,
-                   ranges.lgamma, "gammaln", slow=True)
+    LGAMMA = Rules(special.lgamma, lambda y, x, dx: Op.PSI(x) @ dx, ranges.lgamma, "gammaln",
+                   slow=True, error=16)  # it is a difference of two numbers of about that size
+    PSI = Rules(special.psi, lambda y, x, dx: Op.POLYGAMMA(x.constant(1), x) @ dx, None, "psi",
+                slow=True)
     POLYGAMMA = Rules(special.polygamma, lambda y, k, x, dk, dx: Op.POLYGAMMA(k + 1, x) @ dx, None,
                       "polygamma", fixed=1, slow=True)
     GAMMAINC = Rules(special.gammainc, lambda y, a, x, da, dx: _gamma_density(a, x) @ dx, None,

@@ -1,26 +1,80 @@
-"""Special functions that numba lacks. SciPy's would keep the kernels out of numba's cache."""
+"""Special functions. SciPy's would keep the kernels out of numba's cache, and out of SIMD lanes."""
 
 import math
 
+import numpy as np
+from scipy import special
+
 from pymc_tall._jit import inner_jit
+from pymc_tall.formula.vector import exp, fused, log, sin
 
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)  # B_2 to B_14
+_PSI_SERIES = (np.array(_BERNOULLI) / np.arange(2, 15, 2))[::-1].copy()
+_STIRLING_SERIES = _PSI_SERIES / np.arange(13, 0, -2)
+_SHIFT = 10  # from here on, those two series are good to the last digit
+# (1 + 2x) erfcx(x) is a very smooth function of t = (x − 3.75) / (x + 3.75) on [−1, 1], so one
+# polynomial serves every x ≥ 0 (Shepherd & Laframboise 1981).
+_MIDDLE, _TERMS = 3.75, 24
 
 
-def log1mexp(x: float) -> float:
-    """Return log(1 − exp(x)), by the form that is accurate on each side of −log 2."""
-    return math.log1p(-math.exp(x)) if x < -0.7 else math.log(-math.expm1(x))
+def _erfcx_series() -> np.ndarray:
+    t = np.cos(np.pi * (np.arange(500) + 0.5) / 500)  # many points average their rounding away
+    x = _MIDDLE * (1 + t) / (1 - t)
+    fitted = np.polynomial.chebyshev.chebfit(t, (1 + 2 * x) * special.erfcx(x), _TERMS - 1)
+    return np.polynomial.chebyshev.cheb2poly(fitted)[::-1].copy()
+
+
+_ERFCX_SERIES = _erfcx_series()
+
+
+@fused
+def _erfcx_of_size(x: float) -> float:
+    t, series = 1 - 2 * _MIDDLE / (abs(x) + _MIDDLE), 0.0
+    for j in range(_TERMS):
+        series = series * t + _ERFCX_SERIES[j]
+    return series / 2 / (0.5 + abs(x))
+
+
+def erfc(x: float) -> float:
+    """Return 1 − erf(x)."""
+    tail = exp(-x * x) * _erfcx_of_size(x)
+    return 1.0 if x == 0 else 2 - tail if x < 0 else tail
 
 
 def erfcx(x: float) -> float:
     """Return exp(x²) erfc(x)."""
-    if x < 25:  # beyond it, erfc underflows
-        return math.exp(x * x) * math.erfc(x)
-    total = term = 1.0
-    for k in range(1, 7):  # the asymptotic series
-        term *= (0.5 - k) / (x * x)
-        total += term
-    return total / (x * math.sqrt(math.pi))
+    both, right = 2 * exp(x * x), _erfcx_of_size(x)
+    return both - right if x < 0 else right
+
+
+@fused
+def lgamma(x: float) -> float:
+    """Return log |Γ(x)|, by Stirling's series, Γ(z + 1) = z Γ(z) and Γ(x) Γ(1 − x) = π / sin πx."""
+    a, product = x if x > 0 else 1 - x, 1.0
+    for j in range(_SHIFT):
+        product *= a + j
+    z, product = (a + _SHIFT, product) if a < _SHIFT else (a, 1.0)
+    inverse, series = 1 / z, 0.0
+    for j in range(7):
+        series = series * (inverse * inverse) + _STIRLING_SERIES[j]
+    at_z = (z - 0.5) * (log(z) - 1) + (0.5 * math.log(2 * math.pi) - 0.5) + series * inverse
+    mirror = abs(sin(math.pi * (x - np.rint(x)))) * (1 / math.pi)
+    rest = log(product if x > 0 else mirror / product)
+    return 0.0 if (x == 1) | (x == 2) else (at_z if x > 0 else -at_z) - rest
+
+
+@fused
+def psi(x: float) -> float:
+    """Return the derivative of lgamma for x > 0, by its series and ψ(z + 1) = ψ(z) + 1 / z."""
+    top, product = 0.0, 1.0  # of one fraction for the sum of the 1 / z, since divisions are slow
+    for j in range(_SHIFT):
+        top, product = top * (x + j) + product, product * (x + j)
+    z, steps = (x + _SHIFT, top / product) if x < _SHIFT else (x, 0.0)
+    inverse, series = 1 / z, 0.0
+    for j in range(7):
+        series = series * (inverse * inverse) + _PSI_SERIES[j]
+    value = log(z) - inverse / 2 - series * (inverse * inverse) - steps
+    return value if x > 0 else math.nan
 
 
 def polygamma(k: float, x: float) -> float:

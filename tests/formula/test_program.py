@@ -17,7 +17,8 @@ X, Y = argument(0), argument(1)
 UNARY = {
     Op.EXP: np.exp, Op.EXPM1: np.expm1, Op.LOG: np.log, Op.LOG1P: np.log1p, Op.SQRT: np.sqrt,
     Op.SIGMOID: special.expit, Op.SOFTPLUS: lambda x: np.logaddexp(0, x), Op.ERFC: special.erfc,
-    Op.ERFCX: special.erfcx, Op.LGAMMA: special.gammaln, Op.SIN: np.sin, Op.ARCTAN: np.arctan,
+    Op.ERFCX: special.erfcx, Op.LGAMMA: special.gammaln,
+    Op.PSI: special.psi, Op.SIN: np.sin, Op.ARCTAN: np.arctan,
     Op.FLOOR: np.floor, Op.SQUARE: np.square, Op.NEG: np.negative,
 }  # fmt: skip
 BINARY = {

@@ -1,4 +1,4 @@
-"""The SIMD exponentials and logarithms agree with NumPy's over the whole range of floats."""
+"""The SIMD functions agree with NumPy's and SciPy's over the whole range of floats."""
 
 import numpy as np
 import pytest
@@ -16,15 +16,41 @@ TRUTH = {
     Op.LOG1P: np.log1p,
     Op.SIGMOID: special.expit,
     Op.SOFTPLUS: lambda x: -special.log_expit(-x),
+    Op.EXPM1: np.expm1,
+    Op.ARCTAN: np.arctan,
+    Op.LOG1MEXP: lambda x: np.where(x < -0.7, np.log1p(-np.exp(x)), np.log(-np.expm1(x))),
 }
+# With each, the error that is allowed, in units of 1e-15. Part of it is that of rounding x.
+SPECIAL = {
+    Op.SIN: (np.sin, lambda x, y: np.minimum(abs(x), 2e15)),
+    Op.ERFC: (special.erfc, lambda x, y: (3 + np.clip(x, 0, 30) ** 2 / 4) * y),
+    Op.ERFCX: (special.erfcx, lambda x, y: (3 + np.clip(x, -30, 0) ** 2 / 4) * y),
+    Op.LGAMMA: (special.gammaln, lambda x, y: 8 + 2 * abs(y)),
+    Op.PSI: (lambda x: np.where(x > 0, special.psi(x), np.nan), lambda x, y: 2 + abs(y)),
+}
+SIZES = np.concatenate([np.geomspace(5e-324, 1e308, 20_000), np.linspace(0, 750, 20_000), [1, 2]])
+FINITE = np.concatenate([SIZES, -SIZES, 1 + np.linspace(-1e-9, 1e-9, 101)])
+
+
+def ours(op, x):
+    return run(assemble([ex.make(op, argument(0))]), x[None], x[None])[0]
 
 
 @pytest.mark.parametrize("op", TRUTH)
 def test_against_numpy(op):
-    sizes = np.concatenate(
-        [np.geomspace(5e-324, 1e308, 20_000), np.linspace(0, 750, 20_000), [1, np.inf, np.nan]]
-    )
-    x = np.concatenate([sizes, -sizes, 1 + np.linspace(-1e-9, 1e-9, 101)])[None]
+    x = np.r_[FINITE, np.inf, -np.inf, np.nan]
     with np.errstate(all="ignore"):
-        ours = run(assemble([ex.make(op, argument(0))]), x, x)
-        np.testing.assert_allclose(ours, TRUTH[op](x), rtol=1e-15, atol=1e-307)
+        np.testing.assert_allclose(ours(op, x), TRUTH[op](x), rtol=1e-15, atol=1e-307)
+
+
+@pytest.mark.parametrize("repeats", [1, 7])
+@pytest.mark.parametrize("op", SPECIAL)
+def test_against_scipy(op, repeats):
+    x, (truth, allowed) = np.r_[FINITE[abs(FINITE) < 1e300], np.nan].repeat(repeats), SPECIAL[op]
+    x = x[~(abs(x) < 1e-300) | (x == 0)]  # below it, SciPy's gammaln overflows
+    with np.errstate(all="ignore"):
+        found, y = ours(op, x), truth(x)
+        is_finite = np.isfinite(y)
+        np.testing.assert_array_equal(found[~is_finite], y[~is_finite])
+        excess = abs(found - y) / (1e-15 * allowed(x, y) + 1e-307)
+    assert excess[is_finite].max() < 1, x[is_finite][excess[is_finite].argmax()]

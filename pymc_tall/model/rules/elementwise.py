@@ -77,7 +77,6 @@ _RULES: dict[type, Rule] = {
     ps.Cos: lambda a: _sin(a + math.pi / 2),
     ps.Tan: lambda a: _sin(a) / _sin(a + math.pi / 2),
     ps.Erf: lambda a: make(Op.ERFC, -a) - 1,
-    ps.Psi: partial(make, Op.POLYGAMMA, ZERO),
     ps.TriGamma: partial(make, Op.POLYGAMMA, ONE),
     ps.LT: _less,
     ps.LE: _less_equal,
