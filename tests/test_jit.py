@@ -45,3 +45,31 @@ from pymc_tall._jit import dot
 print(dot(np.ones(3), np.ones(3)))
 """
     assert float(subprocess.check_output([sys.executable, "-c", script], env=os.environ)) == 3
+
+
+FIT = """
+import gc, numba, numpy as np, pymc as pm, pymc_tall as tall
+x = np.random.default_rng(0).normal(size=(20_000, 3))
+with pm.Model():
+    pm.Bernoulli("y", logit_p=x[:, 1:] @ pm.Normal("b", shape=2), observed=x[:, 0] > x[:, 1])
+    idata = pm.sample(200, step=tall.ConfidenceMH(), chains=1, random_seed=0, progressbar=False)
+kernels = [k for k in gc.get_objects() if isinstance(k, numba.core.dispatcher.Dispatcher)]
+ours = [k for k in kernels if str(k.py_func.__module__).startswith("pymc_tall")]
+print(float(idata.posterior["b"].sum()), *(k.__name__ for k in ours if k.stats.cache_misses))
+"""
+NEVER_RUN = {"push_forward", "pull_back", "_cubic", "_foreign", "lgamma", "sin_on_r", "pow_on_r"}
+
+
+@pytest.mark.slow
+def test_two_first_fits_at_once_compile_only_what_they_run_and_leave_a_sound_cache(tmp_path):
+    def start():
+        env = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+        return subprocess.Popen(
+            [sys.executable, "-c", FIT], env=env, stdout=subprocess.PIPE, text=True
+        )
+
+    first, second = (fit.communicate()[0].split() for fit in [start(), start()])
+    compiled = {*first[1:], *second[1:]}
+    assert "softplus_on_r" in compiled
+    assert not compiled & NEVER_RUN
+    assert start().communicate()[0].split() == first[:1] == second[:1]  # and it compiles nothing

@@ -5,7 +5,6 @@ that page's figures to the current folder. Every run has a process of its own.
 """
 
 import argparse
-import os
 import pickle
 import subprocess
 import sys
@@ -45,8 +44,6 @@ def fit(work: str, sampler: str) -> peers.Run:
     if sampler.startswith("nutpie"):
         import nuts
 
-        if "compilation" in sampler:
-            return peers.Run(nuts.compilation(model), 0, *np.empty((3, 0)), {})
         adaptation = "low_rank" if "low-rank" in sampler else "diag"
         if "estimate" not in sampler:  # on two cores, two chains give the ESS per second of four
             return nuts.real(model, adaptation, 2 if work in curves.CURVES else peers.CHAINS)
@@ -59,15 +56,12 @@ def fit(work: str, sampler: str) -> peers.Run:
     return peers.ours(model, getattr(tall, sampler))
 
 
-def in_new_process(work: str, sampler: str, cache: str | None = None) -> peers.Run:
-    """Run one sampler in a new process, with its compiled code in ``cache`` if that is given."""
-    env = dict(os.environ)
-    if cache:
-        env |= {"NUMBA_CACHE_DIR": cache, "PYTENSOR_FLAGS": f"base_compiledir={cache}"}
+def in_new_process(work: str, sampler: str) -> peers.Run:
+    """Run one sampler in a new process."""
     with tempfile.TemporaryDirectory() as folder:
         result = Path(folder, "result")
         command = [sys.executable, __file__, work, "--only", sampler, "--result", str(result)]
-        done = subprocess.run(command, env=env, capture_output=True, text=True)
+        done = subprocess.run(command, capture_output=True, text=True)
         if done.returncode:
             raise RuntimeError(done.stderr)
         return pickle.loads(result.read_bytes())
@@ -90,19 +84,6 @@ def table(work: str) -> dict[str, peers.Run]:
     return runs
 
 
-def compilation() -> None:
-    """Print the cost of an empty cache, and then of models that the cache has not seen."""
-    with tempfile.TemporaryDirectory() as ours, tempfile.TemporaryDirectory() as theirs:
-        for work in ("1e5x10", "1e5x20", "flights", "lkj"):
-            new, again = (in_new_process(work, "ConfidenceMH", ours).seconds for _ in range(2))
-            peer = in_new_process(work, "nutpie, compilation", theirs).seconds
-            print(
-                f"{work}: {new:.1f} s at first, of which {new - again:.1f} s is compilation; "
-                f"nutpie compiles for {peer:.1f} s",
-                flush=True,
-            )
-
-
 def further_rows(small: dict[str, peers.Run], large: dict[str, peers.Run]) -> None:
     """Print the cost of a million more rows, from the runs at 10⁶ and 10⁷."""
     gradient = small["nutpie, estimate"].more["gradient"]
@@ -115,7 +96,7 @@ def further_rows(small: dict[str, peers.Run], large: dict[str, peers.Run]) -> No
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("works", nargs="*", help=f"by default all of {[*PLAN, 'compilation']}")
+    parser.add_argument("works", nargs="*", help=f"by default all of {[*PLAN]}")
     parser.add_argument("--only", help=argparse.SUPPRESS)
     parser.add_argument("--result", help=argparse.SUPPRESS)
     args = parser.parse_args()
@@ -127,8 +108,6 @@ def main() -> None:
     results = {work: table(work) for work in PLAN if work in (args.works or PLAN)}
     if {"1e6x10", "1e7x10"} <= set(results):
         further_rows(results["1e6x10"], results["1e7x10"])
-    if not args.works or "compilation" in args.works:
-        compilation()
     if not args.works:
         figures.scaling(results, "scaling.png")
         figures.overlay(results["1e5x10"], "posteriors.png")

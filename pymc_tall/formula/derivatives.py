@@ -67,6 +67,6 @@ def rounding(f: Expr, of_arguments: Mapping[Expr, Expr]) -> Expr:
                 _rule(y, [errors[x] if j == k else ZERO for j, x in enumerate(y.args)])
                 for k in range(len(y.args))
             )
-            own = [y, ex.constant(y.op.rules.error)]
+            own = [y, ex.constant(y.op.rules.error if isinstance(y.op, Op) else 0)]
             errors[y] = ex.total([make(Op.ABS, part) for part in (*own, *inherited)])
     return errors[f]

@@ -19,6 +19,7 @@ from pymc_tall.fit.result import Setup
 from pymc_tall.fit.search.identification import is_separated
 from pymc_tall.fit.search.modes import Search
 from pymc_tall.fit.ways import choose
+from pymc_tall.kernels.ahead import compile_ahead
 from pymc_tall.kernels.density import quietly
 from pymc_tall.kernels.propose.adaptation import blas_threads
 from pymc_tall.model.graph.snapshot import Snapshot
@@ -62,6 +63,7 @@ class Preparation:
     def _set_up(self, model: pm.Model, earlier: np.ndarray | None = None) -> None:
         """Make the recipes and the plan. ``earlier`` is a draw from a fit to other rows."""
         started, snapshot = time.perf_counter(), Snapshot(model, self._data)
+        compile_ahead()
         with self._working() as report:
             reader = self._reader = ModelReader(model, self._data, self._takes_discrete)
             self._check_variables(reader)

@@ -1,0 +1,59 @@
+"""On a machine's first fit, compile the largest kernels on a second core.
+
+Meanwhile the first process reads the model and compiles its priors. numba's cache joins the two, so
+whatever happens to the second process costs only time.
+"""
+
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
+
+import numba
+import numpy as np
+from numba import typeof, types
+
+from pymc_tall.formula.loops import MATRIX
+from pymc_tall.formula.program import PROGRAM, run_intervals
+from pymc_tall.kernels import density, predictors
+from pymc_tall.kernels.exact_rows import NO_ROWS, add_rows
+from pymc_tall.kernels.propose.metric import DenseMetric
+from pymc_tall.kernels.propose.nuts import nuts
+
+# The package's own __init__ would import PyMC, which takes seconds and which no kernel needs.
+_SCRIPT = """
+import sys, types
+sys.modules["pymc_tall"] = package = types.ModuleType("pymc_tall")
+package.__path__ = sys.argv[1:]
+from pymc_tall.kernels.ahead import compile_common
+compile_common()
+"""
+
+
+def compile_common() -> None:
+    """Compile what nearly every fit runs, in the order in which it needs them."""
+    vector, number, whole, rows = types.float64[::1], types.float64, types.int64, typeof(NO_ROWS)
+    handle, rng = density.DENSITY, typeof(np.random.default_rng())
+    metric, design, batch = map(typeof, (DenseMetric.diagonal(np.ones(1)), *NO_ROWS[2:4]))
+    for kernel, *arguments in [
+        (density.log_density, handle, vector, vector),
+        (add_rows, rows, vector, vector, whole, whole, types.boolean),
+        (density.coefficients_at, handle, vector),
+        (predictors.predictors, design, batch, vector),
+        (nuts, handle, metric, number, whole, vector, number, vector, rng),
+        (run_intervals, PROGRAM, MATRIX, MATRIX, MATRIX),
+        (density.locate, handle, vector),
+    ]:
+        kernel.compile(tuple(arguments))
+
+
+@cache
+def compile_ahead() -> subprocess.Popen | None:
+    """Start the second process, if there is a core for it and an empty cache that it can fill."""
+    folder = nuts.stats.cache_path
+    if numba.config.NUMBA_NUM_THREADS < 2 or not folder:
+        return None
+    if any(Path(folder).glob(f"*{nuts.py_func.__qualname__}*")):
+        return None
+    command = [sys.executable, "-P", "-c", _SCRIPT, str(Path(__file__).parents[1])]
+    return subprocess.Popen(command, stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
