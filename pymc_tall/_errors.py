@@ -43,7 +43,8 @@ _RECORD: ContextVar[list[str] | None] = ContextVar("warnings", default=None)
 @contextmanager
 def recording() -> Iterator[list[str]]:
     """Collect our warnings, whatever the user's filters do with them."""
-    token = _RECORD.set(said := [])  # type: ignore[var-annotated]
+    said: list[str] = []
+    token = _RECORD.set(said)
     try:
         yield said
     finally:

@@ -83,9 +83,8 @@ class DiffusionRecipe(Recipe):
             whiten_gradient(self._metric, State.at(density, theta).gradient, signal)
             whiten_gradient(self._metric, one - other, noise)
         signal, noise = np.nanmean(white**2, axis=1)
-        if (
-            not self.setup.proxy.kind.expands
-        ):  # the density lacks the rows, so go by the pilot's spread
+        # With no proxy the density lacks the rows, so go by the pilot's spread.
+        if not self.setup.proxy.kind.expands:
             signal = np.ones(len(signal)) if self._precondition else thetas.var(axis=0) ** -1
         return signal.clip(1e-100), noise / 2 * gradient.size
 

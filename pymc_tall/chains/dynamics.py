@@ -88,10 +88,8 @@ class HamiltonianDynamics(Dynamics):
     def run(
         self, gradient: StochasticGradient, sizes: np.ndarray, first: int, theta: Any, sums: Any
     ) -> bool:
-        rows, state = (
-            (gradient.density, gradient.buffer, first),
-            (theta, self._momentum, self._last),
-        )
+        rows = (gradient.density, gradient.buffer, first)
+        state = (theta, self._momentum, self._last)
         return sghmc.sghmc(*rows, self.metric, sizes, self._friction(sizes), *state, sums, self.rng)
 
     def inflation(self, step_size: float, moments: np.ndarray) -> float:

@@ -44,23 +44,16 @@ class Life:
             recipe = recipes[first := modes.owner(start) if modes else first]
         if recipe.held is not None:  # more steps would not make the other methods mix
             steps = steps or recipe.first_steps
-        self._mode, self._refilled, self._hops = (
-            first,
-            recipe.refills(),
-            Hops(modes, rng) if modes else None,
-        )
+        self._mode, self._refilled = first, recipe.refills()
+        self._hops = Hops(modes, rng) if modes else None
         self._chains: dict[int, Chain] = {}
         self._enter(first, recipe.start(rng) if start is None else recipe.setup.from_model(start))
         self._watch = Watch(name, recipe.tuned)
-        self._steps, self._window_length = (
-            steps or recipe.first_steps,
-            0 if steps else _FIRST_WINDOW,
-        )
+        self._steps = steps or recipe.first_steps
+        self._window_length = 0 if steps else _FIRST_WINDOW
         self._window: list[np.ndarray] = []
-        self._draws, self._enough = (
-            0,
-            recipe.tuning_draws if start is None and not modes else math.inf,
-        )
+        self._draws = 0
+        self._enough = recipe.tuning_draws if start is None and not modes else math.inf
         # Discrete values alone may rightly never move.
         still = recipe.setup.model.parameters.is_discrete
         self._must_move = not (still if recipe.held is None else still | recipe.held).all()

@@ -153,10 +153,8 @@ class MetropolisRecipe(Recipe):
         """Return a chain at θ."""
         setup, method, power = self.setup, self.method, self._power
         inflate = method.noisy and not setup.proxy.kind.expands
-        residuals, test = (
-            Residuals(setup.proxy, setup.density(power), power, inflate),
-            deepcopy(method.test),
-        )
+        residuals = Residuals(setup.proxy, setup.density(power), power, inflate)
+        test = deepcopy(method.test)
         tests = setup.way.test(method.tuning_test or test), setup.way.test(test)
         proposal = self._new_proposal(residuals, rng)
         return MetropolisChain(residuals, proposal, tests, theta, rng, self.threads)

@@ -4,6 +4,7 @@ import time
 from typing import NamedTuple
 
 import numpy as np
+from numba.core.event import install_timer
 
 from pymc_tall.chains.recipe import Recipe
 from pymc_tall.fit import cost
@@ -27,19 +28,19 @@ class Trial(NamedTuple):
 def trial_run(recipe: Recipe, steps_per_draw: int | None) -> Trial:
     """Run a chain briefly, with set-up's settings. That also loads every kernel, before PyMC forks."""
     proxy, start = recipe.setup.proxy, recipe.setup.pilot.thetas[-1]
-    chain, steps = (
-        recipe.chain(start, np.random.default_rng(0)),
-        steps_per_draw or recipe.first_steps,
-    )
+    chain = recipe.chain(start, np.random.default_rng(0))
+    steps = steps_per_draw or recipe.first_steps
     chain.stop_tuning()
-    runs, rows, distance = [], 0, 0.0  # type: ignore[var-annotated]
-    while len(runs) < _STEPS and rows < max(_PASSES * proxy.n_rows, _ROWS):
-        started, stats = time.perf_counter(), chain.advance(1)
-        stats["seconds"], rows = time.perf_counter() - started, rows + stats["rows_read"]
-        runs.append([stats[name] for name in ("accepted", "n_steps", "full_passes", "seconds")])
-        distance = max(distance, (abs(chain.theta - start) / (1 + abs(start))).max())
-    (accepted, gradients, passes, _), count = np.mean(runs, axis=0), len(runs)
-    seconds = np.mean([run[-1] for run in runs[count > 1 :]])  # the first may have waited for numba
+    runs: list[list[float]] = []
+    compiling: list[float] = []
+    rows, distance, started = 0, 0.0, time.perf_counter()
+    with install_timer("numba:compiler_lock", compiling.append):
+        while len(runs) < _STEPS and rows < max(_PASSES * proxy.n_rows, _ROWS):
+            rows += (stats := chain.advance(1))["rows_read"]
+            runs.append([stats[name] for name in ("accepted", "n_steps", "full_passes")])
+            distance = max(distance, (abs(chain.theta - start) / (1 + abs(start))).max())
+    (accepted, gradients, passes), count = np.mean(runs, axis=0), len(runs)
+    seconds = (time.perf_counter() - started - sum(compiling)) / count
     swept = min(gradients * proxy.n_merged + passes * proxy.n_rows, rows / count)
     price = swept + cost.of_step(gradients, 0, len(start), rows / count - swept)
     # Allow for the luck of a short run. One that has never left its start has measured nothing.

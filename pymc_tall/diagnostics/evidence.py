@@ -152,10 +152,8 @@ class _Part:
         )
         kept = draws[half:][np.linspace(0, half - 1, count).astype(int)]
         self.points = np.vstack([kept, gaussian.draw(count, rng)])
-        self._log_g, self._is_inside = (
-            gaussian.logpdf(self.points),
-            _owners(peaks, self.points) == number,
-        )
+        self._log_g = gaussian.logpdf(self.points)
+        self._is_inside = _owners(peaks, self.points) == number
 
     def bridge(self, logp: np.ndarray) -> tuple[float, float]:
         """Return the logarithm of the mode's mass, and its standard error."""

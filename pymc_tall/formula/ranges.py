@@ -85,10 +85,8 @@ def not_finite(a: float, b: float) -> Interval:
 def sine(a: float, b: float) -> Interval:
     """The values at the ends, unless a peak or a trough lies between them."""
     (low, high), first, last = hull(math.sin(a), math.sin(b)), a / (2 * math.pi), b / (2 * math.pi)
-    has_trough, has_peak = (
-        np.floor(last - 0.75) >= first - 0.75,
-        np.floor(last - 0.25) >= first - 0.25,
-    )
+    has_trough = np.floor(last - 0.75) >= first - 0.75
+    has_peak = np.floor(last - 0.25) >= first - 0.25
     return -1.0 if has_trough else low, 1.0 if has_peak else high
 
 

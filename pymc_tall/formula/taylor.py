@@ -105,10 +105,8 @@ class Formula:
         """Return ``gradient``, with f and with 0 for it, where some predictors are the ``same``."""
         with _BUILDING:
             if (key := ("sweep", same, True)) not in self._programs:
-                slopes, fixed = (
-                    [*map(self._partial, range(self.n_predictors))],
-                    set(map(argument, same)),
-                )
+                slopes = [*map(self._partial, range(self.n_predictors))]
+                fixed = set(map(argument, same))
                 self._programs["sweep", same, False] = assemble([ex.ZERO, *slopes], fixed)
                 self._programs[key] = assemble([self._f, *slopes], fixed)
         return self._programs[key], self._programs["sweep", same, False]

@@ -115,9 +115,8 @@ class Recentring(NamedTuple):
             over = np.exp(power * (theta[int(parent)] - origin)) / corner
             w[int(parent)] = origin + (over + np.log(-np.expm1(-over)) - zero) / slope
         is_effect = np.isin(np.arange(len(w)), self.floors[:, 0], invert=True)
-        for _ in range(
-            _DEEPEST if len(self.offsets.values) else 1
-        ):  # each round solves one more level
+        levels = _DEEPEST if len(self.offsets.values) else 1
+        for _ in range(levels):  # each round solves one more
             now, by, _ = push_forward(self, w)
             w += is_effect * (theta - now) / by
         return w

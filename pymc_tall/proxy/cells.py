@@ -91,10 +91,8 @@ def divide(
     interpolation = interpolation_of(term)
     while new:
         cells = Cells.around(term, interpolation, data, new)
-        errors, nodes = (
-            np.mean([cells.errors(phi) for phi in phis], axis=0),
-            cells.nodes.prod(axis=0),
-        )
+        errors = np.mean([cells.errors(phi) for phi in phis], axis=0)
+        nodes = cells.nodes.prod(axis=0)
         # Among axes with no bound, the least divided one is the likeliest to gain one.
         shares = np.nan_to_num((cells.highs - cells.lows) / spans[:, None]) * np.isinf(errors)
         axes = np.where(shares.any(axis=0), shares.argmax(axis=0), errors.argmax(axis=0))

@@ -74,10 +74,8 @@ class _Quadratic(Kind):
         # No row lines up with both ends, unless those line up with each other: for a unit vector x,
         # |x·a|³ + |x·b|³ is at most max(|a|, |b|) times the largest eigenvalue of a aᵀ + b bᵀ.
         aa, bb = dot(a, a), dot(b, b)
-        radius, eigenvalue = (
-            max(aa, bb) ** 0.5,
-            (aa + bb) / 2 + math.hypot((aa - bb) / 2, dot(a, b)),
-        )
+        radius = max(aa, bb) ** 0.5
+        eigenvalue = (aa + bb) / 2 + math.hypot((aa - bb) / 2, dot(a, b))
         return radius * eigenvalue * self._growth(radius)
 
 

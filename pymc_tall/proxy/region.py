@@ -214,10 +214,8 @@ def _shared_directions(x: np.ndarray, least_sd: np.ndarray) -> np.ndarray:
     variances, vectors = np.linalg.eigh(z @ z.T / n if n < size else z.T @ z / n)
     by_chance = (1 + np.sqrt(_CORRELATION_TIME * size / n)) ** 2  # Marchenko and Pastur's edge
     kept = np.flatnonzero(variances > by_chance)[-_MOST_SHARED_DIRECTIONS:]
-    variances, directions = (
-        variances[kept, None],
-        vectors[:, kept].T @ z if n < size else vectors[:, kept].T,
-    )
+    variances = variances[kept, None]
+    directions = vectors[:, kept].T @ z if n < size else vectors[:, kept].T
     directions /= np.linalg.norm(directions, axis=1, keepdims=True)
     # A direction cancels something only in coefficients that the directions mostly explain.
     explained = directions**2 * variances

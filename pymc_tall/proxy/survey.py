@@ -174,11 +174,9 @@ def _survey_chunk(
 
 def _probe(boxes: Boxes, rows: np.ndarray, region: Region, kind: Kind) -> np.ndarray:
     """Return the largest residual that each row has when one predictor moves by a few sds."""
-    columns, eta, by_group = (
-        boxes.batch.select(rows).columns,
-        boxes.eta[:, rows],
-        boxes.by_group[:, rows],
-    )
+    columns = boxes.batch.select(rows).columns
+    eta = boxes.eta[:, rows]
+    by_group = boxes.by_group[:, rows]
     group_variance = np.zeros_like(eta) + boxes.by_predictor(by_group**2)
     sd = np.sqrt(boxes.by_factors[:, rows] ** 2 / max(len(region.whitening), 1) + group_variance)
     largest = np.zeros(len(rows))

@@ -1,4 +1,4 @@
-"""Expectation propagation over shards (Vehtari, Gelman et al. 2014; Xu et al. 2014).
+"""Expectation propagation over shards (Vehtari et al. 2020, JMLR 21(17); Xu et al. 2014).
 
 Each shard has a Gaussian site, which stands for its likelihood and its part of the prior.
 """

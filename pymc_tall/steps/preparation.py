@@ -85,7 +85,8 @@ class Preparation:
 
     def _serve_modes(self, started: float) -> None:
         """Set up for each mode that the search has."""
-        search, job, trials = self._search, self._search.job, []  # type: ignore[var-annotated]
+        search, job = self._search, self._search.job
+        trials: list[Trial] = []
         with self._working() as job.report:
             for mode in search.modes:
                 trial = choose(job, mode, self._try)

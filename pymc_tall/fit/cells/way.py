@@ -40,9 +40,8 @@ class OnCells(Way):
             start = (rivals.setup or at_mode(job, mode, self))._replace(way=self)
             if setup := _fitted(job, start, to_beat / cost.NUTS_GRADIENTS):
                 yield Forecast(0.0, setup, is_ready=True)
-            yield Forecast(
-                2 * (tried := to_beat)
-            )  # if the other ways cost more, more nodes will pay
+            # If the other ways turn out to cost more, then more nodes will pay.
+            yield Forecast(2 * (tried := to_beat))
         yield Forecast(
             np.inf, obstacle="Cells need too many nodes, or meet an edge of the support."
         )

@@ -29,9 +29,8 @@ def rows_curvature(term: Term, rows: ExactRows, phi: np.ndarray) -> sparse.csr_a
         )
         for s, (j, column) in enumerate(slots):
             scaled = -rows.counts[start : start + _CHUNK] * batch.columns[column]
-            for t, (k, other) in enumerate(
-                slots[: s + 1]
-            ):  # one triangle; the diagonal counts half
+            # One triangle is enough. The diagonal counts half.
+            for t, (k, other) in enumerate(slots[: s + 1]):
                 values = (
                     scaled * batch.columns[other] * seconds[min(j, k), max(j, k)] / (1 + (s == t))
                 )

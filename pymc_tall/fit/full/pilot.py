@@ -20,11 +20,9 @@ def run_split(
     job = target.job
     for left in reversed(range(3)):
         assert start.metric
-        recentring, metric, density = (
-            start.recentring,
-            start.metric,
-            target.density(start.recentring),
-        )
+        recentring = start.recentring
+        metric = start.metric
+        density = target.density(start.recentring)
         watched = np.union1d(metric.shared, np.arange(0, job.d, 1 + job.d // 200))  # a rough guide
         theta, effort = recentring.from_model(start.draw)[None], Effort(target=0.8)  # as in Stan
         # A step of 0.7 makes two or three to a trajectory.

@@ -136,9 +136,8 @@ def _newton(
     model, likelihood = job.model, job.likelihood
     target = Target(job, exact, Polynomial.zero(len(job.is_dense)))
     for term, rows in zip(model.terms, positions):
-        some = np.setdiff1d(
-            job.rng.integers(term.rows.n, size=4000), rows
-        )  # enough to start Newton
+        some = job.rng.integers(term.rows.n, size=4000)  # enough to start Newton's method
+        some = np.setdiff1d(some, rows)
         if len(some):
             counts = np.full(
                 len(some), likelihood.tempering * (term.rows.n - len(rows)) / len(some)
@@ -152,8 +151,7 @@ def _newton(
         target = Target(job, exact, expansion.polynomial(anchor))
         start = find_start(target, structure, start, job.rng, job.report)
         step = model.coefficients(start.centre[None])[0] - anchor
-        if abs(step @ (expansion.hessian @ step)) < np.count_nonzero(
-            expansion.spread
-        ):  # an sd each
+        one_sd_each = np.count_nonzero(expansion.spread)
+        if abs(step @ (expansion.hessian @ step)) < one_sd_each:
             return target, start
     return None

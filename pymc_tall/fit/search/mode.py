@@ -190,9 +190,8 @@ class Mode:
     climber: Climber
     near: np.ndarray | None = None  # None: it is the only one, and any climb gets there
     earlier: np.ndarray | None = None  # a draw from a fit to other rows
-    leaping: np.ndarray = field(
-        default_factory=lambda: np.empty(0, int)
-    )  # effects of several modes
+    # The places of effects that each have several modes of their own.
+    leaping: np.ndarray = field(default_factory=lambda: np.empty(0, int))
 
     @cached_property
     def peak(self) -> Peak:

@@ -4,6 +4,7 @@ This is annealing by the number of rows, as in Chopin (2002), with climbs in pla
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -42,7 +43,8 @@ class Search:
         self.job, self._climber, self._earlier = job, (climber := Climber(job)), earlier
         self.relabelled = False  # whether the heaviest mode was also found with its labels swapped
         self.has_more = False  # whether there are more than set-up can serve
-        self._leaping, self._spent, self._rungs = np.empty(0, int), 0.0, []  # type: ignore[var-annotated]
+        self._leaping, self._spent = np.empty(0, int), 0.0
+        self._rungs: list[_Rung] = []
         self._draws = climber.prior_draws(int(np.clip(1e6 / job.d, 4, 32)), 0)
         starts = [climber.nearby(1e-6, job.rng), *map(climber.start, self._draws[:3])]
         if is_concave(climber, starts):
@@ -93,7 +95,8 @@ class Search:
         affordable = max(
             _BUDGET / 10 / (100 * (cost.STEP + cost.of_gradient(rung.size, 20 * job.d))), 2
         )
-        ends, peaks, seed = [self._climb(rung, starts[0])], [], 0  # type: ignore[var-annotated]
+        ends, seed = [self._climb(rung, starts[0])], 0
+        peaks: list[End] = []
         while len(ends) < affordable:
             count, seed = int(min(max(len(ends), 8), affordable + 1 - len(ends))), seed + 1
             more = [climber.nearby(1, job.rng) for _ in range(count // 4)]
@@ -110,35 +113,16 @@ class Search:
     ) -> tuple[list[End], list[int], bool]:
         """Scan from the best end. Return the ends, the entries in doubt, and whether all are plain."""
         price, in_doubt, is_plain = cost.of_gradient(rung.size, self.job.d), [], True
+        along = partial(scan, rung.climber, rung.density, most=_BUDGET / 3 / price)
         for j in entries:
             best = ends[0]
-            found = [
-                scan(
-                    rung.climber,
-                    rung.density,
-                    best.theta,
-                    j,
-                    self._draws[:, j],
-                    _BUDGET / 3 / price,
-                )
-            ]
+            found = [along(best.theta, j, self._draws[:, j])]
             if found[0].is_plain:
                 continue
             if found[0].prominence < _LOST:  # a climb may have widened or flattened the feature
-                other = best.theta.copy()
-                other[entries] = np.quantile(
-                    self._draws[:, entries], self.job.rng.uniform(0.1, 0.6), axis=0
-                )
-                found.append(
-                    scan(
-                        rung.climber,
-                        rung.density,
-                        other,
-                        j,
-                        self._draws[:, j],
-                        _BUDGET / 3 / price,
-                    )
-                )
+                other, share = best.theta.copy(), self.job.rng.uniform(0.1, 0.6)
+                other[entries] = np.quantile(self._draws[:, entries], share, axis=0)
+                found.append(along(other, j, self._draws[:, j]))
             self._spent += price * sum(x.evaluations for x in found)
             climbed = [self._climb(rung, theta) for x in found for theta in x.peaks]
             ends, is_plain = self._survivors(rung, ends + climbed), False
@@ -209,7 +193,8 @@ class Search:
         modes = [*known, *(Mode(climber, end.theta, None, self._leaping) for end in ends)]
         masses = np.nan_to_num(list(map(self._log_mass, modes)), nan=-np.inf)
         # A mode with e^-12 of the mass would not show. With scales held, each effect adds doubt.
-        margin, kept = 12 + climber.is_scale.any() * self.job.n_effects / 2, []  # type: ignore[var-annotated]
+        margin = 12 + climber.is_scale.any() * self.job.n_effects / 2
+        kept: list[Mode] = []
         for k in np.argsort(-masses, kind="stable"):
             if not kept or (masses[k] > masses.max() - margin and self._is_new(modes[k], kept)):
                 kept.append(modes[k])

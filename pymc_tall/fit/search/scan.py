@@ -90,10 +90,8 @@ def scan(
     for size in 8 * 2 ** np.arange(11):
         # One grid is even. The other is fine near θ, for a prior that is far too wide.
         share = np.arange(size + 1) / size
-        even, fine = (
-            low + (high - low) * share,
-            theta[j] + unit * np.sinh(reach[0] + np.ptp(reach) * share),
-        )
+        even = low + (high - low) * share
+        fine = theta[j] + unit * np.sinh(reach[0] + np.ptp(reach) * share)
         grid = np.unique([*even, *fine])
         values, slopes, gains = np.array([at(x) for x in grid]).T
         # On a smooth stretch, the slopes at its ends bracket its rise. Far below the top, less will do.

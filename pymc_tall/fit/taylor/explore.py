@@ -115,9 +115,8 @@ def _error_at(job: Job, setup: Setup, phi: np.ndarray, trusted: np.ndarray) -> f
     """Return the proxy less the truth at φ. Within a fifth of an sd of a trusted point, 0."""
     proxy, step = setup.proxy, phi - trusted
     is_near = abs(step @ (proxy.expansion.hessian @ step)) < 1 + 0.05 * len(phi)
-    if is_near and abs(step @ proxy.expansion.gradient) < gross_error(
-        job
-    ):  # a line has no curvature
+    rise = abs(step @ proxy.expansion.gradient)  # along a line, which has no curvature
+    if is_near and rise < gross_error(job):
         return 0.0
     claimed = proxy.expansion.value + polynomial_at(proxy.polynomial, phi, np.empty(len(phi)))[0]
     return claimed + proxy.exact_total(phi) - job.likelihood.totals(phi)[0]

@@ -14,12 +14,10 @@ class TTest:
     """Stop when a t-test at level ε tells the mean of draws from n values from the threshold."""
 
     def __init__(self, threshold: float, epsilon: float, batch_size: int, n: int) -> None:
-        self._threshold, self._epsilon, self._batch_size, self._n = (
-            threshold,
-            epsilon,
-            batch_size,
-            n,
-        )
+        self._threshold = threshold
+        self._epsilon = epsilon
+        self._batch_size = batch_size
+        self._n = n
         self._count, self._total, self._squares = 0, 0.0, 0.0
 
     def next_size(self) -> int:

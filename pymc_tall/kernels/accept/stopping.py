@@ -89,7 +89,7 @@ def _bet(
 
 
 class Bernstein:
-    """The empirical Bernstein bound, at sample sizes that double (Bardenet et al. 2017, §4)."""
+    """The empirical Bernstein bound, at sample sizes that double (Bardenet et al. 2017)."""
 
     def __init__(self, threshold: float, limit: float, delta: float) -> None:
         self._threshold, self._width, self._delta = threshold, 2 * limit, delta

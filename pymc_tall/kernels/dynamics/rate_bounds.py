@@ -26,9 +26,8 @@ class Envelope(NamedTuple):
     slopes: Program  # θ → the entries of ``places``
     places: np.ndarray  # (entries, 2): where in J, or in ∇base, which stands below it
     hessian: np.ndarray  # H, as an interval matrix
-    to_region: (
-        np.ndarray
-    )  # as an interval matrix: h → the factors u, then what is left of each group
+    # As an interval matrix: h → the factors u, then what is left of each group.
+    to_region: np.ndarray
     n_factors: int
     limits: np.ndarray  # of the region's radii
     weight: float  # Σ_i c_i, where row i is drawn with a chance p_i in proportion to c_i

@@ -123,9 +123,7 @@ class SplitHamiltonian(Hamiltonian):
     def stop_tuning(self) -> None:
         super().stop_tuning()
         if self._window:
-            self.metric, self._window, self._last, self._start = (
-                self._window.fitted(),
-                None,
-                None,
-                None,
-            )
+            self.metric = self._window.fitted()
+            self._window = None
+            self._last = None
+            self._start = None

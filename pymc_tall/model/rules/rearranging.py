@@ -72,10 +72,8 @@ def _gather(graph: Graph, var: Variable, index: tuple, known: dict) -> Variable:
         moved = dict(zip(node.op.new_order, index))
         result = down(node.inputs[0], tuple(moved.get(k, 0) for k in range(node.inputs[0].ndim)))
     elif isinstance(node.op, pt.math.Dot):
-        (i, j), k = (
-            (np.asarray(x)[..., None] for x in index),
-            np.arange(graph.shape(node.inputs[1])[0]),
-        )
+        (i, j) = (np.asarray(x)[..., None] for x in index)
+        k = np.arange(graph.shape(node.inputs[1])[0])
         result = (down(node.inputs[0], (i, k)) * down(node.inputs[1], (k, j))).sum(axis=-1)
     elif isinstance(node.op, GET_ITEM) and not any(map(graph.by_parameter, node.inputs[1:])):
         result = down(node.inputs[0], tuple(source[index] for source in _sources(graph, var)))
