@@ -10,6 +10,7 @@ import pytest
 from scipy import special, stats
 
 import pymc_tall as tall
+from pymc_tall.kernels.propose.proposal import State
 
 Z_LIMIT = 4.0
 
@@ -125,3 +126,15 @@ def zarr_trace():
 def elpd(result):
     """ArviZ 0.x has another name for it."""
     return result.elpd if hasattr(result, "elpd") else result.elpd_loo
+
+
+def jacobian(function, x, step=1e-5):
+    """By central differences."""
+    return np.array([function(x + h) - function(x - h) for h in step * np.eye(len(x))]).T / (
+        2 * step
+    )
+
+
+def hessian(density, theta):
+    """Return minus the Hessian of one of our densities."""
+    return -jacobian(lambda x: State.at(density, x).gradient, theta)

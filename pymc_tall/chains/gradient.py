@@ -30,7 +30,7 @@ class StochasticGradient:
         # The rows' control variate is the plain quadratic, so the density must hold just that.
         polynomial = proxy.polynomial
         quadratic = polynomial._replace(cubic=np.empty(0), damping=0 * polynomial.damping)
-        self.density = setup.model.base.density(quadratic, proxy.exact, 1.0, setup.recentring)
+        self.density = setup.model.base.density(quadratic, proxy.exact, 1.0, setup.transport)
         shares = (term.rows.n / proxy.n_rows for term in proxy.terms)
         self._sizes = [max(round((size or 0) * share), 1) for share in shares]
         self.size = sum(self._sizes)

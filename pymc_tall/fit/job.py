@@ -50,6 +50,11 @@ class Job:
             marks[term.design.dense[:, 2]] = True
         return marks
 
+    @cached_property
+    def tables(self) -> np.ndarray:
+        """For each coefficient: the number of the array that it belongs to."""
+        return np.searchsorted(self.model.base.table_ends, np.arange(len(self.is_dense)), "right")
+
     @property
     def d(self) -> int:
         """The number of parameters."""

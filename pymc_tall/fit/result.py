@@ -12,7 +12,7 @@ from pymc_tall.fit.pilot import Pilot
 from pymc_tall.fit.search.mode import Mode
 from pymc_tall.kernels.accept.decision import Test
 from pymc_tall.kernels.density import Density
-from pymc_tall.kernels.recentring import UNCHANGED, Recentring
+from pymc_tall.kernels.transport import UNCHANGED, Transport
 from pymc_tall.model.split import Split
 from pymc_tall.proxy.proxy import Proxy
 
@@ -32,21 +32,21 @@ class Setup(NamedTuple):
     model: Split
     proxy: Proxy
     pilot: Pilot
-    recentring: Recentring = UNCHANGED  # the coordinates of the density, the pilot and the chains
+    transport: Transport = UNCHANGED  # the coordinates of the density, the pilot and the chains
     unsettled: Unsettled | None = None
 
     def density(self, power: float = 1.0) -> Density:
         """Return the proxy posterior, for use in this process."""
         proxy = self.proxy
-        return self.model.base.density(proxy.polynomial, proxy.exact, power, self.recentring)
+        return self.model.base.density(proxy.polynomial, proxy.exact, power, self.transport)
 
     def to_model(self, theta: np.ndarray) -> np.ndarray:
         """Return a chain's θ in the model's own coordinates."""
-        return self.recentring.to_model(theta)
+        return self.transport.to_model(theta)
 
     def from_model(self, theta: np.ndarray) -> np.ndarray:
         """Return the model's θ in a chain's coordinates."""
-        return self.recentring.from_model(theta)
+        return self.transport.from_model(theta)
 
 
 class Forecast(NamedTuple):

@@ -2,7 +2,7 @@
 
 PyTensor compiles the base and the coefficients. They arrive here as function pointers, so the
 kernels that use a density are compiled once for all models. Where a density has a
-recentring, its callers' θ is in the recentred coordinates.
+transport, its callers' θ is in the chains' coordinates.
 """
 
 import math
@@ -18,7 +18,7 @@ from numba.experimental import structref
 from pymc_tall._jit import add_scaled, assign, dot, inline_jit, inner_jit, jit
 from pymc_tall._linking import address_of, at_address, linked
 from pymc_tall.kernels.exact_rows import NO_ROWS, ExactRows, add_rows
-from pymc_tall.kernels.recentring import UNCHANGED, Recentring, pull_back, push_forward
+from pymc_tall.kernels.transport import UNCHANGED, Pushed, Transport, pull_back, push_forward
 
 _IN, _OUT = types.float64[::1], types.float64[:]
 # (θ, constants) -> φ
@@ -76,12 +76,15 @@ class _Box(structref.StructRefProxy):
     """One term's exact rows."""
 
 
-_POLYNOMIAL, _RECENTRING, _ROWS = map(typeof, (Polynomial.zero(1), UNCHANGED, NO_ROWS))
+_POLYNOMIAL, _ROWS = map(typeof, (Polynomial.zero(1), NO_ROWS))
+_TRANSPORT, _PUSHED = map(typeof, (UNCHANGED, UNCHANGED.workspace(0)))
 _FIELDS = {
     "coefficients": types.FunctionType(COEFFICIENTS_SIGNATURE),
     "base": types.FunctionType(BASE_SIGNATURE),
     "constants": _IN,
-    "recentring": _RECENTRING,
+    "transport": _TRANSPORT,
+    "pushed": _PUSHED,
+    "is_transported": types.boolean,
     "polynomial": _POLYNOMIAL,
     "anchor": _IN,
     "exact": types.intp[::1],  # the address of a box for each term that has exact rows
@@ -90,20 +93,21 @@ _FIELDS = {
 structref.define_proxy(Density, _DensityType, list(_FIELDS))
 structref.define_proxy(_Box, _BoxType, ["rows"])
 _BOX = _BoxType([("rows", _ROWS)])
-DENSITY, _THREE = _DensityType(list(_FIELDS.items())), types.UniTuple(_IN, 3)
+DENSITY = _DensityType(list(_FIELDS.items()))
 
 # The large parts are called through pointers, so a model compiles only those that it has.
 _add_rows = linked(
     add_rows, types.float64(_ROWS, _IN, _IN, types.int64, types.int64, types.boolean)
 )
-_push_forward = linked(push_forward, _THREE(_RECENTRING, _IN))
-_pull_back = linked(pull_back, types.float64(_RECENTRING, _IN, _THREE, _IN))
+_push_forward = linked(push_forward, _IN(_TRANSPORT, _IN, _PUSHED))
+_pull_back = linked(pull_back, types.float64(_TRANSPORT, _PUSHED, _IN))
 
 
 def new_density(
     functions: Sequence[Any],
     constants: np.ndarray,
-    recentring: Recentring,
+    transport: Transport,
+    pushed: Pushed,
     polynomial: Polynomial,
     exact: Sequence[ExactRows],
     power: float,
@@ -111,7 +115,7 @@ def new_density(
     """Return (base + exact rows + proxy) × power. ``functions`` give the coefficients and the base."""
     boxes = [_boxed(rows) for rows in exact if len(rows.counts)]
     addresses = np.array([address for _, address in boxes], np.intp)
-    density = _new_density(*functions, constants, recentring, polynomial, addresses, power)
+    density = _new_density(*functions, constants, transport, pushed, polynomial, addresses, power)
     density.boxes, density.n_exact = boxes, sum(len(rows.counts) for rows in exact)
     return density
 
@@ -121,13 +125,26 @@ def _new_density(
     coefficients: Any,
     base: Any,
     constants: np.ndarray,
-    recentring: Recentring,
+    transport: Transport,
+    pushed: Pushed,
     polynomial: Polynomial,
     exact: np.ndarray,
     power: float,
 ) -> Density:
-    anchor = polynomial.anchor  # to reach it through the tuple would touch all its arrays
-    return Density(coefficients, base, constants, recentring, polynomial, anchor, exact, power)
+    # To reach these through their tuples would touch all the arrays in them.
+    anchor, is_transported = polynomial.anchor, len(transport.order) > 0
+    return Density(
+        coefficients,
+        base,
+        constants,
+        transport,
+        pushed,
+        is_transported,
+        polynomial,
+        anchor,
+        exact,
+        power,
+    )
 
 
 @jit
@@ -230,8 +247,8 @@ def write_proxy(density: Density, phi: np.ndarray, gradient: np.ndarray) -> floa
 @jit
 def coefficients_at(density: Density, theta: np.ndarray) -> np.ndarray:
     """Return φ(θ), or NaNs if the model's graph raised."""
-    if len(density.recentring.runs):
-        theta = _push_forward(0, (density.recentring, theta))[0]
+    if density.is_transported:
+        theta = _push_forward(0, (density.transport, theta, density.pushed))
     computed = density.coefficients(theta, density.constants)[0]
     phi = np.empty(len(density.anchor))
     for k in range(len(phi)):
@@ -244,17 +261,15 @@ def add_base(
     density: Density, theta: np.ndarray, phi_gradient: np.ndarray, gradient: np.ndarray
 ) -> float:
     """Return the base; write the gradient in θ of base + phi_gradient·φ, times the power."""
-    is_recentred = len(density.recentring.runs) > 0
-    pushed = (
-        _push_forward(0, (density.recentring, theta)) if is_recentred else (theta, theta, theta)
-    )
-    value, in_theta = density.base(pushed[0], phi_gradient, density.constants)
+    if density.is_transported:
+        theta = _push_forward(0, (density.transport, theta, density.pushed))
+    value, in_theta = density.base(theta, phi_gradient, density.constants)
     if len(value) == 0:  # the model's graph raised
         return -math.inf
     assign(gradient, in_theta)
     log_jacobian, power = 0.0, density.power
-    if is_recentred:
-        log_jacobian = _pull_back(0, (density.recentring, theta, pushed, gradient))
+    if density.is_transported:
+        log_jacobian = _pull_back(0, (density.transport, density.pushed, gradient))
     for k in range(len(gradient)):
         gradient[k] *= power
     return value[0] + log_jacobian

@@ -30,6 +30,7 @@ def laplace(
     places: np.ndarray,
     is_scale: np.ndarray,
     like: Gaussian | None = None,
+    may_climb: bool = True,
 ) -> Gaussian:
     """Fit θ[places]. Group scales keep their values. ``like`` is a fit to a similar density."""
     part, x, d = restricted(objective, theta, places), theta[places], len(places)
@@ -51,7 +52,7 @@ def laplace(
         is_peak, values = values[0] > 0 and diagonal.all(), np.abs(values).clip(_FLATTEST)
         precision, step = ((vectors * values) @ vectors.T)[np.ix_(climbs, climbs)], np.zeros(d)
         step[climbs] = scale[climbs] * np.linalg.solve(precision, (scale * gradient)[climbs])
-        if not step @ gradient > 2 * _NO_GAIN:
+        if not (may_climb and step @ gradient > 2 * _NO_GAIN):
             break
         tries = ((y, *part(y)) for y in x + _SHORTENINGS[:, None] * step)
         if not (higher := next((t for t in tries if t[1] > height), None)):

@@ -39,7 +39,7 @@ def maximise(
     for _ in range(most_steps):
         direction = _direction(scale * gradient, history)
         slope = direction @ (scale * gradient)
-        if not slope > 0:
+        if not 0 < slope < np.inf:
             return x, value, bool(slope == 0)
         length = 1.0
         while True:

@@ -16,7 +16,7 @@ from pytensor.tensor.type import TensorType
 from pymc_tall._compat import FunctionPointer
 from pymc_tall.kernels import density as kernel
 from pymc_tall.kernels.density import Density, ExactRows, Polynomial
-from pymc_tall.kernels.recentring import UNCHANGED, Recentring
+from pymc_tall.kernels.transport import UNCHANGED, Transport
 from pymc_tall.model.graph.facts import Graph
 from pymc_tall.model.graph.traversal import ancestors, inputs_read
 from pymc_tall.model.graph.varying import VaryingShape
@@ -85,15 +85,15 @@ class Base:
             np.float64(0),
             *((piece * v[end - size : end]).sum() for piece, size, end in zip(pieces, sizes, ends)),
         )
+        d = self._d = len(parameters.initial)
         if adjustable:
-            d = len(parameters.initial)
             power, precision, shift = map(
                 rebuilder.lift, (np.ones(()), np.zeros((d, d)), np.zeros(d))
             )
             base = power * base + (theta * (shift - (precision * theta).sum(axis=1) / 2)).sum()
         base = rewrite_pregrad(base)
         gradient = pytensor.grad(base + v_dot_phi, theta, disconnected_inputs="ignore")
-        self.n_coefficients = int(ends[-1])
+        self.n_coefficients, self.table_ends = int(ends[-1]), ends  # of the arrays that make up φ
         self._constants = np.concatenate([np.zeros(1), *rebuilder.lifted])
         self._functions = (
             _compile([theta, constants], [pt.concatenate(pieces)], kernel.COEFFICIENTS_SIGNATURE),
@@ -116,11 +116,12 @@ class Base:
         polynomial: Polynomial,
         exact: Sequence[ExactRows] = (),
         power: float = 1.0,
-        recentring: Recentring = UNCHANGED,
+        transport: Transport = UNCHANGED,
     ) -> Density:
         """Return (base + exact rows + polynomial) × power, for use in this process."""
+        pushed = transport.workspace(self._d)
         return kernel.new_density(
-            self._functions, self._constants, recentring, polynomial, exact, power
+            self._functions, self._constants, transport, pushed, polynomial, exact, power
         )
 
 

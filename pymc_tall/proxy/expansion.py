@@ -75,8 +75,8 @@ def expand(term: Term, batch: Batch, derivatives: np.ndarray, size: int) -> Expa
     add_gradient(design, batch, slopes, gradient)
     scale = np.abs([curvature[j, j] for j in range(k)]) + slopes**2
     add_squares(design, batch, scale, spread)
-    hessian = _hessian(design, batch, curvature, size)
-    return Expansion(derivatives[0].sum(), gradient, hessian, np.zeros(()), spread)
+    seconds = hessian(design, batch, curvature, size)
+    return Expansion(derivatives[0].sum(), gradient, seconds, np.zeros(()), spread)
 
 
 def expand_cubic(
@@ -96,7 +96,7 @@ def expand_cubic(
     return cubic
 
 
-def _hessian(design: Design, batch: Batch, curvature: dict, size: int) -> Any:
+def hessian(design: Design, batch: Batch, curvature: dict, size: int) -> Any:
     """Return Σ_i Σ_jl f_jl a_ij a_ilᵀ, where a_ij holds the multipliers of row i's predictor j."""
     dense = [dense_part(design, batch, j) for j in range(design.n_predictors)]
     indexed = [(j, batch.columns[c], index) for (j, c), index in zip(design.indexed, batch.indices)]

@@ -201,7 +201,7 @@ class TallStep(Step, Preparation):
             life = self._life = self._life or self._new_life(point)
             if self._held is None:
                 theta, stats = life.draw()
-                if self._data is not None or self._temperature != 1:
+                if point and (self._data is not None or self._temperature != 1):
                     self._check_unmoved(parameters.ravel(point), theta)
             else:
                 theta, stats = life.draw_given(given := parameters.ravel(point))

@@ -6,18 +6,16 @@ import numpy as np
 import pymc as pm
 import pytest
 
-from pymc_tall.fit.full.curvature import precision_at
+from pymc_tall.fit.effects.structure import Structure
+from pymc_tall.fit.effects.target import Target
 from pymc_tall.fit.full.pilot import run_split
 from pymc_tall.fit.full.rows import gathered, in_small_groups
-from pymc_tall.fit.full.start import Start, Target, find_start
-from pymc_tall.fit.full.structure import Structure
-from pymc_tall.fit.full.whitening import sparse_metric
+from pymc_tall.fit.full.start import Start, find_start
 from pymc_tall.fit.job import Job
 from pymc_tall.fit.tuning import correlations
 from pymc_tall.kernels.density import Polynomial
-from pymc_tall.kernels.propose.proposal import State
-from pymc_tall.kernels.recentring import UNCHANGED
 from pymc_tall.model.reader import ModelReader
+from tests.helpers import hessian
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -40,56 +38,19 @@ def stages():
     return job, target, structure, find_start(target, structure, cold, job.rng, job.report)
 
 
-def hessian(density, theta):
-    slopes = [
-        [State.at(density, theta + s * h).gradient for s in (-1, 1)]
-        for h in 1e-4 * np.eye(len(theta))
-    ]
-    return np.subtract(*np.swapaxes(slopes, 0, 1)) / 2e-4
-
-
 def test_the_rows_of_small_groups():
     positions, is_small = in_small_groups(stages()[0])
     np.testing.assert_array_equal(positions[0], np.flatnonzero(FINE < 119))
     assert is_small.sum() == 119 + 9
 
 
-def test_structure_tells_effects_from_shared_parameters():
-    structure = stages()[2]
-    assert list(structure.shared) == [0, 1]
-    assert list(map(len, structure.families)) == [120, 10]
-
-
-def test_the_precision_is_the_hessian_and_the_metric_undoes_nesting():
-    _, target, structure, start = stages()
-    theta = start.centre
-    precision = precision_at(structure, theta, theta, start.sds, target.curvature(theta))
-    truth = hessian(target.density(UNCHANGED), theta)[2:, 2:]
-    np.testing.assert_allclose(precision.toarray()[2:, 2:], truth, atol=1e-3)
-    metric = sparse_metric(structure, precision, theta, start.dense)
-    root = np.array([metric.colour(unit) for unit in np.eye(len(theta))]).T
-    np.testing.assert_allclose(root[2:, 2:].T @ truth @ root[2:, 2:], np.eye(130), atol=1e-3)
-    assert metric.log_volume() == pytest.approx(np.linalg.slogdet(root)[1])
-
-
 def test_the_start_is_in_the_posterior_and_its_metric_whitens_it():
     _, target, _, start = stages()
     assert np.exp(start.centre[1]) == pytest.approx(0.7, abs=0.15)  # the joint mode is at 0
     root = np.array([start.metric.colour(unit) for unit in np.eye(132)]).T
-    theta = start.recentring.from_model(start.draw)
-    values = np.linalg.eigvalsh(root.T @ hessian(target.density(start.recentring), theta) @ root)
+    theta = start.transport.from_model(start.draw)
+    values = np.linalg.eigvalsh(root.T @ hessian(target.density(start.transport), theta) @ root)
     assert 0.3 < values.min() < values.max() < 3
-
-
-def test_the_coordinates_keep_the_effects_spread_as_the_scale_changes():
-    _, target, _, start = stages()
-    ratios = []
-    for recentring in (UNCHANGED, start.recentring):
-        ends = [recentring.from_model(start.centre + shift * np.eye(132)[1]) for shift in (-0.7, 0)]
-        low, high = (hessian(target.density(recentring), x).diagonal()[2:121] for x in ends)
-        ratios.append(np.median(low / high))
-    assert ratios[0] > 1.4
-    assert ratios[1] == pytest.approx(1, abs=0.1)
 
 
 def test_the_pilot_mixes_in_few_gradients():

@@ -12,6 +12,7 @@ from pymc_tall.fit.result import Rivals
 from pymc_tall.fit.search.modes import Search
 from pymc_tall.fit.taylor import explore
 from pymc_tall.fit.taylor import way as setup
+from pymc_tall.kernels.optimise import maximise
 from pymc_tall.model.reader import ModelReader
 from pymc_tall.proxy.kinds import NO_PROXY
 from tests import helpers
@@ -98,7 +99,7 @@ def test_as_needed_takes_the_proxy_away(bounds):
     assert (proxy.weighted is not None) == bounds
 
 
-def test_recentre_centres_only_the_groups_with_many_rows():
+def test_a_transport_centres_only_the_groups_with_many_rows():
     group = np.repeat(np.arange(12), [1] * 6 + [2000] * 6)
     rng = np.random.default_rng(0)
     with pm.Model() as model:
@@ -107,7 +108,16 @@ def test_recentre_centres_only_the_groups_with_many_rows():
             "y", a[group], observed=rng.normal(0, 0.3, 12)[group] + rng.normal(size=len(group))
         )
     job = Job(ModelReader(model).split())
-    recentring = setup.recentre(job, explore.explore(job, at_mode(job))[0]).recentring
-    exponents = recentring.parts
-    assert exponents[:6].max() < 0.4
-    assert exponents[6:].min() > 0.9
+    fit = setup.move_anchor(job, at_mode(job), may_transport=True)
+    low, high = (fit.to_model(fit.pilot.centre + x * np.eye(13)[0]) for x in (-0.1, 0.1))
+    noisy = (fit.to_model(fit.pilot.centre + 1 + (x - 1) * np.eye(13)[0]) for x in (-0.1, 0.1))
+    powers = (
+        np.log(np.divide(*(abs(x - mean) for x, mean in zip(noisy, (low, high))))[1:])
+        / (high - low)[0]
+    )
+    assert powers[:6].max() < 0.4  # the sd of z falls as this power of τ
+    assert powers[6:].min() > 0.9
+
+
+def test_a_climb_ends_where_its_slope_overflows():
+    assert not maximise(lambda x: (0.0, np.full(1, 1e200)), np.zeros(1), np.full(1, 1e200), 5)[2]

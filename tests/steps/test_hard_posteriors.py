@@ -10,7 +10,7 @@ import pytest
 from scipy import special, stats
 
 import pymc_tall as tall
-from pymc_tall.fit import scales
+from pymc_tall.fit.search import scales
 from pymc_tall.model.reader import ModelReader
 from tests import helpers
 from tests.helpers import Z_LIMIT, mcse, quietly, sample, worst_z

@@ -9,10 +9,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from pymc_tall.fit import cost
+from pymc_tall.fit.effects.structure import Structure
+from pymc_tall.fit.effects.target import Target
 from pymc_tall.fit.full.pilot import run_split
 from pymc_tall.fit.full.rows import gathered, in_small_groups
-from pymc_tall.fit.full.start import Start, Target, find_start
-from pymc_tall.fit.full.structure import Structure
+from pymc_tall.fit.full.start import Start, find_start
 from pymc_tall.fit.job import Job
 from pymc_tall.fit.pilot import begin, run_nuts
 from pymc_tall.fit.result import Forecast, Rivals, Setup, Way
@@ -23,7 +24,7 @@ from pymc_tall.kernels.accept.decision import Test
 from pymc_tall.kernels.density import Polynomial
 from pymc_tall.kernels.exact_rows import ExactRows
 from pymc_tall.kernels.propose.proposal import NoUTurn
-from pymc_tall.kernels.recentring import UNCHANGED
+from pymc_tall.kernels.transport import UNCHANGED
 from pymc_tall.proxy.expansion import Expansion
 from pymc_tall.proxy.kinds import NO_PROXY, QUADRATIC
 from pymc_tall.proxy.proxy import Proxy
@@ -72,22 +73,22 @@ class FullPasses(_OnRows):
         proxy = Proxy(
             model.terms, job.likelihood.tempering, NO_PROXY, region, nothing, exact, positions
         )
-        target, recentring = Target(job, exact, proxy.polynomial), UNCHANGED
+        target, transport = Target(job, exact, proxy.polynomial), UNCHANGED
         if job.needs.recentre and not len(mode.leaping):
             structure = Structure(job)
             start = Start.cold(target, structure, theta, job.rng)
-            if structure.families or not with_nuts:
+            if structure.variables or not with_nuts:
                 start = find_start(target, structure, start, job.rng, job.report)
-            theta, recentring = start.draw, start.recentring
+            theta, transport = start.draw, start.transport
         if with_nuts:
             job.report("running a pilot on all rows")
-            density = target.density(recentring)
-            first = begin(density, recentring.from_model(theta), job.rng, mode.climber.discrete)
+            density = target.density(transport)
+            first = begin(density, transport.from_model(theta), job.rng, mode.climber.discrete)
             pilot = run_nuts(density, first, 100, job.rng)  # it only supplies starts
             job.count_sweeps(pilot.evaluations * target.n_rows)
         else:
-            recentring, pilot = run_split(target, structure, start, np.empty(0, int))
-        yield Forecast(0.0, Setup(self, model, proxy, pilot, recentring), is_ready=True)
+            transport, pilot = run_split(target, structure, start, np.empty(0, int))
+        yield Forecast(0.0, Setup(self, model, proxy, pilot, transport), is_ready=True)
 
     def test(self, own: Test) -> None:
         return None
@@ -115,14 +116,14 @@ class SmallGroups(_OnRows):
             yield no_gain
             return
         target, start = settled
-        recentring, pilot = run_split(target, structure, start, places)
+        transport, pilot = run_split(target, structure, start, places)
         job.report("bounding the rows")
         region = Region.around(pilot.phis, job.is_dense[places], job.escape, 1.0)
         region = widened(job.likelihood, region.within(target.polynomial.anchor, places), QUADRATIC)
         proxy = survey(job.likelihood, region, QUADRATIC, positions)
         if light_tailed(proxy, pilot.phis, job.rng, places).any():
             yield no_gain
-        yield Forecast(0.0, Setup(self, job.model, proxy, pilot, recentring), is_ready=True)
+        yield Forecast(0.0, Setup(self, job.model, proxy, pilot, transport), is_ready=True)
 
 
 def _newton(

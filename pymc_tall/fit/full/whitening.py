@@ -1,25 +1,21 @@
-"""Build a ``SparseMetric``: from the effects' sparse precision, and then from the true gradient.
+"""Fit a ``SparseMetric`` to what the transport has left, from differences of the true gradient.
 
-Each part takes out what the one before has left. The sparse matrix undoes nesting, Lanczos's
-directions the trade between the means of crossed factors, and the responses that with the intercept.
+Lanczos's directions undo the trade between the means of crossed factors, and the responses that
+with the intercept.
 """
 
 from collections.abc import Callable
 from functools import partial
 
 import numpy as np
-from scipy import linalg, sparse
+from scipy import linalg
 from scipy.sparse.linalg import LinearOperator, cg
 
-from pymc_tall.fit.full.structure import Structure
 from pymc_tall.kernels.propose.sparse_metric import SparseMetric
 
 Gradient = Callable[[np.ndarray], np.ndarray]
 Product = Callable[..., np.ndarray]  # (metric, x) → the effects' whitened precision times x
 
-# An effect follows a coarser one that holds this share of its precision entries with that family.
-_NESTED = 0.4
-_LEAST_NORM = 1e-9  # of an effect's precision, that must be left once others follow it
 _BAND = (0.6, 1.6)  # eigenvalues in it cost the integrator less than a direction would
 _LANCZOS_LOOK = 12  # steps between looks at the eigenvalues
 _LANCZOS_ENTRIES = 2**25  # of its vectors, or 270 MB
@@ -30,60 +26,6 @@ _FEW_EFFECTS = 200  # in a direction; the skews of more would cancel
 _FOLLOWED = 0.03  # of a shared direction's precision: effects that take less away need not follow
 _MOST_CG_STEPS, _CG_TOLERANCE = 12, 2e-3  # its square is small beside what an intercept keeps
 _MOST_GROWTH = 1000  # of a shared direction in one fit, where the curvature at a point is near 0
-
-
-def sparse_metric(
-    structure: Structure, precision: sparse.csr_array, centre: np.ndarray, dense: np.ndarray
-) -> SparseMetric:
-    """Return a metric in which a coarse effect moves with the finer ones that it holds offsetting it.
-
-    This is Gram–Schmidt in the inner product of the precision, for nested effects only.
-    """
-    d = len(centre)
-    done: list[tuple] = []
-    for family in structure.families:
-        rows = alone = sparse.csr_array(
-            (np.ones(len(family)), family, np.arange(len(family) + 1)), (len(family), d)
-        )
-        product = rows @ precision
-        first = product.multiply(rows).sum(axis=1)
-        for finer, as_columns in done:
-            if (coupling := _nested(product @ as_columns)).nnz:
-                rows = rows - coupling @ finer
-                product = rows @ precision
-        norms = product.multiply(rows).sum(axis=1)
-        is_sound = norms > _LEAST_NORM * first  # or else the precision is not positive there
-        sds = np.where(is_sound, norms, first) ** -0.5
-        rows = (
-            sparse.diags_array(sds * is_sound) @ rows + sparse.diags_array(sds * ~is_sound) @ alone
-        )
-        done.append((rows, sparse.csr_array(rows.T)))
-    empty = sparse.csr_array((len(structure.shared), d))
-    order = np.concatenate([*structure.families, structure.shared]).argsort()
-    transposed = sparse.vstack([*(rows for rows, _ in done), empty], format="csr")[order]
-    effects = (
-        1.0 * structure.is_effect,
-        np.empty((0, d)),
-        np.empty(0),
-        sparse.csr_array(transposed.T),
-    )
-    return SparseMetric(
-        centre,
-        *effects,
-        transposed,
-        structure.shared,
-        dense,
-        np.empty((0, len(dense))),
-        np.empty((0, d)),
-    )
-
-
-def _nested(coupling: sparse.csr_array) -> sparse.csr_array:
-    squares = coupling.data**2
-    totals = np.bincount(coupling.indices, squares, coupling.shape[1])
-    coupling.data[squares < _NESTED * totals[coupling.indices]] = 0
-    coupling.eliminate_zeros()
-    return coupling
 
 
 def differences(gradient: Gradient, theta: np.ndarray) -> Product:
@@ -102,12 +44,12 @@ def products_at(
     metric: SparseMetric,
     gradient: Gradient,
     noise: np.ndarray,
-    precision: sparse.csr_array,
+    precision: Gradient,
     rng: np.random.Generator,
 ) -> tuple[Product, Product]:
-    """Return products at two mirrored draws. They see what the sparse ``precision`` has missed.
+    """Return products at two mirrored draws. They see what the quadratic model has missed.
 
-    Across kinks, differences are noise, and that matrix must do.
+    Across kinks, differences are noise, and products with its ``precision`` must do.
     """
     spread, probe = rng.uniform(-1, 1, (2, len(noise)))
     product = differences(gradient, metric.centre + spread * noise)
@@ -117,7 +59,7 @@ def products_at(
     if np.linalg.norm(near - far) > _BENT * np.linalg.norm(near):
 
         def by_matrix(metric: SparseMetric, x: np.ndarray) -> np.ndarray:
-            return metric.whiten_gradient(precision @ metric.colour(x)) * (metric.scale > 0)
+            return metric.whiten_gradient(precision(metric.colour(x))) * (metric.scale > 0)
 
         return by_matrix, by_matrix
     return differences(gradient, metric.centre + noise), differences(

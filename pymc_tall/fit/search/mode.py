@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from pymc_tall.fit.job import Job
-from pymc_tall.fit.scales import find_scales
 from pymc_tall.fit.search.feasible import feasible
+from pymc_tall.fit.search.scales import find_scales
 from pymc_tall.kernels.density import Density, Polynomial, coefficients_at
 from pymc_tall.kernels.optimise import Objective, maximise, scales_at
 from pymc_tall.kernels.propose.discrete import Discrete, Jumps

@@ -221,10 +221,12 @@ class Search:
     def _log_mass(self, mode: Mode) -> float:
         """Return Laplace's approximation, up to a constant; or the height, where that is dear."""
         density, peak, climber = self._expanded(mode), mode.peak, self._climber
+        height = peak.expansion.value + State.at(density, peak.theta).logp
         if not 0 < len(places := np.flatnonzero(climber.is_free)) <= 100:
-            return peak.expansion.value + State.at(density, peak.theta).logp
-        fit = laplace(objective_of(density), peak.theta, places, climber.is_scale)
-        return peak.expansion.value + fit.height + fit.log_volume
+            return height
+        # An expansion may rise without end, so nothing here may climb on it.
+        fit = laplace(objective_of(density), peak.theta, places, climber.is_scale, may_climb=False)
+        return height + fit.log_volume
 
     def _same_coefficients(self) -> list[End]:
         """Look for other θ that give the best mode's φ. On few rows, they may have been one mode."""

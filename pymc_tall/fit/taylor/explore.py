@@ -31,7 +31,9 @@ def gross_error(job: Job) -> float:
     return 100 + 10 * len(job.is_dense)
 
 
-def explore(job: Job, setup: Setup, trusted: Pilot | None = None) -> tuple[Setup, float]:
+def explore(
+    job: Job, setup: Setup, trusted: Pilot | None = None, draws: int = 0
+) -> tuple[Setup, float]:
     """Return ``setup`` with a new pilot, and the proxy's error at its mean.
 
     The proxy is known to be right at the mean of the ``trusted`` pilot: by default, the last.
@@ -46,7 +48,7 @@ def explore(job: Job, setup: Setup, trusted: Pilot | None = None) -> tuple[Setup
             start = setup.from_model(feasible(job.model, job.likelihood, near, job.rng))
         if not np.array_equal(start, old.thetas[-1]):
             old = begin(density, start, job.rng, old.discrete)
-        new = _with_rare_values(job, setup, run_nuts(density, old, job.draws, job.rng))
+        new = _with_rare_values(job, setup, run_nuts(density, old, draws or job.draws, job.rng))
         error = _error_at(job, setup, new.phis.mean(axis=0), trusted.phis.mean(axis=0))
         if error < gross_error(job) or _climbed(job, setup, old, new):
             return setup._replace(pilot=new), error

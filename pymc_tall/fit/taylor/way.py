@@ -6,10 +6,13 @@ from dataclasses import replace
 import numpy as np
 
 from pymc_tall.fit import cost
+from pymc_tall.fit.effects.coordinates import fit_transport
+from pymc_tall.fit.effects.gaussian import Conditional
+from pymc_tall.fit.effects.structure import Structure
+from pymc_tall.fit.effects.target import Target
 from pymc_tall.fit.job import Job
 from pymc_tall.fit.pilot import begin
 from pymc_tall.fit.result import Forecast, Rivals, Setup, Way
-from pymc_tall.fit.scales import fit_recentring
 from pymc_tall.fit.search.identification import check_conditioning
 from pymc_tall.fit.search.mode import Mode
 from pymc_tall.fit.taylor import explore as pilots
@@ -45,7 +48,7 @@ class OnProxy(Way):
         yield Forecast(np.inf if job.why_rows_are_few() else 0.0)
         try:
             yield Forecast(0.0, setup := at_mode(job, mode, self))
-            setup = move_anchor(job, setup)
+            setup = move_anchor(job, setup, job.needs.recentre and not len(mode.leaping))
             if rivals.cost < cost.SPLIT_GRADIENTS * n:  # or else no rough forecast could matter
                 yield _rough_forecast(job, setup, 0, _tested_rows(job, setup))
             if job.needs.bounds:
@@ -63,6 +66,12 @@ class OnProxy(Way):
 
     def power(self, setup: Setup, rng: np.random.Generator) -> float:
         return choose_power(setup, rng)
+
+    def tuning_draws(self, setup: Setup) -> float:
+        """Set-up has tuned the proposal. One window fits the metric again, and the rest the steps."""
+        pilot = setup.pilot
+        is_plain = not (pilot.funnel or pilot.leaps or pilot.discrete or pilot.effort.jumps)
+        return max(300, 3 * pilot.thetas.shape[1]) + 100 if is_plain else np.inf
 
 
 def _rough_forecast(job: Job, setup: Setup, exact: float, tested: float) -> Forecast:
@@ -93,32 +102,43 @@ def at_mode(job: Job, mode: Mode, way: Way) -> Setup:
     return Setup(way, model, proxy, pilot)
 
 
-def move_anchor(job: Job, setup: Setup) -> Setup:
+def move_anchor(job: Job, setup: Setup, may_transport: bool = False) -> Setup:
     """Run pilots, and expand again at their mean until the proxy is right there.
 
     A survey before that would make far too many rows exact.
     """
-    setup, error = explore(job, setup)
-    may_recentre = job.needs.recentre
+    structure = Structure(job) if may_transport and not setup.pilot.discrete else None
+    structure = structure if structure and structure.is_hyper.any() else None
+    if structure:  # this pilot only has to find the hyperparameters
+        setup, error = explore(job, transported(job, setup, structure), draws=100)
+    else:
+        setup, error = explore(job, setup)
     for _ in range(7):  # a proxy that needs more will not settle
         pilot, is_off = setup.pilot, abs(error) > pilots.small_error(job)
         if is_off:
             mended = error < pilots.gross_error(job) and without_misfits(job, setup, pilot, error)
             setup = mended or expanded_at(job, setup, pilot.phis.mean(axis=0))
-        # In new coordinates, a pilot sees much further.
-        setup, may_recentre = recentre(job, setup) if may_recentre else setup, False
-        if not is_off and setup.pilot is pilot:
+        if structure:  # the first coordinates were fitted at the scales' initial values
+            setup, structure = transported(job, setup, structure), None
+        elif not is_off:
             break
         setup, error = explore(job, setup, pilot)
     return setup
 
 
-def recentre(job: Job, setup: Setup) -> Setup:
-    """Go to coordinates that straighten the ridges of a hierarchy, if there are any."""
-    recentring = fit_recentring(job.model, setup.density(), setup.pilot.thetas)
-    if not len(recentring.runs):
-        return setup
-    return afresh(job, setup._replace(recentring=recentring), setup.pilot.thetas[-1])
+def transported(job: Job, setup: Setup, structure: Structure) -> Setup:
+    """Go to coordinates that straighten the funnels of a hierarchy, around the pilot's draws."""
+    draws = np.array([setup.to_model(theta) for theta in setup.pilot.thetas[::4]])
+    centre, target = (
+        np.median(draws, axis=0),
+        Target(job, setup.proxy.exact, setup.proxy.polynomial),
+    )
+    sds = np.where(structure.is_hyper, 0.5, 0.1)  # guesses; for a scale, on the log scale
+    if len(draws) > 1:
+        spread = np.std([structure.summed(theta) for theta in draws], axis=0)
+        sds = np.where(spread > 0, spread, sds)
+    transport = fit_transport(Conditional(target, structure, centre, centre, sds))
+    return afresh(job, setup._replace(transport=transport), draws[-1])
 
 
 def bound_rows(
@@ -142,9 +162,11 @@ def bound_rows(
             yield Forecast(cost.of_step(cost.NUTS_GRADIENTS, setup.proxy.n_merged, job.d), setup)
         elif setup.proxy.n_merged > cost.STEP:
             yield _rough_forecast(job, setup, setup.proxy.n_merged, 0)
-        setup = explore(job, setup)[0]
+        fewer = max(job.draws // 4, min(job.draws, 400))  # check a region with these; fit it to all
+        setup = explore(job, setup, draws=fewer)[0]
         if not setup.proxy.damping and setup.proxy.region.holds(setup.pilot.phis):
             break
+        setup = explore(job, setup)[0] if fewer < job.draws else setup
     return setup
 
 

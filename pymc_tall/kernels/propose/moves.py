@@ -55,7 +55,10 @@ class CarriedEffects(Moves):
 
     def __init__(self, density: Density, funnel: Funnel) -> None:
         super().__init__(density)
-        self._funnel, self._sds = funnel, funnel.draws.std(axis=0) + 1e-300
+        self._funnel, self._sds = (
+            funnel,
+            funnel.draws.std(axis=0) + 1e-9 * (1 + abs(funnel.draws[0])),
+        )
         # A kernel estimate of ψ's posterior, whose kernels reach to the fifth-nearest draw.
         self._atoms = np.unique(funnel.draws, axis=0) / self._sds
         nearest = min(6, len(self._atoms))

@@ -1,17 +1,16 @@
 """A metric for many parameters: the posterior of θ is roughly centre + A × a standard normal.
 
-The few shared parameters have a dense matrix. The effects follow them linearly, and what is left of
-the effects has a sparse matrix, after a stretch along a few directions.
+The few shared parameters have a dense matrix. The effects follow them linearly, and are stretched along
+a few directions. The transport has done the rest.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from pymc_tall._jit import add_scaled, dot, jit
 from pymc_tall.kernels.propose.metric import DenseMetric, fit_metric
 
-_SOLVED = 1e-11  # a relative change that is only rounding
 _FEWEST_MOVES = 8  # in a window, or its variances are mostly noise
 
 
@@ -31,12 +30,19 @@ class SparseMetric(NamedTuple):
     scale: np.ndarray  # of the whitened effects
     directions: np.ndarray  # (k, d), orthonormal
     stretches: np.ndarray  # (k,)
-    sparse: Any  # (d, d), triangular in the order of the families
-    transposed: Any  # its transpose, by rows too
     shared: np.ndarray  # their places in θ
     dense: np.ndarray  # (shared, shared)
     leads: np.ndarray  # (r, shared): the combinations of shared parameters that effects follow
     responses: np.ndarray  # (r, d): how they follow each
+
+    @classmethod
+    def plain(cls, centre: np.ndarray, shared: np.ndarray, dense: np.ndarray) -> "SparseMetric":
+        """Return the metric that leaves the effects as they are."""
+        scale, none = (
+            1.0 * np.isin(np.arange(len(centre)), shared, invert=True),
+            np.empty((0, len(centre))),
+        )
+        return cls(centre, scale, none, np.empty(0), shared, dense, np.empty((0, len(dense))), none)
 
     def _stretched(self, x: np.ndarray, power: float) -> np.ndarray:
         """Stretch in place. The directions are orthogonal, so their order does not matter."""
@@ -45,14 +51,14 @@ class SparseMetric(NamedTuple):
 
     def colour(self, white: np.ndarray) -> np.ndarray:
         """Return A·white: from a whitened step to a step in θ."""
-        step = self.sparse @ self._stretched(self.scale * white, 1)
+        step = self._stretched(self.scale * white, 1)
         step[self.shared] = shared = (self.dense * white[self.shared]).sum(axis=1)
         _add_products(self.responses, np.ones(len(self.leads)), self.leads, shared, step)
         return step
 
     def whiten_gradient(self, gradient: np.ndarray) -> np.ndarray:
         """Return Aᵀ·gradient."""
-        white, shared = self._stretched(self.transposed @ gradient, 1), gradient[self.shared]
+        white, shared = self._stretched(gradient.copy(), 1), gradient[self.shared]
         white *= self.scale
         _add_products(self.leads, np.ones(len(self.leads)), self.responses, gradient, shared)
         white[self.shared] = (self.dense.T * shared).sum(axis=1)
@@ -60,14 +66,8 @@ class SparseMetric(NamedTuple):
 
     def whiten(self, step: np.ndarray) -> np.ndarray:
         """Undo ``colour``."""
-        shared, rest, diagonal = step[self.shared], step.copy(), self.sparse.diagonal()
-        _add_products(self.responses, -np.ones(len(self.leads)), self.leads, shared, rest)
-        rest[self.shared], diagonal[self.shared] = 0, 1
-        white = rest / diagonal
-        for _ in range(len(step)):  # each round solves one more level of the triangle
-            white += (change := (rest - self.sparse @ white) / diagonal)
-            if not np.abs(change).max() > _SOLVED * np.abs(white).max():
-                break
+        shared, white = step[self.shared], step.copy()
+        _add_products(self.responses, -np.ones(len(self.leads)), self.leads, shared, white)
         np.divide(self._stretched(white, -1), self.scale, out=white, where=self.scale > 0)
         white[self.shared] = np.linalg.solve(self.dense, shared)
         return white
@@ -77,11 +77,9 @@ class SparseMetric(NamedTuple):
         return self.centre
 
     def log_volume(self) -> float:
-        """Return log |det A|. A is triangular in blocks, and so is its sparse matrix."""
-        effects = (self.scale * self.sparse.diagonal())[self.scale > 0]
-        return (
-            np.log(abs(np.append(effects, self.stretches))).sum() + np.linalg.slogdet(self.dense)[1]
-        )
+        """Return log |det A|. A is triangular in blocks."""
+        effects = np.append(self.scale[self.scale > 0], self.stretches)
+        return np.log(effects).sum() + np.linalg.slogdet(self.dense)[1]
 
 
 class Window:

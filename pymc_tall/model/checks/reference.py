@@ -1,7 +1,7 @@
 """PyMC's own logp, as a PyTensor function that owes nothing to our reading of the graph."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -73,13 +73,22 @@ class Reference:
             var: pt.switch(pt.isclose(found, few, _SAME, equal_nan=True), whole, found)
             for (var, (few, whole)), found in zip(statistics.items(), plain)
         }
-        function = pytensor.function(
-            [*self._inputs, *arguments.values()],
-            copier.copy(self.logps, arguments | fixed),
-            mode=_MODES[mode],
-            on_unused_input="ignore",
-        )
+        outputs, given = copier.copy(self.logps, arguments | fixed), list(arguments.values())
+        compiled = partial(pytensor.function, mode=_MODES[mode], on_unused_input="ignore")
+        if mode == "plain" and (columns := _from_data_alone(outputs, self._inputs)):
+            given, values = given + columns, values + compiled(given, columns)(*values)
+        function = compiled([*self._inputs, *given], outputs)
         return lambda point: function(*(point[var.name] for var in self._inputs), *values)
+
+
+def _from_data_alone(outputs: list[Variable], parameters: Sequence[Variable]) -> list[Variable]:
+    """Return the computed matrices that meet the parameters, such as a basis. They are needed once."""
+    varying, found = set(parameters), {}
+    for node in toposort(outputs):
+        if not varying.isdisjoint(node.inputs):
+            found |= {x: None for x in node.inputs if x.owner and x not in varying}
+            varying.update(node.outputs)
+    return [x for x in found if getattr(x, "ndim", 0) > 1 and not any(x.type.broadcastable)]
 
 
 class _Copier:

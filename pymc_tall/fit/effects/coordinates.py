@@ -1,0 +1,220 @@
+"""Fit a ``Transport``: compute the effects' Gaussian at some values of each hyperparameter."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+from scipy.interpolate import CubicSpline
+from scipy.sparse.linalg import lsqr
+
+from pymc_tall.fit.effects.gaussian import Conditional, Gaussian
+from pymc_tall.kernels.transport import Floor, Transport
+
+_SHIFT = 0.2  # of a hyperparameter, in its sds, to measure what it does
+# A precision changes by about e^0.6 between knots, and they reach out 5 sds, or a factor of e^1.5.
+_SPACING, _SDS, _REACH, _MOST_KNOTS = 0.6, 5, 1.5, 16
+# A scale that is within 8 sds of 0 may go far down on the log scale, so its knots reach e^-8 of it.
+_DEEPEST = 8
+_ROUNDING = 1e-5  # relative, of a slope
+_NEGLIGIBLE = 0.01  # the squared error in w, summed over all effects, for which no spline is kept
+# A floor's corner is this share of the scale, and this share of its sd. A sharper one shortens steps.
+_CORNER, _CORNER_IN_SDS = 0.25, 0.5
+_HIGHEST_CORNER = 100.0  # by then w is log τ wherever chains go
+
+
+class _Axis(NamedTuple):
+    """A hyperparameter, with which each precision is about a + b exp(rate × distance)."""
+
+    place: int
+    rate: float
+    is_in_rows: bool  # whether it changes the rows' part, as in a non-centred model, or the prior's
+    power: float  # the scale that it stands for is exp(power × distance); 0 if there is none
+    may_vanish: bool  # whether that scale may be near 0
+
+
+def fit_transport(conditional: Conditional) -> Transport:
+    """Return the coordinates. The sds of ``conditional`` must be marginal for the hyperparameters."""
+    structure, centre, at_centre = conditional.structure, conditional.centre, conditional.gaussian
+    here = conditional.diagonals(centre)
+    places = np.union1d(np.flatnonzero(structure.is_hyper), conditional.in_rows)
+    axes = [a for k in places if (a := _axis(conditional, int(k), here))]
+    origin = _fixed_point(conditional, [a for a in axes if structure.is_hyper[a.place]])[
+        conditional.order
+    ]
+    numbers, splines, floors = at_centre.numbers(origin), [], []
+    weights = _sensitivities(at_centre, origin, numbers[-len(origin) :])
+    for axis in axes:
+        found = _along(conditional, axis, -1) | {0.0: at_centre} | _along(conditional, axis, 1)
+        if len(knots := np.array(sorted(found))) > 1:
+            floors += _floor(conditional, axis, found) if structure.is_hyper[axis.place] else []
+            values = np.array([found.pop(x).numbers(origin) - numbers for x in knots], np.float32)
+            # As a scale falls, an error of the same size is ever more sds.
+            worth = weights * np.exp(_DEEPEST * axis.may_vanish)
+            changed = _worth_keeping(values, abs(knots) / conditional.sds[axis.place], worth)
+            to_slopes = CubicSpline(knots, np.eye(len(knots)))(knots, 1).astype(np.float32)
+            table = np.stack([values := values[:, changed], to_slopes @ values], axis=1).ravel()
+            splines.append(
+                ([axis.place, len(knots), len(changed)], centre[axis.place] + knots, changed, table)
+            )
+    means = np.array([_shrinkage(conditional, where) for where in structure.constrained]).reshape(
+        -1, 4
+    )
+    heads, knots, changed, tables = map(
+        np.concatenate, zip(map(np.ravel, Transport()[4:8]), *splines)
+    )
+    return Transport(
+        conditional.order.astype(np.uint32),
+        at_centre.columns,
+        origin,
+        numbers,
+        heads.reshape(-1, 3),
+        knots,
+        changed,
+        tables,
+        np.array(floors, float).reshape(-1, 4),
+        means,
+        structure.differences,
+        float(np.log(means[:, 3]).sum() + np.log(abs(structure.differences.a)).sum()),
+    )
+
+
+def _sensitivities(gaussian: Gaussian, origin: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Return about how far an error of 1 in each of the numbers would move w."""
+    (starts, below), noise = gaussian.columns, np.random.default_rng(0).normal(size=(4, len(b)))
+    spread = np.max([abs(gaussian.colour(x)) for x in noise], axis=0)
+    solved = (abs(gaussian.mean - origin) + spread) / gaussian.s
+    of_entries = solved[below] / np.repeat(gaussian.d, np.diff(starts))
+    return np.concatenate([of_entries, abs(b) + 1, solved / gaussian.d, np.ones(len(b))])
+
+
+def _worth_keeping(changes: np.ndarray, sds: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Return the numbers that matter within two sds. The knots are so many ``sds`` out."""
+    squares = (
+        np.max([abs(x) / max(k / 2, 1) for x, k in zip(changes, sds)], axis=0) * weights
+    ) ** 2
+    ordered = np.sort(squares)
+    least = ordered[min(ordered.cumsum().searchsorted(_NEGLIGIBLE), len(ordered) - 1)]
+    return np.flatnonzero(squares >= max(least, 1e-300)).astype(np.uint32)
+
+
+def _shifted(conditional: Conditional, place: int, distance: float) -> np.ndarray:
+    theta = conditional.centre.copy()
+    theta[place] += distance
+    return theta
+
+
+def _axis(conditional: Conditional, place: int, here: np.ndarray) -> _Axis | None:
+    shift, whole = _SHIFT * conditional.sds[place], abs(here).sum(axis=0).clip(1e-300)
+    up, down = (
+        (conditional.diagonals(_shifted(conditional, place, x)) - here) / whole
+        for x in (shift, -shift)
+    )
+    of_parts, rise = ((up - down) ** 2).sum(axis=1), (up - down).sum(axis=0) / 2
+    if not _ROUNDING / 100 < abs(up).max() + abs(down).max() < np.inf:
+        return None
+    # The ratio of two successive changes is exp(rate × shift). No rate is below a relative change,
+    # or below the root of a relative bend, which is all that there is at a minimum.
+    rate = np.nan_to_num(
+        np.log(up.sum(axis=0) @ rise / (-down.sum(axis=0) @ rise)), posinf=0, neginf=0
+    )
+    sizes = np.maximum(abs(up - down), abs(up + down) ** 0.5) / 2
+    own = (
+        np.maximum(
+            abs(up - down) / (shares := abs(here) / whole + _ROUNDING),
+            (abs(up + down) / shares) ** 0.5,
+        )
+        / 2
+    )
+    least = np.arcsinh(np.average(own, weights=np.minimum(sizes, 1) ** 2))
+    is_one_way = abs(rise @ abs(rise)) > 0.9 * (rise @ rise)
+    rate = np.copysign(max(abs(rate) * is_one_way, least), rise @ abs(rise)) / shift
+    is_in_rows = bool(of_parts[0] > of_parts[1])
+    power = float(rate / 2 if is_in_rows else -rate / 2) * bool(is_one_way)
+    return _Axis(
+        place, float(rate), is_in_rows, power, _DEEPEST * abs(power) * conditional.sds[place] > 1
+    )
+
+
+def _along(conditional: Conditional, axis: _Axis, sign: int) -> dict[float, Gaussian]:
+    """Return the Gaussian at each knot on one side of the centre, as far as there is one."""
+    sd, usual = conditional.sds[axis.place], _SPACING / abs(axis.rate)
+    usual, last = min(usual, 100 * sd), conditional.gaussian
+    found: dict[float, Gaussian] = {}
+    distance, spacing = 0.0, np.clip(2 * sd, usual / 5, usual)  # close where the posterior is
+    reach = max(_SDS * sd, _REACH / _SPACING * usual)
+    reach = _DEEPEST / abs(axis.power) if axis.may_vanish and sign * axis.power < 0 else reach
+    while len(found) < _MOST_KNOTS and distance < reach:
+        distance += spacing
+        if not (
+            new := conditional.at(_shifted(conditional, axis.place, sign * distance), last.mean)
+        ):
+            break
+        found[sign * distance] = last = new
+        spacing = min(4 * spacing, max(usual, 0.3 * distance))  # far out, all is nearly straight
+    return found
+
+
+def _fixed_point(conditional: Conditional, axes: list[_Axis]) -> np.ndarray:
+    """Return effects at which no hyperparameter changes φ or the prior's gradient: the prior mean.
+
+    Measured from there, b tends to a constant both for a large scale and for a small one.
+    """
+    structure, origin, places = conditional.structure, conditional.centre.copy(), conditional.places
+    size, matrices, changes = conditional.curvature.shape[0], [], []
+    weights = np.concatenate(
+        [abs(conditional.curvature.diagonal()) ** 0.5, conditional.sds[places]]
+    )
+    for place, rate, *_ in axes:
+        shift = min(_SHIFT / abs(rate), conditional.sds[place])
+        ends = [_shifted(conditional, place, x) for x in (shift, -shift)]
+        up, down = (sparse.vstack([j, -prior], "csr") for j, prior in map(conditional.slopes, ends))
+        difference = (up - down) * (abs(up - down) > _ROUNDING * (abs(up) + abs(down)))
+        is_changed = np.diff(difference.indptr) > 0
+        scaled = weights * conditional.sds[place] / shift
+        change = structure.outputs(ends[0]) - structure.outputs(ends[1])
+        matrices.append((sparse.diags_array(scaled) @ difference)[is_changed])
+        changes.append((scaled * np.r_[change[:size], change[size:][places]])[is_changed])
+    if axes:  # what few iterations leave is smooth, and is decided by the rows at any scale
+        matrix = sparse.vstack(matrices, "csr")
+        norms = np.nan_to_num(matrix.power(2).sum(axis=0) ** -0.5, posinf=0)
+        solved = lsqr(
+            matrix @ sparse.diags_array(norms), np.concatenate(changes), 1e-4, iter_lim=100
+        )[0]
+        origin[places] -= np.nan_to_num(norms * solved)
+    return origin
+
+
+def _floor(conditional: Conditional, axis: _Axis, found: dict[float, Gaussian]) -> list[Floor]:
+    """Where rows say little of each effect, the posterior is Gaussian in τ, and else in log τ."""
+    near = min((x for x in found if x), key=abs)
+    growth = (found[0.0].d * found[0.0].s / (found[near].d * found[near].s)) ** 2 - 1
+    parts = (growth / np.expm1(axis.rate * near)).clip(0, 1)  # of each precision, that it changes
+    if not axis.power or not (parts > _ROUNDING).any():
+        return []
+    of_prior = (1 - parts if axis.is_in_rows else parts)[parts > _ROUNDING].mean()
+    corner = max(
+        _CORNER / of_prior**2, _CORNER_IN_SDS * abs(axis.power) * conditional.sds[axis.place]
+    )
+    return [
+        Floor(axis.place, conditional.centre[axis.place], axis.power, min(corner, _HIGHEST_CORNER))
+    ]
+
+
+def _shrinkage(conditional: Conditional, where: slice) -> tuple[float, ...]:
+    """The factor lacks a constraint on a mean, so shrink that mean by the ratio of its sds."""
+    structure, centre, ones = (
+        conditional.structure,
+        conditional.centre,
+        np.zeros(len(conditional.centre)),
+    )
+    ones[where] = 1
+    variance = (
+        conditional.gaussian.whiten_gradient(ones[conditional.order]) ** 2
+    ).sum()  # of the sum
+    step = ones * variance**0.5 / ones.sum()
+    precision = (
+        (structure.outputs(centre - step) - structure.outputs(centre + step))[-len(ones) :]
+        @ step
+        / 2
+    )
+    return where.start, where.stop, centre[where].mean(), (1 + abs(precision)) ** -0.5

@@ -1,0 +1,171 @@
+"""The effects' posterior given the hyperparameters, as a Gaussian with a sparse factor.
+
+With the rows as a quadratic in φ of curvature H, and J = ∂φ/∂u, its precision is Q = Q_prior + JᵀHJ.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from pymc_tall.fit.effects.factor import factors
+from pymc_tall.fit.effects.structure import Structure
+from pymc_tall.fit.effects.target import Target
+from pymc_tall.kernels.cholesky import Pattern, solve_lower, solve_upper
+
+# If one sd of a parameter changes log precisions by c, a spline saves Σc²/2 of its own precision.
+_WORTHWHILE = 0.4
+# An effect's curvature at one point may be 0 or negative, so it is held above this share of the sum
+# of its parts' sizes; and its sd may grow by this factor from one estimate to the next.
+_LEAST_CURVATURE, _MOST_GROWTH = 0.25, 30
+_LEAST_PIVOT = 1e-13  # below it there is only rounding
+
+
+class Gaussian(NamedTuple):
+    """In the terms of ``kernels/transport.py``, and in the order of the factor's columns."""
+
+    columns: Pattern
+    entries: np.ndarray  # L
+    d: np.ndarray
+    s: np.ndarray
+    mean: np.ndarray
+
+    def colour(self, white: np.ndarray) -> np.ndarray:
+        """Return R⁻¹·white."""
+        return self.s * solve_upper(self.columns, self.entries, self.d * white)
+
+    def whiten_gradient(self, gradient: np.ndarray) -> np.ndarray:
+        """Return R⁻ᵀ·gradient."""
+        return self.d * solve_lower(self.columns, self.entries, self.s * gradient)
+
+    def numbers(self, origin: np.ndarray) -> np.ndarray:
+        """Return L, log d, log s and b = R (mean − origin)."""
+        x = (self.mean - origin) / self.s
+        b = (x + sparse.csr_array((self.entries, *self.columns[::-1]), (len(x),) * 2) @ x) / self.d
+        return np.concatenate([self.entries, np.log(self.d), np.log(self.s), b])
+
+
+class Conditional:
+    """Makes Gaussians of one pattern, near a centre.
+
+    The rows are expanded at a draw and its mirror image. ``sds`` are given all else for the
+    parameters in the factor, and marginal for the others.
+    """
+
+    def __init__(
+        self,
+        target: Target,
+        structure: Structure,
+        centre: np.ndarray,
+        draw: np.ndarray,
+        sds: np.ndarray,
+    ) -> None:
+        self.structure, self.centre, self.sds = structure, structure.summed(centre), sds
+        self._target, self.places = target, np.flatnonzero(structure.is_inside)
+        self._noise = sds * structure.is_inside * target.job.rng.choice([-1.0, 1.0], len(sds))
+        self._phis = target.model.coefficients(np.array([draw, 2 * centre - draw]))
+        self._slope, self.curvature = target.gradient(self._phis), target.curvature(self._phis[0])
+        self._jacobian, prior = self.slopes(self.centre)
+        self._is_moved, self.in_rows = np.diff(self._jacobian.indptr) > 0, np.empty(0, int)
+        self._ridge = (_MOST_GROWTH * sds[self.places]) ** -2
+        self._ridge *= abs(self.diagonals(self.centre)).sum(axis=0) < self._ridge
+        is_last, found = ~structure.is_effect[self.places], None
+        for factor in factors(
+            self._jacobian, prior, self.curvature, target.job.tables, is_last, structure.is_tied
+        ):
+            self._factor, self.order = factor, self.places[factor.order]
+            self._kept = self.curvature * factor.kept
+            if found := self.at(self.centre):
+                break
+        ones, own = np.ones(len(self.order)), self.centre[self.order]
+        self.gaussian = found or Gaussian(
+            self._factor.columns, np.empty(0), ones, sds[self.order], own
+        )
+        self.in_rows = self._changing_the_rows()
+
+    def slopes(self, theta: np.ndarray) -> tuple[sparse.csr_array, sparse.csr_array]:
+        """Return J and Q_prior."""
+        return self.structure.slopes(theta, self.sds)
+
+    def _moved_to(self, theta: np.ndarray) -> np.ndarray:
+        """Return the two values of φ, with those coefficients of θ that no effect moves."""
+        return np.where(
+            self._is_moved, self._phis, self.structure.outputs(theta)[: len(self._is_moved)]
+        )
+
+    def _is_off_centre(self, theta: np.ndarray) -> bool:
+        """Say whether the rows must be expanded again."""
+        return bool((theta != self.centre)[self.in_rows].any())
+
+    def _changing_the_rows(self) -> np.ndarray:
+        """Return the parameters that change H much, as a noise's scale does if groups are tiny."""
+        noise = np.sign(self._noise)[self.places] * self.gaussian.s[np.argsort(self.order)]
+        step, found = self._jacobian @ noise, []
+
+        def bends(theta: np.ndarray) -> np.ndarray:
+            middle = self._moved_to(theta).mean(axis=0)
+            change = self._target.gradient([middle - step]) - self._target.gradient([middle + step])
+            return change @ self._jacobian * noise / 2
+
+        here = bends(self.centre)
+        for k in np.flatnonzero(self.structure.is_small & ~self.structure.is_inside):
+            theta = self.centre + self.sds * (np.arange(len(self.sds)) == k)
+            if (self._moved_to(theta) != self._moved_to(self.centre)).any():
+                found += [k] * bool(((bends(theta) - here) ** 2).sum() > _WORTHWHILE)
+        return np.array(found, int)
+
+    def diagonals(self, theta: np.ndarray) -> np.ndarray:
+        """Return the rows' and the prior's part in each effect's precision."""
+        (jacobian, prior), curvature = self.slopes(theta), self.curvature
+        if self._is_off_centre(theta):
+            curvature = self._target.curvature(self._moved_to(theta)[0])
+        return np.array([curvature.diagonal() @ jacobian.power(2), prior.diagonal()])
+
+    def at(self, theta: np.ndarray, start: np.ndarray | None = None) -> Gaussian | None:
+        """Return the Gaussian at the hyperparameters of θ, if there is one. Its mean is near ``start``.
+
+        The prior is expanded at the centre, so the result is smooth in the hyperparameters even if
+        the prior has kinks. Where φ is not linear in the effects, Newton's method takes a few steps.
+        """
+        outputs, size, places = self.structure.outputs, len(self._is_moved), self.places
+        slope, curvature, anchor = self._slope, self._kept, self._phis.mean(axis=0)
+        if self._is_off_centre(theta):
+            slope = self._target.gradient(phis := self._moved_to(theta))
+            curvature = self._target.curvature(phis[0]) * self._factor.kept
+        (jacobian, prior), u, phi = self.slopes(theta), theta.copy(), outputs(theta)[:size]
+        of_prior = (outputs(theta + self._noise) + outputs(theta - self._noise))[size:][places] / 2
+        for step in range(5):
+            if not (gaussian := self._gaussian(jacobian.T @ (curvature @ jacobian), prior)):
+                return None
+            of_rows = (slope - curvature @ (phi - anchor)) @ jacobian
+            gradient, before = of_prior - prior @ (u - theta)[places] + of_rows, u[places]
+            u[self.order] += gaussian.colour(gaussian.whiten_gradient(gradient[self._factor.order]))
+            for where in self.structure.constrained:  # condition on the mean, as in kriging
+                ones = (where.start <= self.order) & (self.order < where.stop)
+                towards = gaussian.colour(gaussian.whiten_gradient(1.0 * ones))
+                u[self.order] -= towards * (u - theta)[where].sum() / towards[ones].sum()
+            error = phi + jacobian @ (u[places] - before) - (phi := outputs(u)[:size])
+            if error @ (curvature @ error) < 1 + 0.01 * len(places):  # a tenth of an sd in each
+                return gaussian._replace(mean=u[self.order])
+            if not step and start is not None:
+                u[self.order] = start
+                phi = outputs(u)[:size]
+            jacobian = self.slopes(u)[0]
+        return gaussian._replace(mean=theta[self.order]) if gaussian and start is None else None
+
+    def _gaussian(self, of_rows: sparse.csr_array, prior: sparse.csr_array) -> Gaussian | None:
+        parts = np.array([of_rows.diagonal(), prior.diagonal()])
+        diagonal = np.maximum(parts.sum(axis=0), _LEAST_CURVATURE * abs(parts).sum(axis=0))
+        s = (diagonal + self._ridge)[self._factor.order] ** -0.5
+        entries, pivots = self._factor.of(of_rows + prior, s)
+        is_sound = (pivots > _LEAST_PIVOT).all() and np.isfinite(np.log(s)).all()
+        return Gaussian(self._factor.columns, entries, pivots**-0.5, s, s) if is_sound else None
+
+    def product(self, white: np.ndarray) -> np.ndarray:
+        """Multiply by the precision of w at the centre, with the rows' ties that the factor lacks."""
+        step, order, out = np.empty(len(self.order)), self._factor.order, white.copy()
+        step[order] = self.gaussian.colour(white[self.order])
+        moved = self._jacobian @ step
+        lacking = (self.curvature @ moved - self._kept @ moved) @ self._jacobian
+        out[self.order] += self.gaussian.whiten_gradient(lacking[order])
+        return out

@@ -1,0 +1,226 @@
+"""Which parameters are effects, which are their hyperparameters, and what each effect moves.
+
+All is found by evaluating the compiled base. It only shapes proposals, so a structure that is missed
+costs time, never correctness.
+"""
+
+from itertools import combinations
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+from scipy.sparse.csgraph import connected_components
+
+from pymc_tall.fit.effects.pattern import balanced, colouring, find_pattern, signs
+from pymc_tall.fit.job import Job
+from pymc_tall.kernels.density import add_base, coefficients_at
+from pymc_tall.kernels.transport import Differences, differenced, summed
+
+_FEWEST_EFFECTS = 3  # fewer say nothing of their scale
+_FEW = 64  # entries of a variable that can each have a spline, or a dense row in the factor
+_MOST_SHARED = 1000  # entries of one variable; each costs a pass, and a row of a dense matrix
+_NUDGE = 0.1  # small on the unconstrained scale, yet far above rounding
+_ROUNDING = 1e-5  # relative, since models may be in single precision
+_LONG = 16  # effects that their prior ties together; fewer are one group's correlated slopes
+_STIFF = 10  # times the curvature of other moves: a mean is then constrained
+
+
+class _Probe(NamedTuple):
+    """Entries of one variable that are moved together, and the outputs that each tell of one."""
+
+    variable: slice
+    signs: np.ndarray
+    balances: bool
+    outputs: np.ndarray
+    sources: np.ndarray  # for each output: a place in θ
+
+
+class Structure:
+    """The outputs are φ and, after it, the gradient of the base.
+
+    Where the model takes a variable's cumulative sums, θ holds those sums here. Each then moves few
+    outputs, where an increment moves all that come after it.
+    """
+
+    def __init__(self, job: Job) -> None:
+        job.report("finding the random effects")
+        parameters, self._rng, self._size = job.model.parameters, job.rng, len(job.is_dense)
+        self._prior, self.differences = job.model.base.prior, Differences()
+        self._theta = parameters.initial + job.rng.normal(0, _NUDGE, job.d)
+        self._sizes, self._at_theta = np.zeros(job.d, int), self.outputs(self._theta)
+        self.is_effect, self.is_hyper = np.zeros((2, job.d), bool)
+        self.variables: list[slice] = []  # of effects
+        self.constrained: list[slice] = []  # those whose mean the prior holds nearly still
+        # Whether some effects are neighbours, or the weights of a basis. A Potential over pairs of
+        # neighbours is a term whose rows read the same effects in two roles.
+        pairs = (
+            pair for batch in job.likelihood.batches for pair in combinations(batch.indices, 2)
+        )
+        self.is_tied = any(np.isin(*pair).mean() > 0.05 for pair in pairs)
+        self._probes: list[_Probe] = []
+        for where in parameters.slices:
+            self._sizes[where] = (where.stop - where.start) * ~parameters.is_discrete[where]
+        blocks = sorted(
+            parameters.blocks.values(), key=lambda block: -self._sizes[block[0]].max(initial=0)
+        )
+        real = [(where, shape) for where, shape, _ in blocks if self._sizes[where].any()]
+        for where, shape in real:
+            self._classify(where, shape, [other for other, _ in real], job.is_dense)
+        self.is_small = (self._sizes > 0) & (self._sizes <= _FEW)
+        self.is_inside = self.is_effect.copy()  # whether the factor has it
+        for where in self.variables:
+            self._add_probes(where)
+        for where, _ in real if self.variables else []:
+            if not self.is_inside[where].any() and self._joins(where, job.is_dense):
+                self.is_inside[where] = True
+                self._add_probes(where)
+        self.shared = np.flatnonzero(~self.is_effect)
+
+    def summed(self, theta: np.ndarray) -> np.ndarray:
+        """Return the model's θ in the terms of this class."""
+        return summed(self.differences, theta.copy(), False) if len(self.differences.a) else theta
+
+    def outputs(self, theta: np.ndarray, v: np.ndarray | None = None) -> np.ndarray:
+        """Return φ, and then the gradient of base + v·φ."""
+        has_sums, gradient = len(self.differences.a) > 0, np.full(len(theta), np.nan)
+        theta = differenced(self.differences, theta.copy()) if has_sums else theta
+        add_base(self._prior, theta, np.zeros(self._size) if v is None else v, gradient)
+        gradient = summed(self.differences, gradient, True) if has_sums else gradient
+        return np.concatenate([coefficients_at(self._prior, theta), gradient])
+
+    def _move(self, where: slice, values: np.ndarray | None = None) -> np.ndarray:
+        move = np.zeros(len(self._theta))
+        move[where] = self._rng.uniform(-1, 1, len(move[where])) if values is None else values
+        return _NUDGE * move
+
+    def _response(self, move: np.ndarray) -> np.ndarray:
+        return np.nan_to_num(self.outputs(self._theta + move) - self._at_theta)
+
+    def _interact(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        """Mark the outputs whose response to one move is changed by another."""
+        both, *each = map(self._response, (a + b, a, b))
+        return abs(both - sum(each)) > _ROUNDING * (abs(both) + abs(self._at_theta) + abs(each[0]))
+
+    def _classify(
+        self, where: slice, shape: tuple, others: list[slice], is_dense: np.ndarray
+    ) -> None:
+        """A hyperparameter changes the slopes of a larger variable's effects."""
+        size, move = where.stop - where.start, self._move(where)
+        if size < _FEWEST_EFFECTS or self.is_hyper[where].any():
+            return
+        own = np.concatenate([np.ones(self._size, bool), move != 0])
+        smaller = (other for other in others if other.stop - other.start < min(size, _FEW + 1))
+        hypers = [x for x in smaller if (self._interact(move, self._move(x)) & own).any()]
+        is_read_by_all = 2 * np.count_nonzero(self._response(move)[: self._size][is_dense]) >= size
+        if hypers or not is_read_by_all or size > _MOST_SHARED:
+            self.variables.append(where)
+            self.is_effect[where], self.is_tied = True, self.is_tied or is_read_by_all
+            for other in hypers:
+                self.is_hyper[other] = True
+            self._find_sums(np.arange(where.start, where.stop).reshape(shape))
+
+    def _joins(self, where: slice, is_dense: np.ndarray) -> bool:
+        """The factor needs the effects' prior mean; and beside a field, the intercept."""
+        if self.is_hyper[where].any() or not self.is_small[where].all():
+            return False
+        move = self._move(where)
+        if self._response(move)[np.concatenate([~is_dense, self.is_effect])].any():
+            return True
+        is_linear = not self._interact(move, move)[: self._size].any()
+        return is_linear and self.is_tied and not self.constrained
+
+    def _find_sums(self, places: np.ndarray) -> None:
+        """Look along each axis for first or second differences that move few coefficients."""
+
+        def spread(steps: Differences, place: int) -> float:
+            """Return about how many coefficients one entry moves."""
+            move = _NUDGE * (np.arange(len(self._theta)) == place)
+            moved = self._response(differenced(steps, move) if len(steps.a) else move)[: self._size]
+            return abs(moved).sum() ** 2 / (moved @ moved + 1e-300)
+
+        for axis in np.flatnonzero(np.array(places.shape) >= _LONG / 2):
+            lines = np.moveaxis(places, axis, 0).reshape(places.shape[axis], -1)
+            # Late entries come first, since each step needs the sum before it.
+            targets, sources = (
+                x[::-1].ravel().astype(np.uint32) for x in (lines, np.roll(lines, 1, 0))
+            )
+            if (before := spread(Differences(), place := lines[1, lines.shape[1] // 2])) < 4:
+                continue
+            # The sum at a line's end has the weight of each increment, such as the root of a time step.
+            ends = self._response(_NUDGE * np.isin(np.arange(len(self._theta)), lines[-1]))
+            weights = self.outputs(self._theta, 1.0 * (ends[: self._size] != 0)) - self._at_theta
+            plain, weighted = (
+                Differences(targets, sources, a, -a * (sources < targets))
+                for a in (
+                    np.ones(len(targets)),
+                    np.nan_to_num(1 / weights[self._size + targets], posinf=1),
+                )
+            )
+            best = min(
+                plain, _joined(plain, plain), weighted, key=lambda x: round(spread(x, place), 2)
+            )
+            if spread(best, place) < before / 3:
+                self._theta = summed(best, self._theta, False)
+                self.differences, self.is_tied = _joined(best, self.differences), True
+                self._at_theta = self.outputs(self._theta)
+
+    def _add_probes(self, where: slice) -> None:
+        """Find what a variable moves. By symmetry, smaller variables' gradients can be left out."""
+        count, own = (
+            where.stop - where.start,
+            slice(self._size + where.start, self._size + where.stop),
+        )
+        is_wanted = np.concatenate(
+            [np.ones(self._size, bool), self.is_inside & (self._sizes >= count)]
+        )
+
+        def response(values: np.ndarray) -> np.ndarray:
+            return self._response(self._move(where, values)) * is_wanted
+
+        level, other = (
+            response(x)[own] for x in (np.ones(count), signs(np.ones(count, bool), self._rng))
+        )
+        is_constrained = count > _LONG and abs(level).min() > _STIFF * np.median(abs(other)) > 0
+        self.constrained += [where] * bool(is_constrained)
+        pattern, balances = find_pattern(response, count, bool(is_constrained), self._rng)
+        diagonal = sparse.eye_array(len(is_wanted), count, k=-own.start)  # a kinked prior hides it
+        pattern = sparse.csr_array(pattern + diagonal)
+        self.is_tied |= bool(np.bincount(connected_components(pattern[own])[1]).max() > _LONG)
+        outputs, inputs = pattern.tocoo().coords
+        colours = colouring(outputs, inputs, count)
+        for colour in range(colours.max() + 1):
+            some, chosen = colours[inputs] == colour, signs(colours == colour, self._rng)
+            self._probes.append(
+                _Probe(where, chosen, balances, outputs[some], where.start + inputs[some])
+            )
+
+    def slopes(
+        self, theta: np.ndarray, steps: np.ndarray
+    ) -> tuple[sparse.csr_array, sparse.csr_array]:
+        """Return ∂φ/∂θ and minus the base's Hessian, for the parameters that are inside the factor.
+
+        They are differences over ± ``steps``, which gives a kinked prior a curvature too.
+        """
+        found, size = [], self._size
+        for where, chosen, balances, outputs, sources in self._probes:
+            move, own = np.zeros(len(theta)), chosen * steps[where]
+            move[where] = balanced(own) if balances else own
+            change = (self.outputs(theta + move) - self.outputs(theta - move))[outputs]
+            found.append((change / (2 * move[sources]), outputs, sources))
+        values, outputs, sources = map(np.concatenate, zip(*found))
+        numbers, n, of_phi = np.cumsum(self.is_inside) - 1, self.is_inside.sum(), outputs < size
+        rows, columns = outputs[~of_phi] - size, sources[~of_phi]
+        half = -values[~of_phi] / (1 + (self._sizes[rows] == self._sizes[columns]))
+        rows, columns = numbers[rows], numbers[columns]
+        return (
+            sparse.csr_array(
+                (values[of_phi], (outputs[of_phi], numbers[sources[of_phi]])), (size, n)
+            ),
+            sparse.csr_array(
+                (np.r_[half, half], (np.r_[rows, columns], np.r_[columns, rows])), (n, n)
+            ),
+        )
+
+
+def _joined(first: Differences, second: Differences) -> Differences:
+    return Differences(*map(np.concatenate, zip(first, second)))

@@ -1,0 +1,85 @@
+"""The density to which coordinates are fitted: base + exact rows + polynomial."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+
+import numpy as np
+from scipy import sparse
+
+from pymc_tall.fit.job import Job
+from pymc_tall.kernels.density import Density, Polynomial, add_exact_part, write_proxy
+from pymc_tall.kernels.exact_rows import ExactRows
+from pymc_tall.kernels.predictors import predictors
+from pymc_tall.kernels.threaded import Threaded
+from pymc_tall.kernels.transport import UNCHANGED, Transport
+from pymc_tall.model.terms.term import Term
+from pymc_tall.proxy.expansion import hessian
+from pymc_tall.proxy.likelihood import kink_widths, smooth_derivatives
+from pymc_tall.rows.memory import THREADS
+
+_CHUNK, _FEW_ROWS = 2**17, 4000  # at a time, to keep temporaries small; and to look for kinks
+
+
+class Target:
+    """The rows are some exact ones, and a polynomial for the rest."""
+
+    def __init__(self, job: Job, exact: list[ExactRows], polynomial: Polynomial) -> None:
+        self.job, self.model, self.polynomial = job, job.model, polynomial
+        self.exact = list(zip(job.model.terms, exact))
+
+    @property
+    def n_rows(self) -> int:
+        """The rows that one evaluation reads."""
+        return sum(len(rows.counts) for _, rows in self.exact)
+
+    def density(self, transport: Transport) -> Density:
+        """Return it in the given coordinates."""
+        return self.model.base.density(self.polynomial, [x for _, x in self.exact], 1.0, transport)
+
+    @contextmanager
+    def threaded(self, transport: Transport) -> Iterator[Threaded]:
+        """Yield it with all threads, and then count the rows that it has read."""
+        with Threaded(self.density(transport)).threads(THREADS) as density:
+            yield density
+        self.job.count_sweeps(density.evaluations * self.n_rows)
+
+    def gradient(self, phis: Iterable[np.ndarray]) -> np.ndarray:
+        """Return the rows' gradient in φ, averaged over some values of φ."""
+        gradients = []
+        for phi in phis:
+            write_proxy(self._plain, phi, gradient := np.zeros(len(phi)))
+            add_exact_part(self._plain, phi, gradient, 0, 1, False)
+            gradients.append(gradient)
+        self.job.count_sweeps(len(gradients) * self.n_rows)
+        return np.nan_to_num(np.mean(gradients, axis=0))
+
+    def curvature(self, phi: np.ndarray) -> sparse.csr_array:
+        """Return minus the rows' Hessian in φ."""
+        p, shape = self.polynomial, (len(phi), len(phi))
+        of_proxy = sparse.csr_array((p.curvatures, p.neighbours, p.starts), shape)
+        parts = (
+            x for term, rows in self.exact if len(rows.counts) for x in _curvatures(term, rows, phi)
+        )
+        self.job.count_sweeps(self.n_rows)
+        return sum(parts, sparse.diags_array(p.damping, format="csr") - of_proxy)
+
+    @cached_property
+    def _plain(self) -> Density:
+        return self.density(UNCHANGED)
+
+
+def _curvatures(term: Term, rows: ExactRows, phi: np.ndarray) -> Iterator[sparse.csr_array]:
+    """Yield minus the Hessian of each chunk of rows, clipped so that each row bends down."""
+    n, pairs = len(rows.counts), term.formula.pairs
+    widths = kink_widths(term, rows.batch.select(np.arange(0, n, 1 + n // _FEW_ROWS)), phi)
+    for start in range(0, n, _CHUNK):
+        batch = rows.batch.select(np.arange(start, min(start + _CHUNK, n)))
+        derivatives = smooth_derivatives(term, batch, predictors(term.design, batch, phi), widths)
+        seconds = dict(
+            zip(pairs, -derivatives[-len(pairs) :] * rows.counts[start : start + _CHUNK])
+        )
+        roots = {j: np.sqrt(np.maximum(values, 0)) for (j, k), values in seconds.items() if j == k}
+        for (j, k), values in seconds.items():
+            values.clip(-roots[j] * roots[k] * (j != k), roots[j] * roots[k], out=values)
+        yield sparse.csr_array(hessian(term.design, batch, seconds, len(phi)))

@@ -1,0 +1,250 @@
+"""Coordinates in which the random effects are near a standard normal, whatever the hyperparameters.
+
+Given the hyperparameters ψ, the effects u are about Gaussian, with a sparse precision Q(ψ) = RᵀR. In
+the model's own coordinates that makes a funnel or a thin ridge, which no mass matrix straightens.
+So chains move (ψ, w), where
+
+    u = origin + R(ψ)⁻¹ (w + b(ψ)),    R⁻¹ = diag(s) L⁻ᵀ diag(d)
+
+(Osmundsen, Kleppe & Liesenfeld 2021). Here s scales Q to a unit diagonal, L diag(d)⁻² Lᵀ is the
+factorisation of the result, and b puts w = 0 at the conditional mean. Set-up computes L, log d,
+log s and b at some values of each hyperparameter, and here they are sums of one cubic spline for
+each. So a gradient needs no factorisation. Any such change of coordinates gives the same posterior.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from pymc_tall._jit import assign, dot, inner_jit, jit, total
+from pymc_tall.formula.vector import exp, logaddexp
+from pymc_tall.kernels.cholesky import Pattern, solve_lower, solve_upper
+
+_NONE, _NO_PLACES = np.empty(0), np.empty(0, np.uint32)
+
+
+class Differences(NamedTuple):
+    """Steps θ[target] = a θ[target] + b θ[source], which turn cumulative sums into increments."""
+
+    targets: np.ndarray = _NO_PLACES
+    sources: np.ndarray = _NO_PLACES
+    a: np.ndarray = _NONE
+    b: np.ndarray = _NONE
+
+
+@jit
+def differenced(steps: Differences, x: np.ndarray) -> np.ndarray:
+    """Take the steps in place, and return x."""
+    targets, sources, a, b = steps
+    for k in range(len(a)):
+        x[targets[k]] = a[k] * x[targets[k]] + b[k] * x[sources[k]]
+    return x
+
+
+@jit
+def summed(steps: Differences, x: np.ndarray, is_gradient: bool) -> np.ndarray:
+    """Undo ``differenced`` in place; or else take a gradient back through it."""
+    targets, sources, a, b = steps
+    for k in range(len(a) - 1, -1, -1):
+        if is_gradient:
+            x[sources[k]] += b[k] * x[targets[k]]
+            x[targets[k]] *= a[k]
+        else:
+            x[targets[k]] = (x[targets[k]] - b[k] * x[sources[k]]) / a[k]
+    return x
+
+
+class Floor(NamedTuple):
+    """A hyperparameter is origin + log(τ) / power, where τ is 1 at the origin, and a softplus of w.
+
+    The posterior of a weakly known scale is nearly Gaussian in τ, but has a long left tail in log τ.
+    """
+
+    place: int
+    origin: float
+    power: float
+    corner: float  # below this τ, w is like log τ; above it, like τ
+
+
+class Pushed(NamedTuple):
+    """What the last ``push_forward`` has computed."""
+
+    w: np.ndarray
+    theta: np.ndarray
+    numbers: np.ndarray  # L, d, s and b, end to end
+    slopes: np.ndarray  # of the splines
+    solved: np.ndarray  # L⁻ᵀ diag(d) (w + b)
+    log_jacobian: np.ndarray
+
+
+class Transport(NamedTuple):
+    """The map from a chain's coordinates w to the model's θ."""
+
+    order: np.ndarray = _NO_PLACES  # the effects' places in θ, in the order of L's columns
+    columns: Pattern = Pattern(_NO_PLACES, _NO_PLACES)
+    origin: np.ndarray = _NONE
+    numbers: np.ndarray = _NONE  # L, log d, log s and b, where all the splines are 0
+    # For each hyperparameter: its place, and its counts of knots and of the numbers that it changes.
+    splines: np.ndarray = np.empty((0, 3), np.int64)
+    knots: np.ndarray = _NONE  # of all splines, end to end; and so are the next two
+    changed: np.ndarray = _NO_PLACES  # places in ``numbers``
+    tables: np.ndarray = np.empty(0, np.float32)  # (knots, value or slope, changed)
+    floors: np.ndarray = np.empty((0, 4))
+    # A soft constraint on the mean of θ[start:stop] is (start, stop, that mean, a shrinkage to it).
+    means: np.ndarray = np.empty((0, 4))
+    differences: Differences = Differences()
+    log_volume: float = 0.0  # of the last two
+
+    def workspace(self, d: int) -> Pushed:
+        """Return room for ``push_forward``."""
+        sizes = d, d, len(self.numbers), len(self.changed), len(self.order), 1
+        return Pushed(*(np.full(size * bool(len(self.order)), np.nan) for size in sizes))
+
+    def to_model(self, w: np.ndarray) -> np.ndarray:
+        """Return θ."""
+        return push_forward(self, w, self.workspace(len(w))) if len(self.order) else w
+
+    def from_model(self, theta: np.ndarray) -> np.ndarray:
+        """Return w."""
+        if not (n := len(self.order)):
+            return theta
+        w, pushed = summed(self.differences, theta.copy(), False), self.workspace(len(theta))
+        for start, stop, mean, shrinkage in self.means:
+            part = w[int(start) : int(stop)]
+            part += (part.mean() - mean) * (1 / shrinkage - 1)
+        for place, origin, power, corner in self.floors:
+            zero, slope = _floor_constants.py_func(power, corner)
+            over = np.exp(power * (theta[int(place)] - origin)) / corner
+            w[int(place)] = origin + (over + np.log(-np.expm1(-over)) - zero) / slope
+        push_forward(self, w, pushed)
+        d, s, b = pushed.numbers[-3 * n :].reshape(3, n)
+        upper = sparse.csr_array((pushed.numbers[: -3 * n], *self.columns[::-1]), (n, n))
+        solved = (w[self.order] - self.origin) / s
+        w[self.order] = (solved + upper @ solved) / d - b
+        return w
+
+
+UNCHANGED = Transport()
+
+
+@inner_jit
+def _floor_constants(power: float, corner: float) -> tuple[float, float]:
+    """Return the softplus's argument at the origin and its slope, so that w is θ to first order."""
+    steepness = -math.expm1(-1 / corner)
+    return 1 / corner + math.log(steepness), power / (corner * steepness)
+
+
+@jit
+def on_floor(floor: np.ndarray, w: float) -> tuple[float, float, float]:
+    """Return θ, dθ/dw, and the slope of its logarithm."""
+    origin, power, corner = floor[1], floor[2], floor[3]
+    zero, slope = _floor_constants(power, corner)
+    x = zero + slope * (w - origin)
+    soft, steepness = logaddexp(x, 0.0), 1 / (1 + math.exp(-x))
+    bend = slope * (1 - steepness - steepness / soft)
+    return origin + math.log(corner * soft) / power, slope / power * steepness / soft, bend
+
+
+@inner_jit
+def _spline(
+    knots: np.ndarray, table: np.ndarray, x: float, values: np.ndarray, slopes: np.ndarray
+) -> None:
+    """Interpolate between two knots by Hermite's cubic. Beyond the last ones, go straight on."""
+    j, count = 0, len(values)
+    while j < len(knots) - 2 and x > knots[j + 1]:
+        j += 1
+    h = knots[j + 1] - knots[j]
+    t = min(max((x - knots[j]) / h, 0.0), 1.0)
+    share, share_slope = t * t * (3 - 2 * t), 6 * t * (1 - t) / h
+    left, right = h * t * (1 - t) ** 2, h * t * t * (t - 1)
+    left_slope, right_slope, beyond = (1 - t) * (1 - 3 * t), t * (3 * t - 2), x - knots[j] - h * t
+    y0, m0 = table[2 * j * count :], table[(2 * j + 1) * count :]
+    y1, m1 = table[(2 * j + 2) * count :], table[(2 * j + 3) * count :]
+    for i in range(count):
+        rise = np.float64(y1[i]) - y0[i]
+        slopes[i] = share_slope * rise + left_slope * m0[i] + right_slope * m1[i]
+        values[i] = y0[i] + share * rise + left * m0[i] + right * m1[i] + beyond * slopes[i]
+
+
+@inner_jit
+def _shrink_means(t: Transport, x: np.ndarray, is_gradient: bool) -> None:
+    for k in range(len(t.means)):
+        part = x[int(t.means[k, 0]) : int(t.means[k, 1])]
+        excess = total(part) / len(part) - (0.0 if is_gradient else t.means[k, 2])
+        for i in range(len(part)):
+            part[i] -= (1 - t.means[k, 3]) * excess
+
+
+@jit
+def push_forward(t: Transport, w: np.ndarray, pushed: Pushed) -> np.ndarray:
+    """Fill in ``pushed``, unless it is at this w already, and return its θ."""
+    last, theta, numbers, slopes, solved, log_jacobian = pushed
+    same, order, origin, changed = 0, t.order, t.origin, t.changed
+    while same < len(w) and w[same] == last[same]:
+        same += 1
+    if same == len(w):
+        return theta
+    assign(last, w)
+    assign(theta, w)
+    assign(numbers, t.numbers)
+    log_jacobian[0], n, first_knot, first, start = t.log_volume, len(order), 0, 0, 0
+    for k in range(len(t.floors)):
+        place = int(t.floors[k, 0])
+        theta[place], slope, _ = on_floor(t.floors[k], w[place])
+        log_jacobian[0] += math.log(slope)
+    for k in range(len(t.splines)):
+        place, n_knots, count = t.splines[k, 0], t.splines[k, 1], t.splines[k, 2]
+        knots, values = t.knots[first_knot : first_knot + n_knots], np.empty(count)
+        _spline(knots, t.tables[start:], theta[place], values, slopes[first:])
+        places = changed[first:]
+        for i in range(count):
+            numbers[places[i]] += values[i]
+        first_knot, first, start = first_knot + n_knots, first + count, start + 2 * n_knots * count
+    scales, b = numbers[-3 * n : -n], numbers[-n:]
+    log_jacobian[0] += total(scales)
+    for i in range(2 * n):
+        scales[i] = exp(scales[i])
+    for i in range(n):
+        solved[i] = scales[i] * (w[order[i]] + b[i])
+    solve_upper(t.columns, numbers, solved)
+    s = scales[n:]
+    for i in range(n):
+        theta[order[i]] = origin[i] + s[i] * solved[i]
+    _shrink_means(t, theta, np.bool_(False))
+    return differenced(t.differences, theta)
+
+
+@inner_jit
+def pull_back(t: Transport, pushed: Pushed, gradient: np.ndarray) -> float:
+    """Turn a gradient in θ into one in w, of the density of w. Return the log Jacobian."""
+    w, _, numbers, slopes, solved, log_jacobian = pushed
+    n, order, (starts, below) = len(t.order), t.order, t.columns
+    d, s, b = numbers[-3 * n :], numbers[-2 * n :], numbers[-n:]
+    by_numbers, by_solved = np.empty(len(numbers)), np.empty(n)  # gradients in those
+    by_d, by_s, by_b = by_numbers[-3 * n :], by_numbers[-2 * n :], by_numbers[-n:]
+    summed(t.differences, gradient, np.bool_(True))
+    _shrink_means(t, gradient, np.bool_(True))
+    for i in range(n):
+        by_solved[i] = gradient[order[i]] * s[i]
+        by_s[i] = by_solved[i] * solved[i] + 1
+    solve_lower(t.columns, numbers, by_solved)
+    for j in range(n if len(below) else 0):
+        for p in range(starts[j], starts[j + 1]):
+            by_numbers[p] = -by_solved[j] * solved[below[p]]
+    for i in range(n):
+        gradient[order[i]] = by_b[i] = by_solved[i] * d[i]
+        by_d[i] = by_b[i] * (w[order[i]] + b[i]) + 1
+    first = 0
+    for k in range(len(t.splines)):
+        gathered, places = np.empty(t.splines[k, 2]), t.changed[first:]
+        for i in range(len(gathered)):
+            gathered[i] = by_numbers[places[i]]
+        gradient[t.splines[k, 0]] += dot(gathered, slopes[first:])
+        first += len(gathered)
+    for k in range(len(t.floors)):
+        place = int(t.floors[k, 0])
+        _, slope, bend = on_floor(t.floors[k], w[place])
+        gradient[place] = gradient[place] * slope + bend
+    return log_jacobian[0]

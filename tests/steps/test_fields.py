@@ -1,0 +1,95 @@
+"""Trends, maps and smooth terms, against quadrature over their scale."""
+
+from functools import cache
+from types import SimpleNamespace
+
+import numpy as np
+import pymc as pm
+import pytest
+from scipy import special
+
+import pymc_tall as tall
+from pymc_tall.kernels.transport import Transport
+from tests import helpers
+from tests.fit.test_effects import FIELDS, ONE, OTHER, SIZE
+from tests.helpers import Z_LIMIT, sample, worst_z
+
+SUMS, EDGES = np.tri(SIZE), np.eye(SIZE)[ONE] - np.eye(SIZE)[OTHER]
+LAPLACIAN = EDGES.T @ EDGES
+COVARIANCES = {  # of the field, and its mean
+    "walk": (lambda tau: 162 + tau**2 * (SUMS @ SUMS.T - 1), 0),
+    "cumsum": (lambda tau: 81 + tau**2 * SUMS @ SUMS.T, 0),
+    "icar": (lambda tau: tau**2 * np.linalg.inv(LAPLACIAN + (0.001 * SIZE) ** -2), 5),
+}
+
+
+@cache
+def field(name, n):
+    rng = np.random.default_rng(0)
+    place = rng.permutation(np.arange(n) % SIZE)
+    y = 5 + np.sin(place / 9) + rng.normal(size=n)
+    with pm.Model() as model:
+        f = pm.Deterministic("f", FIELDS[name](pm.HalfNormal("tau")))
+        pm.Normal("y", f[place], observed=y)
+    (covariance, mean), counts = COVARIANCES[name], np.bincount(place)
+    seen, taus, found = np.bincount(place, y - mean) / counts, np.arange(0.02, 1.2, 0.004), []
+    for tau in taus:
+        inverse = np.linalg.inv((prior := covariance(tau)) + np.diag(1 / counts))
+        logp = (np.linalg.slogdet(inverse)[1] - seen @ inverse @ seen - tau**2) / 2
+        centre = mean + prior @ inverse @ seen
+        found.append([logp, *centre[::30], *(centre**2 + np.diag(prior @ inverse) / counts)[::30]])
+    logp = np.array(found)[:, 0]
+    means, squares = (special.softmax(logp) @ np.array(found)[:, 1:]).reshape(2, -1)
+    return model, {"tau": helpers.moments(taus, logp), "f": (means, (squares - means**2) ** 0.5)}
+
+
+def drawn(model, step):
+    idata = sample(model, step, var_names=["tau", "f"], draws=700)
+    posterior = {"tau": idata.posterior["tau"], "f": idata.posterior["f"][..., ::30]}
+    return SimpleNamespace(posterior=posterior), idata
+
+
+@pytest.mark.parametrize(
+    ("name", "n", "way"),
+    [
+        ("walk", 600, "full"),
+        *(
+            pytest.param(*x, marks=pytest.mark.slow)
+            for x in [("icar", 600, "full"), ("cumsum", 200_000, "proxy")]
+        ),
+    ],
+)
+def test_a_field_in_few_gradients(name, n, way):
+    model, truth = field(name, n)
+    some, idata = drawn(model, step := tall.ConfidenceMH(model=model))
+    assert step._recipe.setup.way.name == way
+    assert worst_z(some, truth) < Z_LIMIT
+    assert not idata.sample_stats["diverging"].any()
+    effective = (truth["tau"][1] / helpers.mcse(idata.posterior["tau"].values)) ** 2
+    assert idata.sample_stats["n_steps"].sum() / effective < 40
+
+
+def test_a_chain_that_is_mapped_back_at_the_wrong_scale_is_caught(monkeypatch):
+    model, truth = field("walk", 600)
+    step, right = tall.ConfidenceMH(model=model), Transport.to_model
+    monkeypatch.setattr(
+        Transport, "to_model", lambda self, w: right(self, np.r_[w[0], 1.2 * w[1:]])
+    )
+    assert worst_z(drawn(model, step)[0], truth) > Z_LIMIT
+
+
+@pytest.mark.slow
+def test_many_short_walks_with_their_own_scales():
+    rng = np.random.default_rng(0)
+    series, time = rng.integers((8, 60), size=(5000, 2)).T
+    walks = (rng.normal(size=(8, 60)) * np.geomspace(0.02, 0.5, 8)[:, None]).cumsum(axis=1)
+    with pm.Model() as model:
+        sigma, first = pm.HalfNormal("sigma", shape=8), pm.Normal.dist(0, 2, shape=8)
+        f = pm.GaussianRandomWalk("f", sigma=sigma, init_dist=first, shape=(8, 60))
+        pm.Poisson(
+            "y", pm.math.exp(f[series, time]), observed=rng.poisson(np.exp(walks[series, time]))
+        )
+    draws = (
+        sample(model, tall.ConfidenceMH(model=model), var_names=["sigma"]).posterior["sigma"].values
+    )
+    assert min((x.std() / helpers.mcse(x)) ** 2 for x in np.moveaxis(draws, 2, 0)) > 200
