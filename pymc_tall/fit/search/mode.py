@@ -13,7 +13,7 @@ import numpy as np
 
 from pymc_tall.fit.job import Job
 from pymc_tall.fit.search.feasible import feasible
-from pymc_tall.fit.search.scales import find_scales
+from pymc_tall.fit.search.scales import collapsing, find_scales
 from pymc_tall.kernels.density import Density, Polynomial, coefficients_at
 from pymc_tall.kernels.optimise import Objective, maximise, scales_at
 from pymc_tall.kernels.propose.discrete import Discrete, Jumps
@@ -55,6 +55,14 @@ class Climber:
             )
         self.subsample = self.density(job.likelihood.subsample())
         self.is_scale = find_scales(job.model, job.rng) & ~parameters.is_discrete
+        if job.n_effects:
+            few = [
+                j
+                for b in parameters.slices
+                if b.stop - b.start <= FEW_ENTRIES
+                for j in range(b.start, b.stop)
+            ]
+            self.is_scale |= collapsing(self.subsample, self.initial, np.array(few))
         self.is_free, self.discrete = ~self.is_scale & ~parameters.is_discrete, None
         for block in parameters.slices:  # effects that could fit every row would send σ to 0
             self.is_free[block] &= 2 * (block.stop - block.start) <= max(

@@ -1,8 +1,10 @@
 """Find the parameters that a climb must leave alone: the scales of a hierarchy."""
 
+from itertools import product
+
 import numpy as np
 
-from pymc_tall.kernels.density import coefficients_at
+from pymc_tall.kernels.density import Density, coefficients_at
 from pymc_tall.kernels.propose.proposal import State
 from pymc_tall.model.split import Split
 
@@ -46,3 +48,19 @@ def find_scales(model: Split, rng: np.random.Generator) -> np.ndarray:
 def _bends(ends: list[np.ndarray], middle: np.ndarray) -> bool:
     """Say whether three evenly spaced values leave a straight line by more than rounding."""
     return bool(np.any(np.abs(ends[0] + ends[1] - 2 * middle) > 1e-3 * np.abs(ends[0] - ends[1])))
+
+
+def collapsing(density: Density, theta: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """Mark those ``places`` along whose logarithm the density rises without end.
+
+    So does the scale of a prior that is written as a Potential over rows, while its effects are equal.
+    """
+    found = np.zeros(len(theta), bool)
+    for j, sign in product(places, (-1, 1)):
+        ends = [theta + sign * far * (np.arange(len(theta)) == j) for far in (50, 100)]
+        near, far = (coefficients_at(density, x) for x in ends)
+        is_logarithm = np.nan_to_num(abs(np.log(far / near))).max() > 10
+        found[j] |= (
+            is_logarithm and State.at(density, ends[1]).logp > State.at(density, ends[0]).logp + 50
+        )
+    return found
