@@ -6,6 +6,7 @@ from textwrap import dedent
 
 import pymc_tall as tall
 from pymc_tall.diagnostics.audit import Audit
+from pymc_tall.diagnostics.predictive_check import PredictiveCheck
 from pymc_tall.steps.base import TallStep
 from pymc_tall.steps.docstrings import PARTS
 from pymc_tall.steps.plan import Plan
@@ -65,6 +66,7 @@ sections = {
         tall.PolynomialDecay.between,
         Plan,
         Audit,
+        PredictiveCheck,
     ],
 }
 print("# API reference\n\nGenerated from the docstrings by `.ci/api_reference.py`. Arguments after")

@@ -7,8 +7,10 @@ from pymc_tall.diagnostics.audit import audit
 from pymc_tall.diagnostics.compare import compare
 from pymc_tall.diagnostics.evidence import evidence
 from pymc_tall.diagnostics.laplace import laplace
-from pymc_tall.diagnostics.loo import loo
+from pymc_tall.diagnostics.loo import loo, score
 from pymc_tall.diagnostics.plots import plot_cost, plot_decision
+from pymc_tall.diagnostics.predict import predict
+from pymc_tall.diagnostics.predictive_check import predictive_check
 from pymc_tall.diagnostics.totals import total_log_likelihood
 from pymc_tall.kernels.accept.decision import Decision
 from pymc_tall.shards.sample import sample_shards
@@ -46,7 +48,10 @@ __all__ = [
     "loo",
     "plot_cost",
     "plot_decision",
+    "predict",
+    "predictive_check",
     "sample_shards",
+    "score",
     "total_log_likelihood",
 ]
 __version__ = version("pymc_tall")

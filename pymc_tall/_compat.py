@@ -242,6 +242,18 @@ def from_bambi(spec: Any, posterior: Any) -> tuple[Any, Any]:
     return spec.backend.model, posterior
 
 
+def bambi_transforms(spec: Any) -> list[str]:
+    """Return the functions in a Bambi formula that learn from its table, such as ``scale``."""
+    known = import_module("formulae.transforms").TRANSFORMS
+    calls = re.findall(r"(\w+)\(", " ".join(spec.formula.get_all_formulas()))
+    return [name for name in calls if hasattr(known.get(name), "__stateful_transform__")]
+
+
+def result_of(groups: dict[str, xr.Dataset]) -> Any:
+    """Return ArviZ's container for some groups."""
+    return xr.DataTree.from_dict(groups) if _ARVIZ_1 else az.InferenceData(**groups)
+
+
 def total_sizes(rv: Variable) -> list[Variable | None]:
     """Return what ``total_size=`` gave for each axis of an observed variable, if it was used."""
     if not isinstance(rv.owner.op, MinibatchRandomVariable):

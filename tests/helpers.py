@@ -138,3 +138,8 @@ def jacobian(function, x, step=1e-5):
 def hessian(density, theta):
     """Return minus the Hessian of one of our densities."""
     return -jacobian(lambda x: State.at(density, x).gradient, theta)
+
+
+def pointwise(result):
+    """Return each row's score, from either version of ArviZ."""
+    return np.asarray(result.elpd_i if hasattr(result, "elpd_i") else result.loo_i)

@@ -12,7 +12,7 @@ from scipy import linalg, optimize, special
 
 from pymc_tall._errors import warn
 from pymc_tall.diagnostics import belonging
-from pymc_tall.diagnostics.draws import Draws
+from pymc_tall.diagnostics.draws import Draws, failure_of
 from pymc_tall.fit.job import Job
 from pymc_tall.fit.search.modes import Search
 from pymc_tall.kernels.density import quietly
@@ -121,7 +121,7 @@ def evidence(idata: Any, model: Any = None, *, random_seed: int = 0, data: Any =
         f"the draws miss modes that hold about {missed:.0%} of the mass": missed > max(se, 0.02),
         "there are more modes than can be weighed": search.has_more,
         "it covers only the labellings of the components that the draws visit": search.relabelled,
-        "the chains disagree": len(peaks) == 1 and draws.disagreement(),
+        "the chains disagree": len(peaks) == 1 and failure_of(draws.idata, draws.model),
     }
     if found := [doubt for doubt, applies in doubts.items() if applies]:
         warn(f"The estimate of the evidence is unreliable: {'; '.join(found)}.")

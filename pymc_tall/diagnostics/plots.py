@@ -133,3 +133,29 @@ def plot_decision(
     corner = "lower" if d.threshold > d.truth else "upper"  # away from the threshold
     ax.legend(loc=f"{corner} center", ncols=2, framealpha=1, fontsize="small")
     return ax
+
+
+def plot_check(table: Any, pit: np.ndarray) -> np.ndarray:
+    """Draw a ``PredictiveCheck``: a panel for each statistic, and one for the PIT values."""
+    import matplotlib.pyplot as plt
+
+    names = table.index.unique("statistic")
+    size = 10, 3 * (lines := len(names) // 3 + 1)
+    axes = plt.subplots(lines, 3, figsize=size, layout="constrained")[1].ravel()
+    for ax, name in zip(axes, names):
+        part = table.loc[name]
+        at = np.arange(len(part))
+        ax.vlines(at, part["lower"], part["upper"], _BLUE, linewidth=4, label="Replicates")
+        ax.plot(at, part["mean"], "_", color=_BLUE, markersize=10)
+        ax.plot(at, part["observed"], "o", color=_VERMILION, markersize=4, label="Observed")
+        shown = at[:: -(-len(at) // 12)]  # more labels would overlap
+        ax.set_xticks(shown, part.index[shown], rotation=90)
+        ax.set_title(name)
+    axes[0].legend(fontsize="small")
+    ax = axes[len(names)]
+    ax.hist(pit.ravel(), 20, (0, 1), density=True, color=_BLUE, edgecolor="white")
+    ax.axhline(1, color="black", linestyle="--")
+    ax.set_title("PIT, which should be flat")
+    for ax in axes[len(names) + 1 :]:
+        ax.remove()
+    return axes[: len(names) + 1]

@@ -40,6 +40,10 @@ def total_log_likelihood(idata: Any, model: Any = None, *, data: Any = None) -> 
     totals = {name: fit.reader.row_free_part(name, fit.flat) for name in dict.fromkeys(names)}
     for term in split.terms:
         totals[term.name] += term.totals(split.coefficients(fit.flat))
+    for name in totals:
+        totals[name] += sum(
+            logps.sum(axis=1) for _, logps in fit.reader.long_blocks(name, fit.flat)
+        )
     dims, shape = ("chain", "draw"), fit.thetas.shape[:2]
     coords = {dim: fit.idata["posterior"][dim].values for dim in dims}
     return xr.Dataset({name: (dims, x.reshape(shape)) for name, x in totals.items()}, coords)

@@ -1,10 +1,10 @@
-"""Forward-mode derivatives of scalar expressions.
+"""Derivatives of scalar expressions.
 
-Applied repeatedly, with shared parts built once, this is Taylor-mode arithmetic: the third
-derivatives of a formula cost a small multiple of the formula.
+``Derivative`` is forward mode. Applied repeatedly, with shared parts built once, it is Taylor-mode
+arithmetic: the third derivatives of a formula cost a small multiple of the formula.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from pymc_tall.formula import expressions as ex
 from pymc_tall.formula.expressions import ZERO, Expr, make
@@ -25,6 +25,19 @@ class Derivative:
                 constant = expr.op in STEPS or all(rate is ZERO for rate in rates)
                 known[expr] = ZERO if constant else _rule(expr, rates)
         return known[root]
+
+
+def gradient(f: Expr, arguments: Sequence[Expr]) -> list[Expr]:
+    """Return the derivatives of f in all its arguments, by one sweep back: reverse mode."""
+    parts: dict[Expr, list[Expr]] = {f: [ex.ONE]}
+    for y in reversed(list(ex.walk([f], stop=lambda e: not e.by_parameter))):
+        if y in parts and y.args and y.op not in STEPS:
+            weight = ex.total(parts.pop(y))
+            for k, x in enumerate(y.args):
+                if x.by_parameter:
+                    slope = _rule(y, [ex.ONE if j == k else ZERO for j in range(len(y.args))])
+                    parts.setdefault(x, []).append(weight @ slope)
+    return [ex.total(parts.get(x, [])) for x in arguments]
 
 
 def _rule(y: Expr, rates: list[Expr]) -> Expr:
@@ -49,8 +62,8 @@ def _difference(y: Expr, k: int) -> Expr:
 def rounding(f: Expr, of_arguments: Mapping[Expr, Expr]) -> Expr:
     """Bound the rounding error of f to first order, in units of the machine's precision.
 
-     Each operation y(x) adds its own error to those that it inherits: e_y = |y| + Σ_k |∂y/∂x_k| e_k.
-    . So a small difference of large numbers has a large error.
+    Each operation y(x) adds its own error to those that it inherits: e_y = |y| + Σ_k |∂y/∂x_k| e_k.
+    So a small difference of large numbers has a large error.
     """
     errors = dict(of_arguments)
     for y in ex.walk([f], stop=lambda e: e in errors or not e.by_parameter):

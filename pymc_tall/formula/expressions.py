@@ -140,7 +140,28 @@ ZERO, HALF, ONE, MINUS_INFINITY = map(constant, (0, 0.5, 1, -math.inf))
 
 def add(a: Expr, b: Expr) -> Expr:
     """Return a + b."""
-    return b if a is ZERO else a if b is ZERO else make(Op.ADD, a, b)
+    if a is ZERO or b is ZERO:
+        return b if a is ZERO else a
+    (first, x), (second, y) = _mask(a), _mask(b)
+    if first is second is ZERO:
+        return make(Op.ADD, a, b)
+    return switch(
+        switch(first, ONE, second) if first is not second else first, MINUS_INFINITY, x + y
+    )
+
+
+def _mask(a: Expr) -> tuple[Expr, Expr]:
+    """If data alone makes ``a`` −inf in some rows, return which, and its value in the others.
+
+    Sums move such masks outwards, so that what is under them stays linear and finite.
+    """
+    if a.op == Op.SWITCH and a.by_parameter and not a.args[0].by_parameter:
+        condition, yes, no = a.args
+        if yes is MINUS_INFINITY:
+            return condition, no
+        if no is MINUS_INFINITY:
+            return compare(Op.EQUAL, condition, ZERO), yes
+    return ZERO, a
 
 
 def total(parts: Sequence[Expr]) -> Expr:
@@ -214,7 +235,7 @@ def choose(condition: Expr, a: Expr, b: Expr) -> Expr:
     if condition.by_parameter:
         return switch(condition, _given(a, condition, True), _given(b, condition, False))
     alike = a.op == b.op and a.payload == b.payload and isinstance(a.op, Op) and a.op != Op.SWITCH
-    if alike and a is not b and a.args and a.by_parameter:
+    if alike and a is not b and a.args and a.by_parameter and (a.by_row or b.by_row):
         differing = [x is not y for x, y in zip(a.args, b.args)]
         if sum(differing) == 1 or a.op == Op.SUB:
             args = (choose(condition, x, y) for x, y in zip(a.args, b.args))
@@ -285,6 +306,12 @@ def log1p(a: Expr) -> Expr:
 
 def logaddexp(a: Expr, b: Expr) -> Expr:
     """Return log(exp(a) + exp(b))."""
+    (first, x), (second, y) = _mask(a), _mask(b)
+    if first is not ZERO or second is not ZERO:  # the derivative at (−inf, −inf) is undefined
+        if first is second:
+            return switch(first, MINUS_INFINITY, logaddexp(x, y))
+        some = switch(first, y, switch(second, x, logaddexp(x, y)))
+        return switch(switch(first, second, ZERO), MINUS_INFINITY, some)
     if a is ZERO or b is ZERO:
         return make(Op.SOFTPLUS, a + b)
     return make(Op.LOGADDEXP, a, b)

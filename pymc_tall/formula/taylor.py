@@ -13,12 +13,13 @@ from typing import Any
 
 from pymc_tall.formula import expressions as ex
 from pymc_tall.formula.assemble import assemble
-from pymc_tall.formula.derivatives import Derivative, rounding
+from pymc_tall.formula.derivatives import Derivative, gradient, rounding
 from pymc_tall.formula.expressions import Expr, chain
 from pymc_tall.formula.operations import STEPS, Op
 from pymc_tall.formula.program import FOREIGN_FUNCTIONS, Program
 
 _MOST_PARTIALS = 170  # beyond this, bounds use directional derivatives: cheaper, but looser
+_MOST_FORWARD = 3  # predictors: a sweep back costs about as much as three sweeps forward
 _BUILDING = RLock()  # the threads of a pass share a formula, and all expressions
 
 
@@ -51,6 +52,7 @@ class Formula:
         self.pairs = list(combinations_with_replacement(range(n_predictors), 2))
         self._eta = self._group(0)
         self._along = [Derivative({eta: ex.ONE}) for eta in self._eta]
+        self._slopes: list[Expr] = []
         self._programs: dict[tuple, Program] = {}
         varying = [e for e in ex.walk([f]) if e.by_parameter]
         self._steps = [e for e in varying if e.op in STEPS]
@@ -62,7 +64,9 @@ class Formula:
         # Derivatives are many, and quickly taken again. Pickle recurses, unless it has met the
         # arguments of each expression before it.
         along = [Derivative({eta: ex.ONE}) for eta in self._eta]
-        return {"_parts": list(ex.walk([self._f]))} | self.__dict__ | {"_along": along}
+        return (
+            {"_parts": list(ex.walk([self._f]))} | self.__dict__ | {"_along": along, "_slopes": []}
+        )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
@@ -77,8 +81,11 @@ class Formula:
         return [argument(number * self.n_predictors + j) for j in range(self.n_predictors)]
 
     def _partial(self, *predictors: int) -> Expr:
-        result = self._f
-        for j in sorted(predictors):
+        result, order = self._f, sorted(predictors)
+        if order and self.n_predictors > _MOST_FORWARD:
+            self._slopes = self._slopes or gradient(self._f, self._eta)
+            result = self._slopes[order.pop(0)]
+        for j in order:
             result = self._along[j](result)
         return result
 

@@ -1,7 +1,7 @@
 """The base and the coefficients: all of logp that reads no rows, compiled by PyTensor."""
 
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import copy
 
 import numpy as np
@@ -123,6 +123,18 @@ class Base:
         return kernel.new_density(
             self._functions, self._constants, transport, pushed, polynomial, exact, power
         )
+
+
+def by_entry(
+    graph: Graph, parameters: Parameters, parts: Sequence[Variable]
+) -> Callable[[np.ndarray], list[np.ndarray]]:
+    """Compile θ → the entries of some parts of the base, which the base itself only adds up."""
+    theta, constants = pt.dvector("theta"), pt.dvector("constants")
+    rebuilder = _Rebuilder(graph, parameters, theta, constants)
+    outputs = [rebuilder(part).ravel() for part in parts]
+    function = pytensor.function([theta, constants], outputs, on_unused_input="ignore")
+    lifted = np.concatenate([np.zeros(1), *rebuilder.lifted])
+    return lambda theta: function(theta, lifted)
 
 
 def _compile(inputs: list[Variable], outputs: list[Variable], signature: object) -> FunctionPointer:

@@ -3,42 +3,35 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
-from functools import cached_property, partial, reduce
+from functools import cached_property, partial
 from itertools import chain
 from typing import Any
 
 import numpy as np
 import pymc as pm
-import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
 from pymc_tall._compat import without_named_dims
 from pymc_tall._errors import BadDataError, NotTallError
-from pymc_tall.formula import expressions as ex
-from pymc_tall.formula.operations import Op
 from pymc_tall.formula.program import Program
-from pymc_tall.model.base import Base, Parameters
+from pymc_tall.model.base import Base, Parameters, by_entry
 from pymc_tall.model.checks import refusals, slips
 from pymc_tall.model.checks.causes import Causes
 from pymc_tall.model.checks.verify import Verifier
 from pymc_tall.model.graph.angles import unwrapped, wrapped_angles
 from pymc_tall.model.graph.data_arithmetic import as_compiled, comparisons
 from pymc_tall.model.graph.facts import Graph
+from pymc_tall.model.graph.spelling import spelled_out
 from pymc_tall.model.graph.stand_ins import StandIns
 from pymc_tall.model.graph.traversal import ancestors
-from pymc_tall.model.rules import arrays, indexing  # noqa: F401 (they register their rules)
-from pymc_tall.model.rules.rearranging import flattened, with_fewer_rows
-from pymc_tall.model.rules.scalarize import Scalarizer, check_fixed_shape
-from pymc_tall.model.rules.sources import Pick
+from pymc_tall.model.rules.rearranging import with_fewer_rows
 from pymc_tall.model.rules.summands import longest_axis, summands
 from pymc_tall.model.slopes import slopes_program
 from pymc_tall.model.split import Split
-from pymc_tall.model.terms.layout import Coefficients, cut_term, lay_out
-from pymc_tall.model.terms.term import Term
+from pymc_tall.model.terms.layout import Coefficients
+from pymc_tall.model.terms.reading import Reading, read_terms
 
-FEWEST_ROWS = 50  # a shorter term is part of the base: reading it whole costs less than sampling it
-_FEW_ROWS = 200  # so is one of fewer rows than this, if it is minor or does not split
+_FEW_ROWS = 200  # a term of fewer rows is part of the base, if it is minor or does not split
 _MINOR = 10  # a term with under 1/10 of the longest one's rows adds little to a pass
 _FLAT_SD = 10  # on the unconstrained scale, of a prior that cannot be drawn from
 _DEEPEST = 20_000  # frames: several for each of the 1,000 dense coefficients that a term may have
@@ -73,6 +66,7 @@ class ModelReader:
             self._stand_ins.check(self._graph)
         angles, n_free = wrapped_angles(self._graph, self._logps), len(model.free_RVs)
         self._logps[n_free:] = [unwrapped(self._graph, x, angles) for x in self._logps[n_free:]]
+        self._logps[n_free:] = spelled_out(self._graph, self._logps[n_free:])
         self._parameters = Parameters(point, [var.name for var in angles.values()])
 
     @_deep_recursion()
@@ -101,33 +95,48 @@ class ModelReader:
         priors = [logp for logp, imputed in zip(base, is_imputed) if not imputed]
         refusals.check_reads_no_rows(graph, priors, n_rows, "a prior")
 
-        self._arrays: list[Variable] = []  # behind the terms
-        self._rests: dict[str, list[Variable]] = {}  # what each variable leaves to the base
-        phi, terms, small = Coefficients(graph), [], []
+        self._readings: dict[str, list[Reading]] = {}
+        phi, terms, self._arrays = Coefficients(graph), [], []
         for (name, array), length in zip(sums, lengths):
-            term, rest = None, [array]
+            reading = Reading([array])
             remote = graph.is_remote(array)  # then it is never small, however few its rows
-            if remote or length >= max(FEWEST_ROWS, min(_FEW_ROWS, n_rows // _MINOR)):
+            if remote or length >= max(refusals.FEWEST_ROWS, min(_FEW_ROWS, n_rows // _MINOR)):
                 must_split = remote or length >= max(_FEW_ROWS, n_rows // refusals.TOLERATED)
                 try:
-                    term, rest = self._term(name, array, phi, must_split)
+                    reading = read_terms(graph, name, array, phi, must_split)
                 except NotTallError as error:
                     if must_split:
                         raise self._not_a_sum(name, error) from None
-            base += rest
-            self._rests.setdefault(name, []).extend(rest)
-            refusals.check_reads_no_rows(graph, rest + phi.pieces(), n_rows, repr(name))
-            if term and remote and self._stand_ins:
-                self._stand_ins.check_term(name, term.rows.n)
-            if term:
+            self._readings.setdefault(name, []).append(reading)
+            base += (rest := reading.rest + reading.long_blocks)
+            refusals.check_reads_no_rows(graph, phi.pieces(), n_rows, repr(name))
+            refusals.check_reads_no_rows(graph, rest, n_rows, repr(name), reading.long_rows)
+            for term, entries in reading.terms:
+                if remote and self._stand_ins:
+                    self._stand_ins.check_term(name, term.rows.n)
                 terms.append(term)
-                self._arrays.append(array)
-            else:
-                small.append(name)
+                self._arrays.append(entries)
         self._row_free = base, phi.pieces()
         compiled = Base(graph, self._parameters, *self._row_free, adjustable)
-        small = [name for name in dict.fromkeys(small) if all(name != t.name for t in terms)]
-        return Split(self._parameters, compiled, terms, small)
+        return Split(self._parameters, compiled, terms, list(self._in_base(phi)))
+
+    def _in_base(self, phi: Coefficients) -> Iterator[str]:
+        """Say what the base computes beside the priors, and how many values that takes."""
+        graph, parts = self._graph, {"the coefficients": phi.pieces()}
+        for name, readings in self._readings.items():
+            count = sum(len(reading.long_numbers) for reading in readings)
+            label = f"{count:,} long block{'s' * (count > 1)} of {name}" if count else name
+            parts[label] = [x for reading in readings for x in reading.rest + reading.long_blocks]
+        for label, roots in parts.items():
+            size = max(
+                (graph.size(v) for v in ancestors(roots) if graph.by_parameter(v)), default=0
+            )
+            if size > max(_FEW_ROWS, 2 * graph.n_parameters):
+                yield f"{label} ({size:,} values at each gradient)"
+            elif label != "the coefficients" and not any(
+                r.terms for r in self._readings.get(label, ())
+            ):
+                yield label
 
     @_deep_recursion()
     def row_deterministics(self) -> dict[str, int]:
@@ -148,8 +157,29 @@ class ModelReader:
     @_deep_recursion()
     def row_free_part(self, name: str, thetas: np.ndarray) -> np.ndarray:
         """Return, at each θ, the part of a variable's logp that is in the base and in no term."""
-        parts = self._rests[name]
+        parts = [part for reading in self._readings[name] for part in reading.rest]
         return np.array([sum(map(np.sum, self._values(parts, x)), 0.0) for x in thetas])
+
+    @_deep_recursion()
+    def long_blocks(self, name: str, thetas: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yield the numbers of a variable's blocks that are in the base, and their logp at each θ."""
+        for reading in self._readings[name]:
+            for blocks in reading.long_blocks:
+                yield reading.long_numbers, np.array([self._values([blocks], x)[0] for x in thetas])
+
+    @_deep_recursion()
+    def short_variable(self, name: str, thetas: np.ndarray) -> np.ndarray:
+        """Return the logp of each row of a variable that has no term, as (θ, rows)."""
+        names = [var.name for var in self._model.free_RVs + self._named]
+        logp = self._logps[names.index(name)]
+        function = by_entry(self._graph, self._parameters, [logp])
+        shape = len(thetas), (*self._graph.shape(logp), 1)[0], -1
+        return np.reshape([function(theta) for theta in thetas], shape).sum(axis=2)
+
+    @_deep_recursion()
+    def base_entries(self) -> Callable[[np.ndarray], list[np.ndarray]]:
+        """Return θ → the entries of each free variable's prior, then those of the base's rest."""
+        return by_entry(self._graph, self._parameters, self._row_free[0])
 
     @_deep_recursion()
     def comparisons(self) -> Callable[[np.ndarray], list[np.ndarray]]:
@@ -207,70 +237,12 @@ class ModelReader:
         """Return ``slopes_program`` for the split, or raise ``NotTallError`` with the cause."""
         return slopes_program(self._graph, self._parameters, *self._row_free)
 
-    def _term(
-        self, name: str, array: Variable, phi: Coefficients, latent: bool
-    ) -> tuple[Term | None, list[Variable]]:
-        """Return the term for the entries of ``array``, and what it leaves to the base.
-
-        With ``latent``, a row may read a variable that has an entry for each row.
-        """
-        graph, shape = self._graph, self._graph.shape(array)
-        short = max(shape, default=1) < FEWEST_ROWS and not graph.is_remote(array)
-        is_prior = short or not graph.data_behind(array)
-        if is_prior and longest_axis(graph, array) <= graph.n_parameters:
-            return None, [array]  # a prior on many parameters, written as a Potential
-        if not graph.by_parameter(array):
-            return None, [array.sum(dtype="float64")]
-        check_fixed_shape(graph, array)
-        if graph.size(array) == 1:
-            raise NotTallError(f"the operation {_last_to_combine_rows(graph, array)} ties them")
-        try:
-            n, scalarizer, root, cut = self._one_row(array, latent)
-        except NotTallError as error:
-            if graph.size(array) == max(shape):
-                raise
-            try:  # a wide table: perhaps each entry can be a row
-                n, scalarizer, root, cut = self._one_row(flattened(graph, array), latent)
-            except NotTallError:
-                raise error from None
-        if not cut:
-            return None, [array]
-        phi.origins.update(scalarizer.origins)
-        tests = [pt.all(c) for c in dict.fromkeys(map(graph.canonical, scalarizer.row_free_checks))]
-        valid = [pt.switch(reduce(pt.and_, tests), 0.0, -np.inf)] if tests else []
-        return replace(lay_out(name, n, root, cut, phi), causes=Causes(graph, name, array)), valid
-
-    def _one_row(
-        self, array: Variable, latent: bool
-    ) -> tuple[int, Scalarizer, ex.Expr, list[ex.Expr]]:
-        """Take the longest axis for the rows, and return what one of them adds, with its cut."""
-        shape = self._graph.shape(array)
-        n = max(shape)
-
-        def read(s: Scalarizer) -> tuple[int, Scalarizer, ex.Expr, list[ex.Expr]]:
-            root = ex.total(list(s.rows(array, shape.index(n), Pick.of(range(n))).flat))
-            valid = reduce(ex.multiply, dict.fromkeys(s.row_checks), ex.ONE)
-            root = ex.switch(valid, root, ex.MINUS_INFINITY)
-            return n, s, root, cut_term(root)
-
-        def logarithms(root: ex.Expr) -> int:
-            return sum(e.op == Op.LOG and e.by_parameter for e in ex.walk([root]))
-
-        plain = read(Scalarizer(self._graph, latent))
-        if plain[1].has_log_tables:
-            # A formula that takes the log of a rate is far nearer to a quadratic in that log.
-            with suppress(NotTallError):
-                logs = read(Scalarizer(self._graph, latent, log_tables=True))
-                if len(logs[3]) <= len(plain[3]) and logarithms(logs[2]) < logarithms(plain[2]):
-                    return logs
-        return plain
-
     @staticmethod
     def _not_a_sum(name: str, cause: NotTallError) -> NotTallError:
         if isinstance(cause, refusals.PastLimit):
             return NotTallError(
                 f"The log-likelihood of {name!r} is past a size limit: {cause}. Make a row "
-                "smaller, or use NUTS for this model."
+                "or a block smaller, or use NUTS for this model."
             )
         return NotTallError(
             f"The log-likelihood of {name!r} does not split into independent rows: {cause}. Use "
@@ -287,13 +259,3 @@ def _initial_point(model: pm.Model) -> dict[str, np.ndarray]:
     """PyMC's initial point, with a fixed seed for any variable that starts from its prior."""
     point = pm.initial_point.make_initial_point_fn(model=model, return_transformed=True)(0)
     return {var.name: np.asarray(point[var.name], var.dtype) for var in model.value_vars}
-
-
-def _last_to_combine_rows(graph: Graph, array: Variable) -> str:
-    """Name the operation that makes one number out of the rows, or the solve that precedes it."""
-    varying = [v for v in ancestors([array]) if v.owner and graph.by_parameter(v)]
-    longest = longest_axis(graph, array)
-    square = [v for v in varying if any(graph.shape(i).count(longest) > 1 for i in v.owner.inputs)]
-    matrix_ops = [v for v in square if hasattr(v.owner.op, "core_op")]
-    reading_rows = [v for v in varying if any(longest in graph.shape(i) for i in v.owner.inputs)]
-    return str((matrix_ops[:1] or reading_rows)[-1].owner.op)

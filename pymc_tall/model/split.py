@@ -16,7 +16,7 @@ class Split:
     parameters: Parameters
     base: Base
     terms: list[Term]
-    small_terms: list[str]  # the names of observed variables and Potentials that are in the base
+    in_base: list[str]  # in words: what the base computes beside the priors
 
     @property
     def n_rows(self) -> int:

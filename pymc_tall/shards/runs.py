@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pymc_tall._progress import with_bar
+from pymc_tall._progress import tracked
 from pymc_tall.model.split import Split
 from pymc_tall.shards.shard import Shard, Subposterior, sample_shard
 
@@ -43,7 +43,7 @@ class Runs:
             )
             tasks.append(dask.delayed(task, pure=False)(*hand))
         results, shown = _compute(tasks), self._progressbar
-        self.latest = with_bar(results, len(tasks), "Sampling shards") if shown else list(results)
+        self.latest = list(tracked(results, "Sampling shards", shown, len(tasks)))
         self.rows_read += sum(shard.rows_read for shard in self.latest)
         return np.array([shard.thetas.reshape(-1, shifts.shape[1]) for shard in self.latest])
 

@@ -23,12 +23,12 @@ def counted(number: int, noun: str) -> str:
 def describe(job: Job, setup: Setup) -> list[tuple[str, str]]:
     """Return the lines of the plan that all methods share."""
     split, proxy = setup.model, setup.proxy
-    terms = ((t.name, t.rows.n, t.design.n_predictors) for t in split.terms)
     lines = [
-        ("term", f"{name}: {counted(n, 'row')}, {counted(k, 'predictor')} a row")
-        for name, n, k in terms
+        ("term", f"{t.name}: {counted(t.rows.n, t.unit)}, {counted(k, 'predictor')} a {t.unit}")
+        for t in split.terms
+        for k in [t.design.n_predictors]
     ]
-    small = "".join(f", {name}" for name in split.small_terms)
+    small = "".join(f", {name}" for name in split.in_base)
     merged = f", merged into {proxy.n_merged:,}" * (proxy.n_merged < proxy.n_exact)
     kind, bounded = proxy.kind.name, proxy.weighted is not None or proxy.cells
     why = "" if setup.way.subsamples else job.why_rows_are_few()

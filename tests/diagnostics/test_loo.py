@@ -11,7 +11,7 @@ import pytest
 from scipy import special, stats
 
 import pymc_tall as tall
-from pymc_tall.diagnostics import loo as module
+from pymc_tall.diagnostics import units
 from tests import helpers
 
 
@@ -57,8 +57,8 @@ def test_against_arviz(kind, n):
 
 
 def test_the_subsample_corrects_a_wrong_surrogate(monkeypatch):
-    surrogate = module._surrogate
-    monkeypatch.setattr(module, "_surrogate", lambda *args: [surrogate(*args)[0] * 1.1])
+    moments = units._moments
+    monkeypatch.setattr(units, "_moments", lambda *args: [moments(*args)[0] * 1.1])
     model, idata = fitted("flat", 3000)
     wrong = tall.loo(idata, model)
     monkeypatch.undo()

@@ -29,6 +29,8 @@ ROW_WISE = {
     "lag": lambda a: pt.concatenate([a[:1], a[:-1]]), "reverse": lambda a: a[::-1],
     "shuffle": lambda a: a[order], "bessel": lambda a: pt.log(pt.i0(pt.tanh(a))),
 }  # fmt: skip
+# Blocks of 1 to about 15 rows, in any order. In the second set, one has 300.
+BLOCKS = [rng.integers(250, size=N), np.where(order < 300, 0, rng.integers(200, size=N))]
 ACROSS_ROWS = {
     "cumsum": lambda a: pt.cumsum(a) / N, "sort": pt.sort, "centre": lambda a: a - a.mean(),
     "softmax": lambda a: pt.special.softmax(a, axis=0), "top": lambda a: a / (1 + abs(a).max()),
@@ -44,6 +46,11 @@ LIKELIHOODS = {
     "logit": lambda a, p: pm.Bernoulli("y", logit_p=a, observed=y > 0),
     "poisson": lambda a, p: pm.Poisson("y", pt.exp(a), observed=g),
     "laplace": lambda a, p: pm.Laplace("y", a, 1, observed=y),
+    "blocks": lambda a, p: pm.Potential("y", -pt.sqrt(1 + pt.bincount(BLOCKS[0], (y - a) ** 2))),
+    "long block": lambda a, p: pm.Potential("y", -pt.log1p(pt.bincount(BLOCKS[1], pt.softplus(a)))),
+    "shares": lambda a, p: pm.Normal(
+        "y", a / pt.bincount(BLOCKS[1], pt.softplus(a))[BLOCKS[1]], 1 + p["tau"], observed=y
+    ),
     "potential": lambda a, p: pm.Potential("y", -pt.mean((y - a) ** 2) * p["tau"]),
 }
 

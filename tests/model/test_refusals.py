@@ -2,6 +2,7 @@
 
 import numpy as np
 import pymc as pm
+import pytensor
 import pytensor.tensor as pt
 import pytest
 
@@ -10,6 +11,7 @@ from tests import helpers, uncompiled
 
 N = 3000
 x, y = np.random.default_rng(0).normal(size=(2, N))
+WIDE = np.resize(x, 40_000)
 
 
 def observe(mu):
@@ -36,13 +38,22 @@ NOT_TALL = {
     "Sum.* ties the rows together": centred,
     "Cum.* works across rows": lambda: observe(pt.cumsum(pm.Normal("b") * x)),
     "Sort.* not known to work row by row": lambda: observe(pt.sort(pm.Normal("b") * x)),
+    "Scan.* carries a state from row to row": lambda: observe(
+        pytensor.scan(pt.add, [pm.Normal("b") * x], [pt.zeros(())], return_updates=False)
+    ),
+    "operation Cum.* ties the rows": lambda: pm.Normal(
+        "y", pt.cumsum(pm.Normal("b") * x).reshape((-1, 3)), observed=y.reshape(-1, 3)
+    ),
+    r"40,000 of its rows are in blocks of over 256 .block 0 has 400.*10,000": lambda: pm.Potential(
+        "y", -pt.log(pt.bincount(np.arange(40_000) % 100, pt.exp(pm.Normal("b") * WIDE)))
+    ),
     "Cholesky": gaussian_process,
     r"100,000 × 100,000: .*'y' has the shape \(100000, 1\).*ravel": lambda: pm.Normal(
         "y", pm.Normal("b") * pm.Data("x", np.ones(100_000)), observed=np.ones((100_000, 1))
     ),
     "Minibatch": minibatch,
-    "past a size limit: a row has 40 predictors.* limit is 32": lambda: observe(
-        pt.tanh(x[:, None] * pm.Normal("w", shape=40)).sum(1)
+    "past a size limit: a row has 70 predictors.* limit is 64": lambda: observe(
+        pt.tanh(x[:, None] * pm.Normal("w", shape=70)).sum(1)
     ),
     "past a size limit: it has 1,200 coefficients.* limit is 1,000": lambda: observe(
         np.ones((N, 1200), "float32") @ pm.Normal("b", shape=1200)
@@ -128,6 +139,9 @@ BAD_DATA = {
     "Row 2345 of 'y' reads -inf from Log of 'x'": lambda: standardised(with_entry(ONES, 0), True),
     "Row 2345 of 'b' reads NaN from 'x'": lambda: observe(
         pm.Normal("b", 0, column("x", with_entry(x, np.nan)).std())
+    ),
+    "Row 2345 of 'y' reads NaN from 'x', which spoils its block": lambda: pm.Potential(
+        "y", pt.bincount(ORDER // 5, pm.Normal("b") * column("x", with_entry(x, np.nan))) ** 2
     ),
     "'x'. divides by 0": lambda: standardised(ONES),
     "Every row of 'y' breaks .*sigma > 0": lambda: scaled(0.0),

@@ -6,6 +6,7 @@ import pymc as pm
 import pytensor.sparse
 import pytensor.tensor as pt
 import scipy.sparse
+from pytensor.tensor.signal import convolve1d
 
 N = 600
 rng = np.random.default_rng(0)
@@ -309,3 +310,126 @@ for _name, _utility in UTILITIES.items():
 @way(2)
 def as_many_columns_as_groups():
     normal(beta("a", (3, 3))[g % 3] @ np.ones(3) + X @ beta())
+
+
+# Blocks of rows, short series, and operations that PyTensor keeps whole.
+PEOPLE = 120
+who = rng.integers(PEOPLE, size=N)  # some have no row
+first_of = np.unique(who, return_index=True)[1]
+INDICATORS = scipy.sparse.csr_matrix((positive, (who, np.arange(N))), shape=(PEOPLE, N))
+TOTALS = {
+    "inc": lambda v: pt.zeros(PEOPLE)[who].inc(v),
+    "bincount": lambda v: pt.bincount(who, v, minlength=PEOPLE),
+    "sparse": lambda v: pytensor.sparse.structured_dot(INDICATORS, v[:, None])[:, 0],
+    "sparse_vector": lambda v: pytensor.sparse.dot(INDICATORS, v),
+    "cells": lambda v: pt.zeros((PEOPLE, 2))[who, binary].inc(v).sum(axis=1),
+}
+for _name, _total in TOTALS.items():
+    WAYS[f"blocks_by_{_name}"] = (
+        lambda total=_total: pm.Potential("y", -pt.log1p(total(rate()))),
+        3,
+    )
+
+
+@way(3)
+def a_total_spread_back():
+    weight = rate()
+    pm.Bernoulli("y", 0.9 * weight / TOTALS["inc"](weight)[who], observed=binary)
+
+
+@way(3)
+def one_row_of_each_block():
+    u = X @ beta()
+    pm.Potential("y", (u - pt.log(TOTALS["inc"](pt.exp(u)))[who])[first_of])
+
+
+@way(5)
+def blocks_with_their_own_effects():
+    u = X @ beta() * pt.exp(beta("a", PEOPLE) / 9)[who]
+    pm.Potential("y", -pt.log1p(TOTALS["inc"](pt.exp(u))))
+
+
+@way(3)
+def blocks_within_blocks():
+    people = pt.log1p(TOTALS["inc"](rate()))
+    pm.Potential("y", -pt.sqrt(1 + pt.zeros(60)[np.arange(PEOPLE) % 60].inc(people)))
+
+
+SERIES = np.random.default_rng(4).normal(size=(7, N))
+
+
+def scan(*args, **options):
+    return pytensor.scan(*args, **options, return_updates=False)
+
+
+@way(3)
+def scan_with_two_lags():
+    def step(now, older, old, k):
+        return now + k[0] * old + k[1] * older, (now - old) ** 2
+
+    start = {"initial": pt.zeros((2, N)), "taps": [-2, -1]}
+    level, errors = scan(step, [pt.as_tensor(SERIES)], [start, None], [beta(shape=2) / 4])
+    normal(level[-1] + errors.mean(axis=0))
+
+
+@way(4)
+def scan_over_the_rows_without_a_state():
+    normal(scan(lambda row, b: pt.tanh(row @ b), [pt.as_tensor(X)], None, [beta()]))
+
+
+@way(2)
+def series_longer_than_they_are_many():
+    steps = pt.exp(pm.Normal("b") * np.random.default_rng(5).normal(size=(55, 220)) / 9)
+    pm.Potential("y", -pt.sqrt(steps.cumsum(axis=1)))
+
+
+for _mode in ("full", "same", "valid"):
+    WAYS[f"convolution_{_mode}"] = (
+        lambda mode=_mode: normal(convolve1d(SERIES.T, beta(), mode).sum(axis=1)),
+        4,
+    )
+
+
+@way(5)
+def convolution_along_the_rows():
+    normal(convolve1d(pt.tanh(pm.Normal("k") * x), beta())[:N])
+
+
+@way(2)
+def interpolation_of_data():
+    normal(pt.interp(x, np.linspace(-2, 2, 5), beta(shape=5)))
+
+
+@way(8)
+def interpolation_of_a_predictor():
+    normal(pt.interp(X @ beta(), np.linspace(-2, 2, 4), beta("heights", 4)))
+
+
+@way(2)
+def choose():
+    b = beta()
+    normal(pt.choose(g % 3, [b[0] * x, b[1] * y, b[2] * x * y]))
+
+
+@way(4)
+def sorted_within_a_row():
+    normal(pt.sort(X * beta(), axis=1)[:, 1])
+
+
+@way(3)
+def one_entry_set():
+    normal((X @ beta())[0].set(pm.Normal("first")))
+
+
+@way(3)
+def offers_that_may_be_missing():
+    offered = np.random.default_rng(6).random((N, 4)) < 0.4
+    offered[np.arange(N), level] = True
+    pm.Categorical("y", logit_p=pt.where(offered, OFFERS @ beta(), -np.inf), observed=level)
+
+
+@way(2)
+def latent_classes_of_many_answers():
+    answers = np.random.default_rng(7).integers(2, size=(N, 1, 25))
+    each = pm.logp(pm.Bernoulli.dist(logit_p=beta(shape=(2, 25))), answers).sum(axis=2)
+    pm.Potential("y", pt.logsumexp(each + pt.log(pm.Dirichlet("share", [2, 2])), axis=1))

@@ -136,7 +136,8 @@ def test_a_change_point():
     assert "jumps" in " ".join(str(warning.message) for warning in caught)
     assert step.plan.rows_per_draw < 10 * N
     truth = helpers.moments(t + 0.5 / N, np.cumsum((y - 0.3) ** 2 - y**2) / 2)
-    assert worst_z(sample(model, step), {"tau": truth}) < Z_LIMIT
+    # Much of the variance comes from rare, distant values, which a short run never sees.
+    assert worst_z(sample(model, step, draws=4000), {"tau": truth}) < Z_LIMIT
 
 
 @pytest.mark.parametrize(

@@ -249,7 +249,7 @@ def test_beside_steps_whose_accepted_is_a_flag(other, zarr_trace, two_parameters
             helpers.quietly(tall.ExactMH, model, vars=[model["mu"]]),
             other([model["log_sigma"]], **{"S": np.ones(1)} if other is pm.DEMetropolisZ else {}),
         ]
-    idata = helpers.sample(model, steps, trace=trace)
+    idata = helpers.sample(model, steps, trace=trace, draws=1000)
     assert helpers.worst_z(idata, truth) < helpers.Z_LIMIT
     assert idata.posterior.attrs["pymc_tall_step"] == "ExactMH"
 

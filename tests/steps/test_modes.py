@@ -101,7 +101,9 @@ def test_no_two_chains_share_a_start():
     with pm.Model() as model:
         pm.Normal("y", pm.Normal("a", shape=100)[np.arange(400) % 100], observed=np.ones(400))
     recipe = tall.ExactMH(model=model)._recipe
-    starts = np.array([recipe.start(np.random.default_rng(seed)) for seed in range(200)])
+    starts = np.array(
+        [recipe.setup.to_model(recipe.start(np.random.default_rng(k))) for k in range(200)]
+    )
     assert len(np.unique(starts[:, 0])) == 200
     assert starts.std(axis=0).mean() == pytest.approx(5**-0.5, rel=0.1)
 
@@ -270,6 +272,7 @@ def test_indicators_move_beside_many_effects(groups, each):
 
 
 @pytest.mark.slow
+@pytest.mark.slowest
 def test_hundreds_of_indicators_move():
     rng, d = np.random.default_rng(0), 210
     g = np.repeat(np.arange(d), 5)

@@ -153,12 +153,13 @@ def bound_rows(
     for number in range(4):  # a proxy that needs more will not settle
         # Exact rows stay exact, so that surveys settle. But the first rests on a pilot that knew
         # none, and a second that found many has just proved wrong and would cost every gradient.
-        before = setup.proxy.n_merged
+        before, was_damped = setup.proxy.n_merged, setup.proxy.damping
         forget = number == 1 or (number == 2 and before > cost.of_gradient(0, 0))
         setup = _surveyed(
             job, setup, kind, at_first if forget else setup.proxy.exact_positions, light
         )
-        if min(before, setup.proxy.n_merged) > 0.75 * job.model.n_rows:  # twice running
+        # A damped proxy may have misled the pilot, so then only a second survey is believed.
+        if min(before if was_damped else np.inf, setup.proxy.n_merged) > 0.5 * job.model.n_rows:
             yield Forecast(cost.of_step(cost.NUTS_GRADIENTS, setup.proxy.n_merged, job.d), setup)
         elif setup.proxy.n_merged > cost.STEP:
             yield _rough_forecast(job, setup, setup.proxy.n_merged, 0)

@@ -10,6 +10,7 @@ from pytensor.graph.basic import Variable
 from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor.elemwise import CAReduce
 from pytensor.tensor.extra_ops import CumOp
+from pytensor.tensor.type import TensorType
 
 from pymc_tall._errors import NotTallError
 from pymc_tall.model.checks.slips import arrays_behind
@@ -38,19 +39,28 @@ class Causes:
             for var in steps(graph, self._array):
                 combines = isinstance(var.owner.op, (CAReduce, CumOp)) and "float" in var.dtype
                 if combines and not graph.by_parameter(var) and _not_finite(graph, var):
-                    return self._origin(graph, var)
+                    return self._origin(graph, var, f"other rows through {var.owner.op}")
         return None
 
-    def _origin(self, graph: Graph, var: Variable) -> str | None:
-        for source in ancestors([var]):
-            if graph.size(source) > 1 and (place := _not_finite(graph, source)):
+    def in_a_block(self) -> str | None:
+        """Name the row of the user's table that is not finite."""
+        with _SEARCHING:
+            return self._origin(self._graph, self._array, "its block") if self._graph else None
+
+    def _origin(self, graph: Graph, var: Variable, spoiled: str) -> str | None:
+        for source in (v for v in ancestors([var]) if not graph.by_parameter(v)):
+            if (
+                isinstance(source.type, TensorType)
+                and graph.size(source) > 1
+                and (place := _not_finite(graph, source))
+            ):
                 value = float(graph.value(source, lazy=True)[place])
                 what = _names(graph, source) or "a predictor"
                 what = f"{source.owner.op} of {what}" if source.owner else what
                 column = f"column {place[-1]} of " if len(place) > 1 else ""
                 return (
                     f"Row {place[0]} of {self._name!r} reads {'NaN' if np.isnan(value) else value} "
-                    f"from {column}{what}, which spoils other rows through {var.owner.op}. Drop "
+                    f"from {column}{what}, which spoils {spoiled}. Drop "
                     "such rows (DataFrame.dropna) or fill them in, then build the model again."
                 )
         return None

@@ -42,7 +42,7 @@ def first_mismatch(
 ) -> Mismatch | None:
     """Compare ``term`` at φ with the entries of ``array``, from which it was read, at ``point``."""
     found = Mismatch(0, np.nan, np.nan)
-    for windows in _attempts(graph, array, term.rows.n, point):
+    for windows in _attempts(graph, array, term, point):
         visit = partial(_compare, term.without_rows(), phi, precision, windows.program)
         if not (mismatches := term.rows.sum_beside(visit, windows.inputs)):
             return None
@@ -50,13 +50,13 @@ def first_mismatch(
     return found
 
 
-def _attempts(graph: Graph, array: Variable, n: int, point: dict) -> Iterator["_Windows"]:
+def _attempts(graph: Graph, array: Variable, term: Term, point: dict) -> Iterator["_Windows"]:
     """The graph as written; with PyTensor's guards against overflow; and on all rows at once.
 
-    The last is for rows that read from afar, as in ``mu[order]``.
+    The last is for rows that read from afar, as in ``mu[order]``, and for blocks.
     """
-    wholes = (False,) if graph.is_remote(array) else (False, True)
-    for whole in wholes if n in graph.shape(array) else (True,):
+    n, wholes = term.rows.n, (False,) if graph.is_remote(array) else (False, True)
+    for whole in wholes if n in graph.shape(array) and term.unit == "row" else (True,):
         yield _Windows(graph, array, n, point, whole)
         yield _Windows(graph, _compat.rewritten([array])[0], n, point, whole)
 

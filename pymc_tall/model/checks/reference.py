@@ -83,7 +83,8 @@ class Reference:
 
 def _from_data_alone(outputs: list[Variable], parameters: Sequence[Variable]) -> list[Variable]:
     """Return the computed matrices that meet the parameters, such as a basis. They are needed once."""
-    varying, found = set(parameters), {}
+    varying = set(parameters)
+    found: dict[Variable, None] = {}
     for node in toposort(outputs):
         if not varying.isdisjoint(node.inputs):
             found |= {x: None for x in node.inputs if x.owner and x not in varying}

@@ -4,19 +4,30 @@ from collections.abc import Sequence
 
 import numpy as np
 import pymc as pm
+from pytensor.compile.ops import ViewOp
 from pytensor.graph.basic import Variable
+from pytensor.raise_op import CheckAndRaise
+from pytensor.tensor.basic import Alloc, Join
+from pytensor.tensor.elemwise import DimShuffle, Elemwise
+from pytensor.tensor.reshape import JoinDims, SplitDims
+from pytensor.tensor.shape import Reshape, SpecifyShape
 
-from pymc_tall._compat import without_named_dims
+from pymc_tall._compat import GET_ITEM, without_named_dims
 from pymc_tall._errors import BadDataError, NotTallError
 from pymc_tall.model.graph.facts import Graph
 from pymc_tall.model.graph.traversal import ancestors, inputs_read
 from pymc_tall.model.rules.summands import longest_axis
 
 MOST_PARAMETERS = 1_000_000  # set-up holds about a hundred vectors of them
+FEWEST_ROWS = 50  # a shorter term is part of the base: reading it whole costs less than sampling it
 MANY_ROWS = 1000  # below this, reading all rows for each gradient is no great loss
 TOLERATED = 20  # the base may read 1/20 of the rows: each gradient then still saves most of a pass
 _COSTLY_ROWS = 10_000  # a number for each of these rows, and 4,000 draws, takes 0.3 GB
 _FEW_DISCRETE = 200  # entries; so few cost little, even if each belongs to a row
+_HARMLESS = (
+    Elemwise, DimShuffle, Reshape, JoinDims, SplitDims, SpecifyShape, ViewOp, Alloc, Join,
+    CheckAndRaise, *GET_ITEM,
+)  # fmt: skip
 _SUM_OUT = "Sum the discrete values out, as pm.Mixture does"
 
 
@@ -80,20 +91,27 @@ def check_parameter_count(graph: Graph) -> None:
         )
 
 
-def check_reads_no_rows(graph: Graph, roots: Sequence[Variable], n_rows: int, what: str) -> None:
-    """Refuse a row-free quantity that is computed from the parameters and many rows."""
-    limit = max(MANY_ROWS, n_rows // TOLERATED, 2 * graph.n_parameters)
+def check_reads_no_rows(
+    graph: Graph, roots: Sequence[Variable], n_rows: int, what: str, allowed: int = 0
+) -> None:
+    """Refuse a row-free quantity that is computed from the parameters and over ``allowed`` rows."""
+    limit = max(MANY_ROWS, n_rows // TOLERATED, 2 * graph.n_parameters, allowed + 1)
 
     def is_long(var: Variable) -> bool:
-        return max(graph.shape(var), default=0) >= limit
+        return graph.by_parameter(var) and max(graph.shape(var), default=0) >= limit
 
-    for var in reversed([v for v in ancestors(roots) if graph.by_parameter(v)]):
-        if var.owner and any(is_long(i) and graph.by_parameter(i) for i in inputs_read(var)):
-            raise NotTallError(
-                f"In {what}, the operation {var.owner.op} ties the rows together: it combines "
-                "values from many rows that depend on the parameters, so no row can be read alone. "
-                "If it centres or scales, apply it to the data instead; otherwise use NUTS."
-            )
+    if readers := [var for var in ancestors(roots) if any(map(is_long, inputs_read(var)))]:
+        raise NotTallError(
+            f"In {what}, the operation {culprit(readers)} ties the rows together: it combines "
+            "values from many rows that depend on the parameters, so no row can be read alone. "
+            "If it centres or scales, apply it to the data instead; otherwise use NUTS."
+        )
+
+
+def culprit(readers: Sequence[Variable]) -> str:
+    """Name the last of these operations that does more than move entries, or act on each alone."""
+    ops = [var.owner.op for var in readers]
+    return str(([op for op in ops if not isinstance(op, _HARMLESS)] or ops)[-1])
 
 
 def row_deterministics(model: pm.Model, graph: Graph, n_rows: int) -> dict[str, int]:

@@ -66,6 +66,21 @@ def check_shapes(graph: Graph, name: str, logp: Variable) -> None:
         )
 
 
+def check_finite(graph: Graph, name: str, var: Variable) -> None:
+    """Refuse a NaN in the arrays in memory that ``var`` reads."""
+    for data in arrays_behind(graph, var):
+        if (
+            "float" in data.dtype
+            and not graph.is_remote(data)
+            and np.isnan(graph.value(data)).any()
+        ):
+            raise BadDataError(
+                f"Row {first_true(np.isnan(graph.value(data)))[0]} of {name!r} reads NaN from "
+                f"{repr(data.name) if data.name else 'a predictor'}. Drop such rows "
+                "(DataFrame.dropna) or fill them in."
+            )
+
+
 def fits(graph: Graph, var: Variable) -> bool:
     """Say whether the shapes of the inputs of ``var`` go together."""
     op, inputs = var.owner.op, var.owner.inputs
@@ -119,7 +134,8 @@ def _check_index(graph: Graph, name: str, var: Variable, length: int) -> None:
         row, value = shown(index >= length if high >= length else index < -length)
         raise BadDataError(
             f"{row} has a group index beyond the model's groups ({value}), which are {length:,}. "
-            "Correct the index, or give the variable that it indexes more entries."
+            "Correct the index, or give the variable that it indexes more entries. After "
+            "pm.set_data with new groups, model.set_dim(name, length, coord_values) does that."
         )
     if (low, high) == (-1, length - 1) and (is_lazy(index) or index.size >= _FEW_ENTRIES):
         row, value = shown(index == -1)

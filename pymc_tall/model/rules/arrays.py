@@ -1,7 +1,8 @@
-"""How the row axis passes through changes of shape, joins, solves and sparse products."""
+"""How the row axis passes through changes of shape, joins, scans, solves and sparse products."""
 
 import math
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytensor.sparse.math as sparse
 import pytensor.tensor as pt
 import scipy.sparse
 from pytensor.graph.basic import Variable
+from pytensor.scan.op import Scan
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.extra_ops import Repeat
 from pytensor.tensor.reshape import JoinDims, SplitDims
@@ -18,7 +20,9 @@ from pymc_tall import _compat
 from pymc_tall._errors import NotTallError
 from pymc_tall.formula import expressions as ex
 from pymc_tall.model.checks.refusals import PastLimit
+from pymc_tall.model.graph.spelling import unrolled
 from pymc_tall.model.rules.arithmetic import elementwise, ties_rows
+from pymc_tall.model.rules.blocks import block_totals
 from pymc_tall.model.rules.rearranging import as_indexing
 from pymc_tall.model.rules.scalarize import Scalarizer, rule
 from pymc_tall.model.rules.sources import Pick
@@ -74,6 +78,16 @@ def _join(s: Scalarizer, var: Variable, axis: int, pick: Pick) -> np.ndarray:
     return result
 
 
+@rule(Scan)
+def _scan(s: Scalarizer, var: Variable, axis: int, pick: Pick) -> np.ndarray:
+    """A scan along a short axis is written out step by step. One along the rows must keep no state."""
+    if var.owner not in s.unrolled:
+        s.unrolled[var.owner] = unrolled(s.graph, var.owner, along_rows=axis == 0)
+    if not (outputs := s.unrolled[var.owner]):
+        raise ties_rows(var, "carries a state from row to row, or has no fixed number of steps")
+    return s.rows(outputs[var.index], axis, pick)
+
+
 @rule(Blockwise)
 def _blockwise(s: Scalarizer, var: Variable, axis: int, pick: Pick) -> np.ndarray:
     op = var.owner.op.core_op
@@ -92,13 +106,17 @@ def _blockwise(s: Scalarizer, var: Variable, axis: int, pick: Pick) -> np.ndarra
 
 @rule(sparse.StructuredDot, sparse.Dot)
 def _sparse_dot(s: Scalarizer, var: Variable, axis: int, pick: Pick) -> np.ndarray:
-    """A sparse design is a few (index, multiplier) pairs in each row."""
+    """A sparse matrix adds up blocks of rows, or is a few (index, multiplier) pairs in each row."""
     a, b = var.owner.inputs
     design, table = (a, b) if axis == 0 and a.ndim == 2 else (b, a.T)
     matrix: Any = None if s.graph.by_parameter(design) else s.graph.value(design)
     if not scipy.sparse.issparse(matrix):
         raise ties_rows(var, "has no sparse matrix of data along the rows")
     matrix = scipy.sparse.csr_array(matrix if design is a else matrix.T)
+    if s.runs_over_rows(table, 0) and s.graph.by_parameter(table):
+        with suppress(NotTallError):  # then it is a table after all
+            totals = block_totals(s, var, matrix, pick, partial(s.rows, table, 0))
+            return totals if design is a else totals.T
     counts = np.diff(matrix.indptr)
     if counts.max() > MOST_SPARSE_ENTRIES:
         raise PastLimit(

@@ -19,7 +19,9 @@ from pymc_tall.formula import expressions as ex
 from pymc_tall.formula.expressions import Expr
 from pymc_tall.formula.operations import Op
 from pymc_tall.model.graph.lazy import is_lazy, needs_all_rows, resolved
-from pymc_tall.model.rules.arithmetic import elementwise, ties_rows
+from pymc_tall.model.rules.arithmetic import ABSENT, elementwise, ties_rows
+from pymc_tall.model.rules.blocks import IN_CHUNKS, block_totals, membership
+from pymc_tall.model.rules.rearranging import adds_up
 from pymc_tall.model.rules.scalarize import Scalarizer, rule
 from pymc_tall.model.rules.sources import Pick
 
@@ -110,7 +112,7 @@ def _get(s: Scalarizer, var: Variable, axis: int, pick: Pick) -> np.ndarray:
 
     for x_axis in positions:
         entry, length = index.entries[x_axis], index.shape[x_axis]
-        if length > s.graph.n_parameters:
+        if s.runs_over_rows(x, x_axis):
             if x_axis not in index.lazy:  # a row may read several, as in ``mu[alternatives]``
                 each = np.moveaxis(entry, from_end, -1).reshape(-1, entry.shape[from_end])
                 picks = (Pick.of(np.asarray(pick.take(e), np.int64) % length) for e in each)
@@ -168,31 +170,29 @@ def _select(
 @rule(*_compat.SET_ITEM)
 def _set(s: Scalarizer, var: Variable, axis: int, pick: Pick) -> np.ndarray:
     (x, y), index = var.owner.inputs[:2], _Index(s, var)
+    if index.lazy:
+        raise ties_rows(var, IN_CHUNKS)
     result = s.rows(x, axis, pick).copy()
     entry, length = index.entries[axis], index.shape[axis]
     if len(index.entries) > 1 and all(np.ndim(e) == 1 for e in index.entries):
         return _set_cells(s, var, index, axis, pick, result)
     if isinstance(entry, slice):
         target, written = index.layout.index(axis), np.arange(length)[entry]
-    elif entry.ndim == len(index.array_shape) == 1 and sum(map(np.ndim, index.entries)) == 1:
-        target, written = index.first, entry % length
+    elif (
+        entry.ndim <= 1 and len(index.array_shape) == sum(map(np.ndim, index.entries)) == entry.ndim
+    ):
+        target, written = index.first, np.atleast_1d(entry % length)
     else:
         raise ties_rows(var)
-    # For each row, the entry of y that is written to it, or −1.
-    origin = np.full(length, -1)
-    origin[written] = np.arange(len(written))
-    if np.count_nonzero(origin >= 0) < len(written) and _adds_up(var):
-        raise ties_rows(var, "writes to a row more than once")
-    origin = np.asarray(pick.take(origin))
-    values = s.rows(y, target - (len(index.layout) - y.ndim), Pick.of(origin.clip(0)))
+    is_single = np.ndim(entry) == 0 and not isinstance(entry, slice)  # as in ``mu[0].set(...)``
+    y_axis = ABSENT if is_single else target - (len(index.layout) - y.ndim)
+    read = partial(s.rows, y, y_axis)
+    is_written, values = _written(s, var, written, np.arange(len(written)), length, pick, read)
     places = index.apply(
         np.arange(result.size).reshape(result.shape),
-        {axis: slice(None) if isinstance(entry, slice) else np.zeros(1, int)},
+        {axis: slice(None) if isinstance(entry, slice) else np.zeros((1,) * entry.ndim, int)},
     )
-    is_written = ex.ONE
-    if origin.min() < 0:
-        is_written = s.source(x, origin >= 0, 0, Pick.of(range(len(origin)))).item()
-    before = result if _adds_up(var) else result.copy()
+    before = result if adds_up(var) else result.copy()
     for place, value in np.broadcast(places, values):
         old = before.flat[place]
         new = value if var.owner.op.set_instead_of_inc else old + value
@@ -200,31 +200,37 @@ def _set(s: Scalarizer, var: Variable, axis: int, pick: Pick) -> np.ndarray:
     return result
 
 
-def _adds_up(var: Variable) -> bool:
-    """Say whether all writes to one place count. Otherwise only the last does."""
-    op = var.owner.op
-    return not (op.set_instead_of_inc or getattr(op, "ignore_duplicates", False))
+def _written(
+    s: Scalarizer,
+    var: Variable,
+    targets: np.ndarray,
+    entries: np.ndarray,
+    length: int,
+    pick: Pick,
+    read: Callable[[Pick], np.ndarray],
+) -> tuple[Expr, np.ndarray]:
+    """Return whether a row is written to, and with what, if ``entries`` go to the rows ``targets``."""
+    origin = np.full(length, -1)
+    origin[targets] = entries
+    if np.count_nonzero(origin >= 0) < len(targets) and adds_up(var):
+        return ex.ONE, block_totals(s, var, membership(targets, entries, length), pick, read)
+    origin = np.asarray(pick.take(origin))
+    is_written = s.source(var.owner.inputs[0], origin >= 0, 0, Pick.of(range(len(origin))))
+    return is_written.item(), read(Pick.of(origin.clip(0)))
 
 
 def _set_cells(
     s: Scalarizer, var: Variable, index: _Index, axis: int, pick: Pick, result: np.ndarray
 ) -> np.ndarray:
     """Write to single cells of a matrix, as PyMC does to join missing and observed values."""
-    (x, y), cells = var.owner.inputs[:2], np.broadcast_arrays(*index.entries)
-    origins = np.full(index.shape, -1)
-    origins[*cells] = np.arange(len(cells[0]))
-    if np.count_nonzero(origins >= 0) < len(cells[0]) and _adds_up(var):
-        raise ties_rows(var, "writes to a cell more than once")
+    y, given = var.owner.inputs[1], np.broadcast_arrays(*index.entries)
+    cells = [cell % length for cell, length in zip(given, index.shape)]
+    read = partial(s.rows, y, y.ndim - 1)
     for place in np.ndindex(result.shape):
-        origin = np.asarray(pick.take(origins[*place[:axis], :, *place[axis + 1 :]]))
-        if origin.max() >= 0:
-            value = s.rows(y, y.ndim - 1, Pick.of(origin.clip(0))).item()
-            old = result.item(place)
-            new = value if var.owner.op.set_instead_of_inc else old + value
-            is_written = (
-                ex.ONE
-                if origin.min() >= 0
-                else s.source(x, origin >= 0, 0, Pick.of(range(len(origin)))).item()
-            )
+        is_here = [cell == at for k, (cell, at) in enumerate(zip(cells, place)) if k != axis]
+        if len(entries := np.flatnonzero(np.all(is_here, axis=0))):
+            targets, old = cells[axis][entries], result.item(place)
+            is_written, value = _written(s, var, targets, entries, index.shape[axis], pick, read)
+            new = value.item() if var.owner.op.set_instead_of_inc else old + value.item()
             result[place] = ex.choose(is_written, new, old)
     return result

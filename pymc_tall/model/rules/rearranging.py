@@ -2,15 +2,24 @@
 
 import numpy as np
 import pytensor.scalar as ps
+import pytensor.sparse.math as sparse
 import pytensor.tensor as pt
+from pytensor.compile.builders import OpFromGraph
+from pytensor.compile.ops import ViewOp
 from pytensor.graph.basic import Variable
 from pytensor.graph.replace import graph_replace
 from pytensor.raise_op import CheckAndRaise
-from pytensor.tensor.elemwise import DimShuffle, Elemwise
+from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
+from pytensor.tensor.shape import Reshape, SpecifyShape
+from scipy.sparse import csr_array, identity, kron
 
-from pymc_tall._compat import GET_ITEM
+from pymc_tall._compat import GET_ITEM, SET_ITEM, index_of
 from pymc_tall.model.graph.facts import Graph
-from pymc_tall.model.graph.traversal import ancestors, inputs_read, is_elementwise
+from pymc_tall.model.graph.lazy import resolved
+from pymc_tall.model.graph.traversal import ancestors, inputs_read, is_elementwise, is_product
+from pymc_tall.model.rules.summands import longest_axis
+
+_MOVING = (*GET_ITEM, Reshape)
 
 
 def as_indexing(graph: Graph, var: Variable) -> Variable:
@@ -31,6 +40,18 @@ def flattened(graph: Graph, var: Variable) -> Variable:
     return _gather(graph, var, np.unravel_index(np.arange(graph.size(var)), graph.shape(var)), {})
 
 
+def on_rows(graph: Graph, var: Variable, axis: int, rows: np.ndarray) -> Variable:
+    """Return some rows of ``var``, as its first axis, computed from those rows alone.
+
+    It leaves out PyMC's checks of many rows, which the caller must make.
+    """
+    shape = graph.shape(var)
+    order = [axis, *(k for k in range(var.ndim) if k != axis)]
+    grid = np.ix_(rows, *(np.arange(shape[k]) for k in order[1:]))
+    part = _gather(graph, var, tuple(grid[k] for k in np.argsort(order)), {}, checks=False)
+    return pt.broadcast_to(part, np.broadcast_shapes(*(i.shape for i in grid)))
+
+
 def with_fewer_rows(graph: Graph, root: Variable) -> Variable:
     """Return ``root`` with each ``mu[mask]`` of a long ``mu`` computed from those rows alone."""
     shorter = {}
@@ -46,7 +67,9 @@ def with_fewer_rows(graph: Graph, root: Variable) -> Variable:
     return graph_replace(root, shorter) if shorter else root
 
 
-def _gather(graph: Graph, var: Variable, index: tuple, known: dict) -> Variable:
+def _gather(
+    graph: Graph, var: Variable, index: tuple, known: dict, checks: bool = True
+) -> Variable:
     """Return ``var[index]``, with the index moved down through arithmetic to data and tables."""
     shape, node = graph.shape(var), var.owner
     index = index[len(index) - len(shape) :]  # as in broadcasting
@@ -54,30 +77,71 @@ def _gather(graph: Graph, var: Variable, index: tuple, known: dict) -> Variable:
     key = (var, *map(id, index))
 
     def down(x: Variable, index: tuple = index) -> Variable:
-        return _gather(graph, x, index, known)
+        return _gather(graph, x, index, known, checks)
 
     if key in known:
         return known[key][0]
     if not graph.by_parameter(var):
         result = pt.constant(np.asarray(graph.value(var))[index], name=var.name)
-    elif graph.size(var) <= graph.n_parameters:
+    elif max(graph.size(var), longest_axis(graph, var) // 2) <= graph.n_parameters:
         result = var[index]
     elif isinstance(node.op, pt.basic.Alloc) or is_elementwise(node, ps.Second):
         result = down(inputs_read(var)[0])
     elif isinstance(node.op, Elemwise):
         result = node.op(*map(down, node.inputs))
     elif isinstance(node.op, CheckAndRaise):
-        result = node.op(down(node.inputs[0]), *node.inputs[1:])
+        result = down(node.inputs[0])
+        result = node.op(result, *node.inputs[1:]) if checks else result
+    elif isinstance(node.op, OpFromGraph):
+        result = down(graph.inlined(var))
+    elif isinstance(node.op, (SpecifyShape, ViewOp)):
+        result = down(node.inputs[0])
+    elif isinstance(node.op, CAReduce) and node.op.axis is not None:
+        x, axes = node.inputs[0], [axis % node.inputs[0].ndim for axis in node.op.axis]
+        kept = (np.asarray(i)[..., *[None] * len(axes)] for i in index)
+        grid = dict(zip(axes, np.ix_(*(np.arange(graph.shape(x)[k]) for k in axes))))
+        inner = tuple(grid[k] if k in grid else next(kept) for k in range(x.ndim))
+        entries = pt.broadcast_to(down(x, inner), np.broadcast_shapes(*(i.shape for i in inner)))
+        result = node.op.clone(axis=tuple(range(entries.ndim - len(axes), entries.ndim)))(entries)
+    elif (sums := _as_matrix(graph, var)) is not None:
+        places = np.ravel_multi_index(np.broadcast_arrays(*index), shape)
+        blocks, codes = np.unique(places, return_inverse=True)
+        part, y = sums[blocks].tocoo(), node.inputs[1]
+        entries = down(y, np.unravel_index(part.col, graph.shape(y))) * part.data
+        result = pt.zeros(len(blocks), "float64")[part.row].inc(entries)[codes]
+        result += down(node.inputs[0]) if isinstance(node.op, SET_ITEM) else 0
     elif isinstance(node.op, DimShuffle):
         moved = dict(zip(node.op.new_order, index))
         result = down(node.inputs[0], tuple(moved.get(k, 0) for k in range(node.inputs[0].ndim)))
-    elif isinstance(node.op, pt.math.Dot):
-        (i, j) = (np.asarray(x)[..., None] for x in index)
-        k = np.arange(graph.shape(node.inputs[1])[0])
-        result = (down(node.inputs[0], (i, k)) * down(node.inputs[1], (k, j))).sum(axis=-1)
-    elif isinstance(node.op, GET_ITEM) and not any(map(graph.by_parameter, node.inputs[1:])):
+    elif is_product(var):
+        *batch, i, j = (np.asarray(x)[..., None] for x in index)
+        (a, b), k = node.inputs, np.arange(graph.shape(node.inputs[1])[-2])
+        result = (down(a, (*batch, i, k)) * down(b, (*batch, k, j))).sum(axis=-1)
+    elif isinstance(node.op, _MOVING) and not any(map(graph.by_parameter, node.inputs[1:])):
         result = down(node.inputs[0], tuple(source[index] for source in _sources(graph, var)))
     else:
         result = var[index]
     known[key] = result, index  # which keeps the ids in the key from being used again
     return result
+
+
+def _as_matrix(graph: Graph, var: Variable) -> csr_array | None:
+    """If ``var`` adds up blocks of its second input, return that as a matrix on the entries."""
+    op, (x, *others) = var.owner.op, var.owner.inputs
+    if isinstance(op, (sparse.StructuredDot, sparse.Dot)) and not graph.by_parameter(x):
+        width = graph.size(others[0]) // graph.shape(others[0])[0]
+        return csr_array(kron(graph.value(x), identity(width)))
+    if not (isinstance(op, SET_ITEM) and adds_up(var) and others[0].ndim):
+        return None
+    if any(map(graph.by_parameter, others[1:])):
+        return None
+    targets, sources = (np.arange(graph.size(v)).reshape(graph.shape(v)) for v in (x, others[0]))
+    index = tuple(resolved(item, graph.value) for item in index_of(var.owner))
+    places = tuple(map(np.ravel, np.broadcast_arrays(targets[index], sources)))
+    return csr_array((np.ones(len(places[0])), places), shape=(targets.size, sources.size))
+
+
+def adds_up(var: Variable) -> bool:
+    """Say whether all writes to one place count. Otherwise only the last does."""
+    op = var.owner.op
+    return not (op.set_instead_of_inc or getattr(op, "ignore_duplicates", False))

@@ -12,7 +12,7 @@ import numpy as np
 import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pytensor.compile.ops import ViewOp
-from pytensor.graph.basic import Variable
+from pytensor.graph.basic import Apply, Variable
 from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.subtensor import Subtensor
@@ -28,6 +28,7 @@ from pymc_tall.model.graph.lazy import is_lazy
 from pymc_tall.model.graph.traversal import ancestors, inputs_read, is_elementwise, is_product
 from pymc_tall.model.rules.arithmetic import ACROSS, arithmetic_rule, elementwise, native, ties_rows
 from pymc_tall.model.rules.sources import Pick, Source
+from pymc_tall.model.rules.summands import longest_axis
 
 MOST_ENTRIES = 20_000  # of any one variable, in one row: each is a Python object, built one by one
 _FEW = 64  # row-free arithmetic is opened up to this size; on tables it would swell the formula
@@ -53,16 +54,22 @@ def rule(*op_types: type) -> Callable[[Rule], Rule]:
 class Scalarizer:
     """Turns the variables of one term into expressions."""
 
-    def __init__(self, graph: Graph, latent: bool = False, log_tables: bool = False) -> None:
+    def __init__(
+        self, graph: Graph, latent: bool = False, log_tables: bool = False, regroup: bool = False
+    ) -> None:
         """With ``latent``, a variable with an entry for each row is a table of effects.
 
-        With ``log_tables``, rows look up the logarithms of a table that is an exponential.
+        With ``log_tables``, rows look up the logarithms of a table that is an exponential. With
+        ``regroup``, rows that read the total of one block raise ``Shared``.
         """
         self.graph, self._latent, self._log_tables = graph, latent, log_tables
-        self.has_log_tables = False
+        self.has_log_tables, self.may_regroup = False, regroup
+        self.members: set[Pick] = set()  # of the blocks whose totals are read
         self.origins: dict[Expr, tuple[Variable, int]] = {}  # where row-free expressions came from
         self.row_checks: list[Expr] = []  # conditions without which a row is impossible
         self.row_free_checks: list[Variable] = []  # conditions that the base must enforce
+        self.tested: list[tuple[Variable, int, Pick]] = []  # the entries in ``row_checks``
+        self.unrolled: dict[Apply, list[Variable]] = {}  # the outputs of scans
         self._known: dict[Hashable, np.ndarray] = {}
         self._sources: dict[Hashable, Source] = {}
 
@@ -128,6 +135,8 @@ class Scalarizer:
             key: Hashable = (value.name, pick)  # type: ignore[attr-defined]
         elif value.strides[0] == 0 or (value.dtype == bool and (value == value[0]).all()):
             return elementwise(ex.constant, value[0]).reshape(shape)
+        elif self.members and value.dtype.kind in "iu":  # the rows of a block may share an index
+            key = (value.dtype, value.shape[1:], pick.take(value).tobytes())
         else:
             key = (value.ctypes.data, value.shape, value.strides, value.dtype, pick)
         if key not in self._sources:
@@ -173,6 +182,12 @@ class Scalarizer:
             inner = self.lookup(self.graph.canonical(node.inputs[0]), position)
             return inner if is_view else ex.make(Op.EXP, inner)
         return ex.make(ex.LOOKUP, position, payload=table)
+
+    def runs_over_rows(self, var: Variable, axis: int) -> bool:
+        """Say whether an axis is too long, or too costly, to be that of a table of coefficients."""
+        graph, length = self.graph, self.graph.shape(var)[axis]
+        most = _TABLE * graph.n_parameters
+        return length > graph.n_parameters or (length >= _FEW and longest_axis(graph, var) > most)
 
     def _entry(self, var: Variable) -> Expr | None:
         """Return ``b[j]`` as an entry of b, so that any number of them are one piece of φ."""
@@ -241,10 +256,11 @@ def _check(s: Scalarizer, var: Variable, axis: int, pick: Pick) -> np.ndarray:
                 holds = reduce(ex.multiply, s.rows(condition, tested_axis, pick).flat)
             except NotTallError:
                 holds = None
-            if holds is ex.ONE or (holds is not None and pick == Pick.of(range(length))):
-                s.row_checks.append(holds)
-            else:  # rows that are left out would go untested
+            if holds is None:
                 s.row_free_checks.append(condition)
+            elif holds is not ex.ONE:
+                s.row_checks.append(holds)
+                s.tested.append((graph.canonical(condition), tested_axis, pick))
     return s.rows(var.owner.inputs[0], axis, pick)
 
 

@@ -23,7 +23,7 @@ from pymc_tall.model.terms.term import Term
 from pymc_tall.rows.memory import MemoryRows
 from pymc_tall.rows.source import Rows
 
-MOST_PREDICTORS = 32  # a row's third derivatives grow with the cube of their number
+MOST_PREDICTORS = 64  # a row's second derivatives grow with the square of their number
 MOST_DENSE_COEFFICIENTS = 1000  # their Hessian costs each row the square of their number
 _WHOLE = -1  # in place of a position: a table, whose entries must be together
 _CHUNK_ENTRIES = 2**18  # a chunk's columns should stay in the cache
@@ -52,6 +52,15 @@ class Coefficients:
         if slot.factor is not ex.ONE:
             table = self._graph.canonical(table * self._scalar(slot.factor))
         return self._placed((pt.as_tensor(table), _WHOLE), self._graph.size(table))
+
+    def reserve(self, slots: Sequence[Slot]) -> None:
+        """Place the entries of each variable together, since each run of them is compiled apart."""
+        runs: dict[Variable, list[int]] = {}
+        for var, position in (self._folded(s.factor) for s in slots if s.table is None):
+            runs.setdefault(var, []).append(position)
+        for var, positions in runs.items():
+            for position in positions:
+                self._placed((var, position), 1)
 
     def _placed(self, key: tuple[Variable, int], count: int) -> int:
         if key not in self._entries:
@@ -96,10 +105,10 @@ class Coefficients:
         return pieces
 
 
-def cut_term(root: Expr) -> list[Expr]:
+def cut_term(root: Expr, most: int = MOST_PREDICTORS) -> list[Expr]:
     """Return the predictors of a row's expression, or refuse if they are too many."""
     found = fewest_predictors(root)
-    if len(found) > MOST_PREDICTORS:
+    if len(found) > most:
         raise PastLimit(
             f"a row has {len(found)} predictors (numbers that enter its log-likelihood "
             f"non-linearly), and the limit is {MOST_PREDICTORS}"
@@ -122,6 +131,7 @@ def lay_out(name: str, n: int, root: Expr, cut: Sequence[Expr], phi: Coefficient
     offsets = [form.pop(OFFSET, ex.ZERO) for form in forms]
     f = ex.substitute([root], {p: argument(j) + offsets[j] for j, p in enumerate(cut)})[0]
     slots = [(j, slot, m) for j, form in enumerate(forms) for slot, m in form.items()]
+    phi.reserve([slot for _, slot, _ in slots])
     dense = [(j, m, phi.place(s)) for j, s, m in slots if s.position is None]
     indexed = [(j, m, s.position + phi.place(s)) for j, s, m in slots if s.position is not None]
     if (n_dense := len({place for _, _, place in dense})) > MOST_DENSE_COEFFICIENTS:

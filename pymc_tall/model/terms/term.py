@@ -33,7 +33,8 @@ class Term:
     design: Design
     formula: Formula
     matrix: Matrix | None
-    row_numbers: np.ndarray | None = None  # for messages, if these are some of the rows
+    row_numbers: np.ndarray | None = None  # if these are only some of the variable's rows
+    unit: str = "row"  # or "block", if each adds up several rows of the user's table
     causes: Causes = field(default_factory=Causes)
 
     def batch(self, chunk: Chunk, skip: int | None = None) -> Batch:
@@ -76,7 +77,7 @@ class Term:
         """Return a term of only some rows, copied into memory."""
         arrays = self.rows.take(positions).arrays
         rows = MemoryRows(arrays, len(positions), self.rows.chunk_size)
-        return replace(self, rows=rows, row_numbers=positions)
+        return replace(self, rows=rows, row_numbers=self.numbers(positions))
 
     def without_rows(self) -> "Term":
         """Return a copy that is small to pickle."""
@@ -139,12 +140,12 @@ class Term:
         programs = self.formula.sweeps(tuple(j for j in range(k) if j not in varying))
         return ExactRows(*programs, self.design, batch, counts, is_one)
 
-    def _number(self, chunk: Chunk, k: int) -> int:
-        row = chunk.positions[k]
-        return int(row if self.row_numbers is None else self.row_numbers[row])
+    def numbers(self, positions: Any) -> Any:
+        """Return the places of some of these rows among all those of the variable."""
+        return positions if self.row_numbers is None else self.row_numbers[positions]
 
     def _where(self, chunk: Chunk, k: int) -> str:
-        return f"Row {self._number(chunk, k)} of {self.name!r}"
+        return f"{self.unit.title()} {self.numbers(chunk.positions[k])} of {self.name!r}"
 
     def _shown(self, chunk: Chunk, k: int) -> str:
         named = zip(chunk.arrays, self.source_names)
@@ -162,7 +163,7 @@ class Term:
 
     def bad_row(self, chunk: Chunk, k: int) -> BadDataError:
         """Return the error for row k of ``chunk``, whose log-likelihood is not finite."""
-        if cause := self.causes.spread():
+        if cause := self.causes.spread() or (self.unit == "block" and self.causes.in_a_block()):
             return BadDataError(cause)
         where = self._where(chunk, k)
         for array, wanted, name in zip(chunk.arrays, self.source_columns, self.source_names):
@@ -183,7 +184,7 @@ class Term:
                     f"{where} reads {found} from {place}{repr(name) if name else 'a predictor'}. "
                     f"{hint if everywhere else ''}{remedy}, then build the model again."
                 )
-        if cause := self.causes.invalid(self._number(chunk, k)):
+        if cause := self.causes.invalid(int(self.numbers(chunk.positions[k]))):
             return BadDataError(cause)
         return BadDataError(
             f"{where} has no finite log-likelihood{self._shown(chunk, k)}: it lies outside "

@@ -1,0 +1,82 @@
+"""Posterior predictive draws, a few at a time, for ``predict`` and ``predictive_check``."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pymc_tall._compat import as_groups
+from pymc_tall._progress import tracked
+from pymc_tall.diagnostics.draws import column, in_pymc, warn_if_chains_disagree
+from pymc_tall.model.graph.transforms import draws_of
+from pymc_tall.model.simulator import Simulator
+from pymc_tall.steps import arguments
+
+_WORK, _FEWEST_DRAWS = 4e8, 200  # so many values are simulated in about 10 s
+_HELD = 2**23  # values at a time: 64 MB
+_CHUNK = 2**20  # rows of data= that are read at a time
+
+
+class Simulation:
+    """A model and a result, from which the variables can be simulated one after another."""
+
+    def __init__(
+        self, idata: Any, model: Any, data: Any, draws: int | None, seed: int, progressbar: bool
+    ) -> None:
+        self._most = None if draws is None else arguments.count("draws", draws, least=2)
+        self._data, self._seed, self._progressbar = data, seed, progressbar
+        self.column, idata = partial(column, model, data), as_groups(idata)
+        self.model, _, posterior = in_pymc(idata, model, 2**62, new_rows=True)
+        warn_if_chains_disagree(idata, self.model)
+        values = draws_of(self.model, posterior, seed)
+        self._draws = [x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]) for x in values]
+
+    def names(self, argument: str, given: Any) -> list[str]:
+        """Return the variables that an argument names. By default, the observed ones."""
+        known = [var.name for var in self.model.observed_RVs + self.model.deterministics]
+        names = [given] if isinstance(given, str) else given
+        names = known[: len(self.model.observed_RVs)] if given is None else list(names)
+        if not names or set(names) - set(known):
+            raise ValueError(f"{argument} must name observed variables or Deterministics: {known}.")
+        return names
+
+    def open(self, name: str) -> Simulator:
+        """Return a variable's simulator, and choose the evenly spaced draws that it will use."""
+        simulator, total = Simulator(self.model, name, self._draws, self._data), len(self._draws[0])
+        count = self._most or max(int(_WORK // np.prod(simulator.shape)), _FEWEST_DRAWS)
+        self.kept = np.unique(np.linspace(0, total - 1, min(count, total)).astype(int))
+        return simulator
+
+    def row_axis(self, shape: tuple[int, ...], by: Any) -> int:
+        """Return the axis for which ``by`` has a label for each entry, or else the first."""
+        labels = self.column(by) if isinstance(by, str) else by
+        return shape.index(len(labels)) if np.ndim(labels) and len(labels) in shape else 0
+
+    def axes(self, name: str, shape: tuple[int, ...]) -> list[pd.Index]:
+        """Return the labels along each axis of a variable, named for their dims."""
+        dims, axes = self.model.named_vars_to_dims.get(name) or [None] * len(shape), []
+        for k, (dim, n) in enumerate(zip(dims, shape)):
+            labels = self.model.coords.get(dim) or ()
+            labels = pd.Index(labels, tupleize_cols=False) if len(labels) == n else pd.RangeIndex(n)
+            axes.append(labels.rename(dim or f"{name}_dim_{k}"))
+        return axes
+
+    def by_rows(self, simulator: Simulator, axis: int) -> Iterator[np.ndarray]:
+        """Yield all draws of one chunk of rows after another, as (draws, rows, other axes)."""
+        n, others = simulator.shape[axis], np.delete(simulator.shape, axis)
+        size = int(np.clip(_HELD // (len(self.kept) * others.prod()), 2, max(n, 2)))
+        simulator.compile(axis, size, self._seed)
+        for start in tracked(range(0, n, size), "Simulating", self._progressbar):
+            rows = range(start, min(start + size, n))
+            yield simulator(self.kept, rows, np.empty((len(self.kept), len(rows), *others)))
+
+    def by_draws(self, simulator: Simulator, axis: int) -> Iterator[np.ndarray]:
+        """Yield all rows for one draw after another, with the rows first."""
+        n, others = simulator.shape[axis], np.delete(simulator.shape, axis)
+        simulator.compile(axis, n if self._data is None else _CHUNK, self._seed)
+        count = max(_HELD // int(np.prod(simulator.shape)), 1)
+        for start in tracked(range(0, len(self.kept), count), "Simulating", self._progressbar):
+            draws = self.kept[start : start + count]
+            yield from simulator(draws, range(n), np.empty((len(draws), n, *others)))

@@ -1,0 +1,114 @@
+"""Leave-one-group-out, against closed forms and against refits."""
+
+import arviz as az
+import numpy as np
+import pymc as pm
+import pytest
+import xarray as xr
+from scipy import special, stats
+
+import pymc_tall as tall
+from pymc_tall._compat import result_of
+from pymc_tall.diagnostics import integrated
+from tests import helpers
+from tests.helpers import pointwise
+
+GROUPS = 40
+rng = np.random.default_rng(0)
+g = rng.permutation(np.repeat(np.arange(GROUPS), rng.integers(2, 30, GROUPS)))
+x = rng.normal(size=len(g))
+
+
+def as_result(**draws):
+    arrays = {
+        name: (["chain", "draw", *(f"{name}_{k}" for k in range(v.ndim - 1))], v[None])
+        for name, v in draws.items()
+    }
+    return result_of({"posterior": xr.Dataset(arrays)})
+
+
+def gaussian(d, centred):
+    """A mean, and d effects for each group. Return the model, exact draws and the true scores."""
+    rng = np.random.default_rng(1)
+    basis = np.cos(np.outer(x, np.arange(d)))
+    Z = (basis[:, None, :] * (g[:, None] == np.arange(GROUPS))[..., None]).reshape(len(g), -1)
+    y = 1 + Z @ rng.normal(0, 2, GROUPS * d) + rng.normal(size=len(g))
+    with pm.Model() as model:
+        mu, u = pm.Normal("mu", 0, 3), pm.Normal("u", 0, 2 if centred else 1, shape=(GROUPS, d))
+        pm.Normal("y", mu + (u[g] * basis).sum(axis=1) * (1 if centred else 2), observed=y)
+    design = np.c_[np.ones(len(g)), Z]
+    covariance = np.linalg.inv(
+        design.T @ design + np.diag(np.r_[1 / 9, np.full(GROUPS * d, 1 / 4)])
+    )
+    draws = rng.multivariate_normal(covariance @ design.T @ y, covariance, 1000)
+    u = draws[:, 1:].reshape(-1, GROUPS, d) / (1 if centred else 2)
+    # Given the other rows, a group's rows are normal, with its block of the joint precision.
+    precision, truth = np.linalg.inv(9 + 4 * Z @ Z.T + np.eye(len(g))), []
+    for rows in g == np.arange(GROUPS)[:, None]:
+        own = np.linalg.inv(precision[np.ix_(rows, rows)])
+        truth.append(stats.multivariate_normal(cov=own).logpdf(own @ (precision @ y)[rows]))
+    return model, as_result(mu=draws[:, 0], u=u), np.array(truth)
+
+
+@pytest.mark.parametrize("d", [1, *helpers.slow(2, 5)])
+def test_a_gaussian_hierarchy(d):
+    model, idata, truth = gaussian(d, centred=d != 2)
+    result = tall.loo(idata, model, groups=g, progressbar=False)
+    # A weight's log has an sd of up to 0.4, so 1,000 draws give each score an error of up to 0.013.
+    assert abs(pointwise(result) - truth).max() < 4 * 0.013
+    assert not result.warning
+
+
+def test_a_score_that_does_not_integrate_is_caught(monkeypatch):
+    model, idata, truth = gaussian(1, True)
+    find = integrated.own_effects
+    monkeypatch.setattr(integrated, "own_effects", lambda *args: find(*args[:-1], ~args[-1]))
+    result = tall.loo(idata, model, groups=g, progressbar=False)
+    assert abs(pointwise(result) - truth).max() > 4 * 0.013
+    assert result.warning
+
+
+def binary(keep):
+    effects = np.random.default_rng(2).normal(0, 1.5, GROUPS)
+    y = np.random.default_rng(3).random(len(g)) < special.expit(effects[g] + x)
+    with pm.Model() as model:
+        a = pm.Normal("a", pm.Normal("mu"), pm.HalfNormal("sd", 2), shape=GROUPS)
+        pm.Bernoulli("y", logit_p=a[g[keep]] + pm.Normal("b") * x[keep], observed=y[keep])
+    return model, y
+
+
+@pytest.mark.slow
+def test_a_binary_hierarchy_against_refits():
+    model, y = binary(g >= 0)
+    idata = helpers.sample(model, pm.NUTS(model=model), tune=500)
+    result = tall.loo(idata, model, groups=[f"group {k:02}" for k in g], progressbar=False)
+    assert not result.warning
+    nodes, weights = special.roots_hermitenorm(80)
+    for k in np.argsort(pointwise(result))[[0, 20]]:
+        rest = binary(g != k)[0]
+        refit = helpers.sample(rest, pm.NUTS(model=rest), tune=500).posterior
+        mu, sd, b = (refit[name].values[..., None, None] for name in ("mu", "sd", "b"))
+        eta = (mu + sd * nodes[:, None] + b * x[g == k]) * (2 * y[g == k] - 1)
+        each = special.expit(eta).prod(axis=-1) @ weights / weights.sum()
+        error = np.sqrt(2) * helpers.mcse(each) / each.mean()
+        assert abs(pointwise(result)[k] - np.log(each.mean())) < 4 * error
+
+    with pm.Model() as pooled:
+        pm.Bernoulli("y", logit_p=pm.Normal("mu") + pm.Normal("b") * x, observed=y)
+    other = helpers.sample(pooled, pm.NUTS(model=pooled))
+    other = tall.loo(other, pooled, groups=[f"group {k:02}" for k in g], progressbar=False)
+    assert list(az.compare({"pooled": other, "groups": result}).index) == ["groups", "pooled"]
+
+
+@pytest.mark.parametrize(
+    ("groups", "message"),
+    [
+        (g[1:], "one value for each of"),
+        (np.where(g == 3, np.nan, g), "Row .* is missing"),
+        ("h", "'h'"),
+    ],
+)
+def test_bad_groups(groups, message):
+    model, idata, _ = gaussian(1, True)
+    with pytest.raises(ValueError, match=message):
+        tall.loo(idata, model, groups=groups, progressbar=False)
