@@ -10,7 +10,7 @@ nav:
   - Which models work: models.md
   - Choosing a method: methods.md
   - How it works: how-it-works.md
-  - Many small groups: many-groups.md
+  - Groups, trends and maps: many-groups.md
   - Several modes: modes.md
   - Discrete variables and other steps: other-steps.md
   - Reading stats and warnings: stats-and-warnings.md

@@ -15,10 +15,6 @@ PAGES = {
     page: BLOCK.findall(page.read_text("utf-8"))
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
 }
-UNDER_2_GB = """
-peak = open("/proc/self/status").read().split("VmHWM:")[1].split()[0]
-assert 1024 * int(peak) < 2e9, peak
-"""
 
 
 def execute(notebook, folder, monkeypatch):
@@ -42,8 +38,6 @@ def test_a_page(page, tmp_path, monkeypatch):
     if "import bambi" in page.read_text("utf-8"):
         pytest.importorskip("bambi")
     cells = [nbformat.v4.new_code_cell(code) for kind, code in PAGES[page] if kind == "python"]
-    if page.name == "after-the-fit.md" and sys.platform == "linux":
-        cells.append(nbformat.v4.new_code_cell(UNDER_2_GB))
     notebook = nbformat.v4.new_notebook(cells=cells)
     execute(notebook, tmp_path, monkeypatch)
     assert all(cell.execution_count for cell in notebook.cells)

@@ -204,9 +204,10 @@ class MetropolisRecipe(Recipe):
         parts = {
             f"{pilot.sampler.name} on the {target}": True,
             f"{pilot.effort.repeats} times over": pilot.effort.repeats > 1,
-            f"with steps × {pilot.effort.caution:g} against divergences": pilot.effort.caution < 1,
+            f"with {pilot.effort.caution:g} of its step size to avoid divergences": pilot.effort.caution
+            < 1,
             f"tempered by {self._power:.3f} to cover the tails": self._power < 0.9995,
-            "and leaps between the effects' modes": pilot.leaps,
-            "and moves of the scales that carry the effects": pilot.funnel,
+            "and jumps between the modes of single effects": pilot.leaps,
+            "and joint moves of each scale and its effects": pilot.funnel,
         }
         return [("proposal", ", ".join(part for part, applies in parts.items() if applies))]

@@ -40,7 +40,7 @@ precondition : bool, default True
     With False, nothing is whitened, and ``step_size`` is on the model's unconstrained scale.""",
     "control_variate": """\
 control_variate : bool, default True
-    Whether the rows estimate only the gradient of their residuals. With False they estimate the
+    Whether the rows estimate only the gradient of their remainders. With False they estimate the
     whole gradient, and an independent draw costs passes over the data.""",
     "shared": """\
 model : pymc.Model, optional

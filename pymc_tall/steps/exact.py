@@ -73,7 +73,7 @@ class FireflyMC(MetropolisStep):
     **Guarantee.** The marginal of θ is exactly the posterior, provided that the bounds hold.
 
     **Departures** from Maclaurin & Adams (2014). A row's lower bound is its proxy less its largest
-    residual in the trust region, so none is derived by hand. Every bit is drawn again in every step,
+    remainder in the trust region, so none is derived by hand. Every bit is drawn again in every step,
     by Poisson thinning: like the paper's implicit update it never visits most dark rows, but it has
     no rate to tune and no slow turnover. A move with an end outside the region takes a full pass.
     """
@@ -101,7 +101,7 @@ class PseudoMarginalMH(MetropolisStep):
     **Guarantee.** The marginal of θ is exactly the posterior, provided that the bounds hold.
 
     **Departures** from the block-Poisson estimator of Quiroz et al. (2021). Its rate λ is above the
-    bound on the residual sum, so the estimate is never negative and the draws need no signs. Each
+    bound on the remainder sum, so the estimate is never negative and the draws need no signs. Each
     factor is one row, drawn by weight. Outside the trust region the likelihood is computed in full.
     The estimate is carried forward, and a tenth of its rows is drawn again with each proposal.
     """

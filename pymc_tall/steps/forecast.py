@@ -10,7 +10,7 @@ from pymc_tall.fit.search.modes import Search
 
 SEPARATED = (
     "The rows show separation: many become certain as some coefficients grow without end. Only the "
-    "prior bounds those, and the rows concerned are exact, so draws may be dear. Look for a "
+    "prior bounds those, and the rows concerned are exact, so draws may be slow. Look for a "
     "predictor that gives the outcome away, or choose the prior with care."
 )
 

@@ -133,7 +133,7 @@ class Preparation:
             guarantee="; or ".join(dict.fromkeys(own or self._claims[0] for own in guarantees)),
             _title=type(self).__name__,
             _details=tuple(details),
-            _fine_print=tuple(zip(("assumes", "departs"), self._claims[1:])) * has_a_test,
+            _fine_print=tuple(zip(("assumes", "vs. paper"), self._claims[1:])) * has_a_test,
         )
 
     def _let_chains_search(self, seeds: Sequence[int]) -> None:

@@ -73,7 +73,7 @@ def test_stats_and_plan(method):
     assert (stats["rows_read"] >= N * stats["full_passes"]).all()
     assert 0 < stats["accepted"].mean() <= 1
     assert step.plan.rows == N
-    for words in (method.__name__, "y: 5,000 rows", "guarantee", "assumes", "departs"):
+    for words in (method.__name__, "y: 5,000 rows", "guarantee", "assumes", "vs. paper"):
         assert words in repr(step.plan)
     for heading in ("Parameters", "steps_per_draw :", "**Guarantee.**", "**Departures**"):
         assert heading in method.__doc__

@@ -13,7 +13,7 @@ from pymc_tall.kernels.accept.acceptance import Bound, Move, Residuals
 class Decision:
     """A move that an acceptance test must accept or reject, and the rows that it may read.
 
-    The log Metropolis ratio is ``known + Σ r_i``, where r_i is the change in row i's residual.
+    The log Metropolis ratio is ``known + Σ r_i``, where r_i is the change in row i's remainder.
     With no proxy, that is the change in its log-likelihood. It is 0 for an exact row, and −inf if
     the move makes the row impossible. Full-data Metropolis–Hastings is
     ``decision.total() > decision.threshold``. `SubsampledMH` makes these objects.
