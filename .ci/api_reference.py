@@ -14,6 +14,7 @@ from pymc_tall.steps.plan import Plan
 SHARED = {
     "Every step": ["vars", "shared", "errors"],
     "Metropolis steps": ["metropolis"],
+    "ConfidenceMH and ExactMH": ["way"],
     "Gradient steps": ["control_variate"],
     "SGLD and SGHMC": ["diffusion"],
 }
@@ -52,7 +53,7 @@ def entry(thing: type) -> str:
         bare = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
         call = f"`{thing.__name__}{bare}`"
     summary, _, rest = markdown(text).partition("\n\n")
-    return "\n\n".join(filter(None, [f"### {thing.__name__}", summary, call, rest]))
+    return "\n\n".join(filter(None, [f"### {thing.__qualname__}", summary, call, rest]))
 
 
 public = [getattr(tall, name) for name in sorted(tall.__all__, key=str.lower)]

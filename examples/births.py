@@ -53,8 +53,11 @@ def main() -> None:
         print(step.plan)
         idata = pm.sample(step=step, chains=4, cores=2, random_seed=1)
     print(f"The fit took {time.perf_counter() - started:.0f} s.")
-    summary = az.summary(idata, var_names=[rv.name for rv in model.free_RVs])
-    print(summary.sort_values("ess_bulk").head().to_string())
+    names = [rv.name for rv in model.free_RVs]
+    rhat, ess = az.rhat(idata, var_names=names), az.ess(idata, var_names=names)
+    print(f"The largest R-hat is {max(float(rhat[name].max()) for name in names):.3f}")
+    print(f"The smallest ESS is {min(float(ess[name].min()) for name in names):.0f}")
+    print(f"{int(idata.sample_stats['diverging'].sum())} draws diverged.")
     plot(idata, "births.png")
     print("Saved births.png.")
 

@@ -72,7 +72,7 @@ def plot_cost(idata: Any, *, ax: Any = None) -> Any:
 def plot_decision(
     step: Any, *, which: str = "typical", ax: Any = None, random_seed: int = 0
 ) -> Any:
-    """Plot one decision: how the test closes in on the sum of the residuals.
+    """Plot one decision: how the test closes in on the sum of the remainders.
 
     The move is accepted if that sum is above the threshold. The shaded funnel holds the thresholds
     that the test could not yet decide, found by running it again on the same rows. So it stops

@@ -29,8 +29,9 @@ class ConfidenceMH(MetropolisStep):
     delta : float, default 0.01
         The largest chance that a decision differs from the one that all rows would give.
     bound : {"auto", "betting", "bernstein", "serfling"}, default "auto"
-        The stopping rule. Betting and Bernstein's bound draw rows by weight, and betting needs
-        fewer. Serfling's draws rows uniformly, without replacement. "auto" bets, unless that reads
+        The stopping rule. Betting and Bernstein's bound draw rows in proportion to their
+        bounds, and betting (Waudby-Smith & Ramdas 2024) needs fewer.
+        Serfling's draws rows uniformly, without replacement. "auto" bets, unless that reads
         thousands of rows a draw and the test of `ExactMH` reads fewer. It then uses that test, and
         ``plan.guarantee`` says so. Any other value is always honoured, and so implies ``way="proxy"``.
     %(way)s

@@ -20,6 +20,7 @@ def test_a_healthy_bambi_fit_has_no_warning_and_keeps_its_attributes():
 
 
 @pytest.mark.slow
+@pytest.mark.slowest
 def test_bambi_with_group_terms_matches_nuts():
     bambi = pytest.importorskip("bambi")
     rng, n = np.random.default_rng(0), 4000

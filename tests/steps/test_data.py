@@ -316,6 +316,7 @@ def test_steps_that_need_memory_say_so(method, options):
 
 
 @pytest.mark.slow
+@pytest.mark.slowest
 def test_the_flights_on_a_cluster_that_loses_a_worker(tmp_path):
     flights = load_flights().dropna(subset="arr_delay")
     table = pd.DataFrame(

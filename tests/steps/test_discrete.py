@@ -154,7 +154,7 @@ def choice_of_prior():
 
 
 @pytest.mark.parametrize(
-    "build", [choice_of_prior, *helpers.slow(change_point, degrees_of_freedom)]
+    "build", [choice_of_prior, *helpers.slow(degrees_of_freedom), *helpers.slowest(change_point)]
 )
 @pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 def test_a_discrete_hyperparameter(build):

@@ -52,6 +52,7 @@ def test_the_seed_alone_fixes_the_draws(method):
 
 
 @pytest.mark.slow
+@pytest.mark.slowest  # other tests spawn the workers of some steps
 def test_spawned_workers_give_the_same_draws(method):
     model, step, first = first_run(method)
     assert_same_run(first, short_run(model, step, cores=2, mp_ctx="spawn"))
