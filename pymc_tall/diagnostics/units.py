@@ -38,9 +38,13 @@ class Units:
             self.in_base = [(np.arange(values.shape[1]), values)]
         ends = [term.numbers(term.rows.n - 1) for term in self.terms]
         self.n = 1 + int(max(ends + [numbers.max() for numbers, _ in self.in_base]))
-        if any(term.row_numbers is None and term.rows.n != self.n for term in self.terms):
+        counts = [term.rows.n for term in self.terms] + [len(x) for x, _ in self.in_base]
+        # Several sums over rows pair up by position. Nothing says that sums over blocks do.
+        has_blocks = any(term.unit == "block" for term in self.terms)
+        if sum(counts) != self.n and (has_blocks or set(counts) != {self.n}):
             raise ValueError(
-                f"{self.name!r} adds up sums over different rows. Give each a Potential."
+                f"{self.name!r} adds up several sums, whose entries may not belong together. Give its "
+                "Potential one entry for each row or block, without summing them."
             )
         self.scale = row_factor(fit.model, self.name, None if fit.data is None else self.n)
         # What reads no row, such as n log σ, is shared equally.

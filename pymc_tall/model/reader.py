@@ -158,7 +158,8 @@ class ModelReader:
     def row_free_part(self, name: str, thetas: np.ndarray) -> np.ndarray:
         """Return, at each θ, the part of a variable's logp that is in the base and in no term."""
         parts = [part for reading in self._readings[name] for part in reading.rest]
-        return np.array([sum(map(np.sum, self._values(parts, x)), 0.0) for x in thetas])
+        values = (self._values(parts, theta) for theta in thetas)
+        return np.array([sum(np.sum(x, dtype=float) for x in each) for each in values], float)
 
     @_deep_recursion()
     def long_blocks(self, name: str, thetas: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -174,7 +175,7 @@ class ModelReader:
         logp = self._logps[names.index(name)]
         function = by_entry(self._graph, self._parameters, [logp])
         shape = len(thetas), (*self._graph.shape(logp), 1)[0], -1
-        return np.reshape([function(theta) for theta in thetas], shape).sum(axis=2)
+        return np.reshape([function(theta) for theta in thetas], shape).sum(axis=2, dtype=float)
 
     @_deep_recursion()
     def base_entries(self) -> Callable[[np.ndarray], list[np.ndarray]]:
@@ -185,6 +186,11 @@ class ModelReader:
     def comparisons(self) -> Callable[[np.ndarray], list[np.ndarray]]:
         """Return θ → the outcome of each comparison in the base and the coefficients."""
         return partial(self._values, comparisons(self._graph, [*chain(*self._row_free)]))
+
+    @property
+    def has_long_blocks(self) -> bool:
+        """Whether the base computes some blocks of a term."""
+        return any(reading.long_blocks for reading in chain(*self._readings.values()))
 
     @property
     def passes(self) -> float:

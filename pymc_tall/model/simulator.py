@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import pymc as pm
+import pytensor
 import pytensor.tensor as pt
 from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.basic import Apply, Variable
@@ -141,7 +142,8 @@ class _Copy:
         if var not in self._new:
             graph = self._graph
             if isinstance(var.type, RandomType) and not var.owner:
-                self._new[var] = var.clone()  # seeding it must not change the user's model
+                # Seeding the model's own generator would change the model.
+                self._new[var] = pytensor.shared(np.random.default_rng(len(self._new)))
             elif graph.by_parameter(var) or graph.is_random(var):
                 if isinstance(var.owner.op, OpFromGraph) and self._inline:
                     self._new[var] = self._copy(graph.inlined(var))

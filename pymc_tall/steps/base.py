@@ -126,7 +126,9 @@ class TallStep(Step, Preparation):
         found: dict[str, np.ndarray] = {}
         for term, positions in zip(proxy.terms, proxy.exact_positions):
             twins = sum(name.startswith(term.name + " #") or name == term.name for name in found)
-            found[f"{term.name} #{twins + 1}" if twins else term.name] = positions.copy()
+            found[f"{term.name} #{twins + 1}" if twins else term.name] = np.array(
+                term.numbers(positions)
+            )
         return found
 
     def _end_run(self, of_chains: list[str], result: Any) -> tuple[dict[str, Any], set[str]]:

@@ -47,9 +47,9 @@ class ConfidenceMH(MetropolisStep):
     the test of `ExactMH`, the posterior is exact instead.
 
     **Departures** from Bardenet, Doucet & Holmes (2014, 2017). The bounds come from the model's
-    graph, and hold in a trust region; outside it a full pass decides. By default rows are drawn by
-    weight, the stopping rule is a bet, and the proposal is NUTS on the proxy posterior; with
-    those two, the tuning draws use the test of `ExactMH`.
+    graph, and hold in a trust region; outside it a full pass decides. By default rows are drawn in
+    proportion to their bounds, the stopping rule is betting, and the proposal is NUTS on the proxy
+    posterior; with those two, the tuning draws use the test of `ExactMH`.
     ``ConfidenceMH(proxy=None, proposal="random_walk", bound="serfling", steps_per_draw=1)`` is the
     method of 2014.
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pymc as pm
 
-from pymc_tall._errors import recording, warn
+from pymc_tall._errors import NotTallError, recording, warn
 from pymc_tall._interrupts import interruptible
 from pymc_tall._progress import spinner
 from pymc_tall.chains.hops import Modes, overlaps
@@ -69,6 +69,11 @@ class Preparation:
             self._check_variables(reader)
             report("splitting and compiling the model")
             self._inspect(reader, split := reader.split())
+            if self._temperature != 1 and reader.has_long_blocks:
+                raise NotTallError(
+                    "Some blocks are so long, or of so rare a size, that they are computed with the "
+                    "priors, which temperature= does not divide. Divide the Potential by it instead."
+                )
             others = [var.name for var in self._others]
             self._held = split.parameters.marks(others) if others else None
             free = {

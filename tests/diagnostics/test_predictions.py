@@ -108,7 +108,10 @@ def test_predictions_are_pymcs(in_data):
     mu = means(rows)
     truth = [mu.mean(axis=0), mu.std(axis=0, ddof=1), *np.quantile(mu, [0.1, 0.9], axis=0)]
     np.testing.assert_allclose(found["mu"].T, truth)
-    theirs = pm.sample_posterior_predictive(IDATA, regression(rows), random_seed=1, **QUIET)
+    with pm.Model():  # without a dim of mutable length, for which PyMC 5 would draw from the prior
+        mean = pm.Normal("a", shape=3)[rows["g"].values] + pm.Normal("b") * rows["x"].values
+        pm.Normal("y_", mean, observed=rows["y"])
+        theirs = pm.sample_posterior_predictive(IDATA, random_seed=1, **QUIET)
     theirs = theirs.posterior_predictive["y_"].values[0]
     error = np.sqrt(2 / S) * theirs.std(axis=0)
     assert (abs(found["y_"].sel(summary="mean") - theirs.mean(axis=0)) < 4 * error).all()

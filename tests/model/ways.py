@@ -433,3 +433,8 @@ def latent_classes_of_many_answers():
     answers = np.random.default_rng(7).integers(2, size=(N, 1, 25))
     each = pm.logp(pm.Bernoulli.dist(logit_p=beta(shape=(2, 25))), answers).sum(axis=2)
     pm.Potential("y", pt.logsumexp(each + pt.log(pm.Dirichlet("share", [2, 2])), axis=1))
+
+
+@way(1)
+def subtotals_of_a_few_groups():
+    pm.Potential("y", pt.zeros(7)[g].inc(pm.logp(pm.Poisson.dist(rate()), counts)))

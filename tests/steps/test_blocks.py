@@ -9,6 +9,7 @@ from scipy.special import logsumexp
 
 import pymc_tall as tall
 from tests import helpers, uncompiled
+from tests.diagnostics.test_groups import as_result
 
 
 def choices(sizes):
@@ -53,6 +54,20 @@ def test_a_check_covers_every_row_of_every_block(row):
 
     assert np.isfinite(logp(0.5))
     assert not logp(-0.5) > -np.inf
+
+
+def test_temperature_refuses_long_blocks():
+    with pytest.raises(tall.NotTallError, match="temperature="):
+        tall.ExactMH(model=choices(np.r_[300, np.full(200, 3)])[0], temperature=2)
+
+
+def test_a_score_refuses_sums_that_may_not_pair_up():
+    x, search = np.random.default_rng(0).normal(size=900), np.arange(900) % 300
+    with pm.Model() as model:
+        u = pm.Normal("b") * x
+        pm.Potential("y", u[::3].sum() - pt.log(pt.bincount(search, pt.exp(u))).sum())
+    with pytest.raises(ValueError, match="one entry for each row or block"):
+        tall.score(as_result(b=np.linspace(0, 0.1, 20)), model, progressbar=False)
 
 
 def test_data_refuses_ragged_blocks():

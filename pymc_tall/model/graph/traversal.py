@@ -22,6 +22,12 @@ def is_product(var: Variable) -> bool:
     return isinstance(getattr(op, "core_op", op), pt.math.Dot)
 
 
+def adds_up(var: Variable) -> bool:
+    """Say whether all writes of a set operation to one place count. Otherwise only the last does."""
+    op = var.owner.op
+    return not (op.set_instead_of_inc or getattr(op, "ignore_duplicates", False))
+
+
 def inputs_read(var: Variable) -> Sequence[Variable]:
     """Return the inputs whose values ``var`` reads, as opposed to their shapes."""
     node = var.owner

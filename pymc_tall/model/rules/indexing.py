@@ -19,9 +19,9 @@ from pymc_tall.formula import expressions as ex
 from pymc_tall.formula.expressions import Expr
 from pymc_tall.formula.operations import Op
 from pymc_tall.model.graph.lazy import is_lazy, needs_all_rows, resolved
+from pymc_tall.model.graph.traversal import adds_up
 from pymc_tall.model.rules.arithmetic import ABSENT, elementwise, ties_rows
 from pymc_tall.model.rules.blocks import IN_CHUNKS, block_totals, membership
-from pymc_tall.model.rules.rearranging import adds_up
 from pymc_tall.model.rules.scalarize import Scalarizer, rule
 from pymc_tall.model.rules.sources import Pick
 

@@ -16,7 +16,13 @@ from scipy.sparse import csr_array, identity, kron
 from pymc_tall._compat import GET_ITEM, SET_ITEM, index_of
 from pymc_tall.model.graph.facts import Graph
 from pymc_tall.model.graph.lazy import resolved
-from pymc_tall.model.graph.traversal import ancestors, inputs_read, is_elementwise, is_product
+from pymc_tall.model.graph.traversal import (
+    adds_up,
+    ancestors,
+    inputs_read,
+    is_elementwise,
+    is_product,
+)
 from pymc_tall.model.rules.summands import longest_axis
 
 _MOVING = (*GET_ITEM, Reshape)
@@ -139,9 +145,3 @@ def _as_matrix(graph: Graph, var: Variable) -> csr_array | None:
     index = tuple(resolved(item, graph.value) for item in index_of(var.owner))
     places = tuple(map(np.ravel, np.broadcast_arrays(targets[index], sources)))
     return csr_array((np.ones(len(places[0])), places), shape=(targets.size, sources.size))
-
-
-def adds_up(var: Variable) -> bool:
-    """Say whether all writes to one place count. Otherwise only the last does."""
-    op = var.owner.op
-    return not (op.set_instead_of_inc or getattr(op, "ignore_duplicates", False))

@@ -8,8 +8,11 @@ from pytensor.graph.basic import Variable
 from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.shape import SpecifyShape
 
+from pymc_tall._compat import SET_ITEM
 from pymc_tall.model.graph.facts import Graph
-from pymc_tall.model.graph.traversal import ancestors, is_elementwise, is_product
+from pymc_tall.model.graph.traversal import adds_up, ancestors, is_elementwise, is_product
+
+_FEW_GROUPS = 200  # as for a short term, which is read whole
 
 
 def longest_axis(graph: Graph, var: Variable) -> int:
@@ -27,6 +30,8 @@ def summands(graph: Graph, var: Variable) -> list[Variable]:
     if node is None or not graph.by_parameter(var) or graph.varies(var):
         return [var]
     op, inputs = node.op, node.inputs
+    if _is_few_subtotals(graph, var):
+        return summands(graph, inputs[0]) + summands(graph, inputs[1])
     if graph.size(var) != 1:
         return summands(graph, inputs[0]) if isinstance(op, pt.math.Sum) else [var]
 
@@ -52,3 +57,12 @@ def summands(graph: Graph, var: Variable) -> list[Variable]:
         *others, longest = sorted(inputs, key=lambda part: longest_axis(graph, part))
         return scaled(longest, pt.mul(np.float64(1), *others))
     return [var]
+
+
+def _is_few_subtotals(graph: Graph, var: Variable) -> bool:
+    """Say whether ``var`` is ``x[group].inc(y)`` for a few groups, and so adds up to x and y."""
+    if not (isinstance(var.owner.op, SET_ITEM) and adds_up(var) and len(var.owner.inputs) == 3):
+        return False
+    _, y, group = var.owner.inputs
+    is_plain = var.ndim == group.ndim == 1 and graph.shape(y) == graph.shape(group)
+    return is_plain and group.dtype != "bool" and graph.size(var) < min(_FEW_GROUPS, graph.size(y))
