@@ -31,6 +31,7 @@ def run(path: Path) -> tuple[nbformat.NotebookNode, float]:
     """Return a lesson with new outputs, and its seconds. A failed cell raises an error."""
     notebook, started = nbformat.read(path, 4), time.perf_counter()
     env = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    env["OPENBLAS_NUM_THREADS"] = "1"  # its threads would wait for the other lesson's
     with tempfile.TemporaryDirectory() as folder:
         client = nbclient.NotebookClient(notebook, timeout=600, record_timing=False)
         client.execute(cwd=folder, env=env)

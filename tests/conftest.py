@@ -3,6 +3,11 @@ import sys
 
 import numpy as np
 import pytest
+import scipy.linalg  # noqa: F401 (it brings a BLAS of its own, which is limited too)
+from threadpoolctl import threadpool_limits
+
+# Beside another worker, BLAS's threads wait for each other, and can be a hundred times slower.
+threadpool_limits(1)
 
 
 @pytest.fixture

@@ -25,7 +25,7 @@ def execute(notebook, folder, monkeypatch):
 
 def test_every_block_is_of_a_kind_that_ci_runs():
     languages = {language for blocks in PAGES.values() for language, _ in blocks}
-    assert languages == {"python", "sh", "text"}  # the last is output
+    assert languages == {"python", "sh"}
 
 
 @pytest.mark.slow

@@ -39,6 +39,7 @@ def test_the_first_example_in_a_fresh_environment(source, tmp_path):
     assert abs(float(slope) - 1) < 0.01  # four posterior sds
 
 
+@pytest.mark.slowest
 def test_the_flights_example(tmp_path):
     output = python(ROOT / "examples" / "flights.py", cwd=tmp_path)
     assert "of the 327,346 rows" in output

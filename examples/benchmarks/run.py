@@ -67,10 +67,11 @@ def in_new_process(work: str, sampler: str) -> peers.Run:
         return pickle.loads(result.read_bytes())
 
 
-def table(work: str) -> dict[str, peers.Run]:
+def table(work: str, wanted: list[str] | None) -> dict[str, peers.Run]:
     """Run and print all samplers on one model."""
     truth = in_new_process(work, "reference")  # that also warms our cache
-    runs = {sampler: in_new_process(work, sampler) for sampler in PLAN[work]}
+    samplers = [name for name in PLAN[work] if not wanted or name in wanted]
+    runs = {sampler: in_new_process(work, sampler) for sampler in samplers}
     nutpies = [run for name, run in runs.items() if "nutpie" in name and run.ess >= CONVERGED]
     best = max((run.ess / run.seconds for run in nutpies), default=np.nan)
     for sampler, run in runs.items():
@@ -97,6 +98,7 @@ def further_rows(small: dict[str, peers.Run], large: dict[str, peers.Run]) -> No
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("works", nargs="*", help=f"by default all of {[*PLAN]}")
+    parser.add_argument("--samplers", nargs="*", help="by default all")
     parser.add_argument("--only", help=argparse.SUPPRESS)
     parser.add_argument("--result", help=argparse.SUPPRESS)
     args = parser.parse_args()
@@ -105,10 +107,10 @@ def main() -> None:
         return
     in_new_process("3e2x10", "nutpie")  # to warm its cache
     print("| Work | Sampler | Seconds | ESS | ESS/s | × nutpie | Errors of mean and sd | |")
-    results = {work: table(work) for work in PLAN if work in (args.works or PLAN)}
-    if {"1e6x10", "1e7x10"} <= set(results):
+    results = {work: table(work, args.samplers) for work in PLAN if work in (args.works or PLAN)}
+    if {"1e6x10", "1e7x10"} <= set(results) and not args.samplers:
         further_rows(results["1e6x10"], results["1e7x10"])
-    if not args.works:
+    if not args.works and not args.samplers:
         figures.scaling(results, "scaling.png")
         figures.overlay(results["1e5x10"], "posteriors.png")
 

@@ -153,7 +153,7 @@ def plot_check(table: Any, pit: np.ndarray) -> np.ndarray:
         ax.set_title(name)
     axes[0].legend(fontsize="small")
     ax = axes[len(names)]
-    ax.hist(pit.ravel(), 20, (0, 1), density=True, color=_BLUE, edgecolor="white")
+    ax.hist(pit.ravel(), 20, range=(0, 1), density=True, color=_BLUE, edgecolor="white")
     ax.axhline(1, color="black", linestyle="--")
     ax.set_title("PIT, which should be flat")
     for ax in axes[len(names) + 1 :]:

@@ -46,7 +46,7 @@ def gaps(kind, n):
     return [abs(field(ours, *f) - field(theirs, *f)) / ours.subsampling_se for f in pairs], ours
 
 
-@pytest.mark.parametrize("n", [3000, *helpers.slow(20_000)])
+@pytest.mark.parametrize("n", [3000, *helpers.slowest(20_000)])
 @pytest.mark.parametrize("kind", ["groups", "outliers"])
 def test_against_arviz(kind, n):
     (elpd, p), ours = gaps(kind, n)

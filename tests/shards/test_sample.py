@@ -14,6 +14,8 @@ from pymc_tall.rows.memory import MemoryRows
 from pymc_tall.shards import centres, concerns, gaussian, kernel_products
 from tests import helpers
 
+pytestmark = pytest.mark.slow
+
 N, SHARDS = 4000, 4
 Y = np.sort(np.random.default_rng(0).normal(1, 1, N))  # sorted, as real tables are
 PRIOR_SD = 0.03  # strong enough that a prior counted once for each shard would show
@@ -34,7 +36,7 @@ def errors(draws, mean, sd):
 @pytest.mark.filterwarnings("error::pymc_tall.TallWarning")
 @pytest.mark.parametrize(
     "combine",
-    ["consensus", "parametric", "wasp", *helpers.slow("nonparametric", "semiparametric", "ep")],
+    ["consensus", "parametric", "wasp", *helpers.slowest("nonparametric", "semiparametric", "ep")],
 )
 def test_a_gaussian_model(combine):
     idata = tall.sample_shards(normal_mean(Y), shards=SHARDS, combine=combine, **QUIET)
@@ -113,7 +115,7 @@ def test_the_median_of_gaussians():
     assert expected[-1] == 0
 
 
-@pytest.mark.slow
+@pytest.mark.slowest
 def test_the_median_survives_a_corrupt_shard():
     y = Y.copy()
     y[17] = 1e4
@@ -149,7 +151,6 @@ def test_the_result_is_like_that_of_pm_sample():
     assert tall.compare({"exact": exact, "shards": idata}).mean_error.max() < 0.35
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("combine", ["consensus", *helpers.slowest("ep")])
 def test_logistic_regression_in_eight_shards(combine):
     model = helpers.logistic(100_000, 5)

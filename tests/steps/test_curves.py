@@ -12,6 +12,8 @@ from pymc_tall.fit.cells import way as curves
 from pymc_tall.proxy.proxy import Proxy
 from tests.helpers import Z_LIMIT, moments, quietly, sample, slow, worst_z
 
+pytestmark = pytest.mark.slow
+
 N = 50_000
 
 
@@ -49,7 +51,6 @@ def test_a_bent_ridge_is_right_and_cheap(method):
     assert idata.sample_stats["rows_read"].mean() < 0.05 * N
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("tested", [True, False])
 def test_coarse_cells_cost_passes_and_not_correctness(tested, monkeypatch):
     monkeypatch.setattr("pymc_tall.formula.interpolation._MOST_NODES", 2)

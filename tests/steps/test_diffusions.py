@@ -13,6 +13,8 @@ import pymc_tall as tall
 from tests import helpers
 from tests.helpers import Z_LIMIT, quietly, sample, worst_z
 
+pytestmark = pytest.mark.slow
+
 N, BATCH = 2000, 100
 Y = np.random.default_rng(0).normal(size=N)
 NOISE = N**2 * Y.var() / BATCH  # of the plain gradient; the posterior's precision is N
@@ -73,7 +75,6 @@ def test_tuning_keeps_the_bias_under_two_percent(method, control_variate):
     assert (idata.sample_stats["step_size"].std("draw") < 1e-12).all()
 
 
-@pytest.mark.slow
 @pytest.mark.slowest
 def test_both_modes_of_welling_and_tehs_mixture():
     rng = np.random.default_rng(3)

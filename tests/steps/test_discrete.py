@@ -12,6 +12,8 @@ import pymc_tall as tall
 from pymc_tall.kernels.propose import discrete
 from tests import helpers
 
+pytestmark = pytest.mark.slow
+
 
 @cache
 def spike_and_slab(n, z_scores, slab=1.0):
@@ -43,7 +45,7 @@ def inclusion_z(idata, truth):
 Z_SCORES = 50, 4, 3.2, 3, 0, 0
 
 
-@pytest.mark.parametrize("method", [tall.ConfidenceMH, *helpers.slow(tall.PseudoMarginalMH)])
+@pytest.mark.parametrize("method", [tall.ConfidenceMH, *helpers.slowest(tall.PseudoMarginalMH)])
 def test_spike_and_slab_matches_enumeration(method):
     model, truth = spike_and_slab(50_000, Z_SCORES)
     assert ((truth > 0.1) & (truth < 0.9)).sum() >= 2
@@ -61,7 +63,7 @@ def test_jumps_without_their_jacobian_are_caught(monkeypatch):
     assert inclusion_z(idata, truth) > helpers.Z_LIMIT
 
 
-@pytest.mark.parametrize("n", [3000, *helpers.slow(300)])
+@pytest.mark.parametrize("n", [3000, *helpers.slowest(300)])
 def test_spike_and_slab_beside_pymcs_gibbs_step(n):
     model, truth = spike_and_slab(n, (8, 2.5, 2, 0), 0.2)
     step = helpers.quietly(tall.ConfidenceMH, model)
@@ -112,7 +114,6 @@ def test_a_step_samples_given_the_other_variables_and_leaves_them_alone(broken, 
     ) == broken
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"cores": 2, "mp_ctx": "spawn"}])
 def test_two_of_our_steps_take_turns(options):
     model, truth = correlated()
@@ -154,7 +155,7 @@ def choice_of_prior():
 
 
 @pytest.mark.parametrize(
-    "build", [choice_of_prior, *helpers.slow(degrees_of_freedom), *helpers.slowest(change_point)]
+    "build", [choice_of_prior, *helpers.slowest(degrees_of_freedom), *helpers.slowest(change_point)]
 )
 @pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 def test_a_discrete_hyperparameter(build):
@@ -202,7 +203,6 @@ def test_a_discrete_variable_for_each_row_is_refused_with_the_remedy():
             tall.ConfidenceMH(named, model=model)
 
 
-@pytest.mark.slow
 def test_the_remedy_works():
     model, truth = latent_classes()
     summed = pytest.importorskip("pymc_extras").marginalize(model, ["z"])

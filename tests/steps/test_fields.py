@@ -14,6 +14,8 @@ from tests import helpers
 from tests.fit.test_effects import FIELDS, ONE, OTHER, SIZE
 from tests.helpers import Z_LIMIT, sample, worst_z
 
+pytestmark = pytest.mark.slow
+
 SUMS, EDGES = np.tri(SIZE), np.eye(SIZE)[ONE] - np.eye(SIZE)[OTHER]
 LAPLACIAN = EDGES.T @ EDGES
 COVARIANCES = {  # of the field, and its mean
@@ -78,7 +80,6 @@ def test_a_chain_that_is_mapped_back_at_the_wrong_scale_is_caught(monkeypatch):
     assert worst_z(drawn(model, step)[0], truth) > Z_LIMIT
 
 
-@pytest.mark.slow
 def test_many_short_walks_with_their_own_scales():
     rng = np.random.default_rng(0)
     series, time = rng.integers((8, 60), size=(5000, 2)).T

@@ -15,6 +15,8 @@ from pymc_tall.model.reader import ModelReader
 from tests import helpers
 from tests.helpers import Z_LIMIT, mcse, quietly, sample, worst_z
 
+pytestmark = pytest.mark.slow
+
 N = 20_000
 
 
@@ -41,7 +43,6 @@ def test_no_events_leave_a_long_tail(kind):
     assert kind != "identical" or step.plan.rows_per_draw < 100
 
 
-@pytest.mark.slow
 def test_rates_by_group_under_vague_priors():
     rng = np.random.default_rng(0)
     year, x = rng.geometric(0.35, 3 * N).clip(1, 16) - 1, rng.normal(1, 1, 3 * N)
@@ -133,6 +134,7 @@ def test_a_change_point():
         warnings.simplefilter("always")
         pm.Normal("y", pt.switch(t > pm.Uniform("tau"), 0.3, 0), observed=y)
         step = tall.ConfidenceMH()
+        tall.ConfidenceMH(way="proxy")  # which warns of its cost, with the cause
     assert "jumps" in " ".join(str(warning.message) for warning in caught)
     assert step.plan.rows_per_draw < 10 * N
     truth = helpers.moments(t + 0.5 / N, np.cumsum((y - 0.3) ** 2 - y**2) / 2)

@@ -10,7 +10,7 @@ from tests import helpers
 
 STARTS, STEPS = 1500, 4
 SUBSAMPLING = [tall.ConfidenceMH, tall.ExactMH, tall.FireflyMC, tall.PseudoMarginalMH]
-pytestmark = pytest.mark.usefixtures("poor_proxy")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("poor_proxy")]
 
 
 def drift(method, starts=STARTS, **options):

@@ -16,7 +16,9 @@ from scipy import special
 import pymc_tall as tall
 from pymc_tall.kernels.propose import split_hmc
 from tests import helpers
-from tests.helpers import Z_LIMIT, quietly, sample, slow, worst_z
+from tests.helpers import Z_LIMIT, quietly, sample, slowest, worst_z
+
+pytestmark = pytest.mark.slow
 
 GROUPS, N, COARSE = 300, 1500, 30
 rng = np.random.default_rng(0)
@@ -66,7 +68,7 @@ def hierarchy(form):
 
 
 @pytest.mark.parametrize(
-    "form", ["nested", "crossed and centred", *slow("nested priors", "sum to zero", "crossed")]
+    "form", ["nested", "crossed and centred", "nested priors", *slowest("sum to zero", "crossed")]
 )
 def test_a_weak_scale_over_small_groups(form):
     model, truth = hierarchy(form)
@@ -100,7 +102,7 @@ def test_an_integrator_that_loses_energy_is_caught(monkeypatch):
     assert worst_z(sample(model, step), truth) > Z_LIMIT
 
 
-@pytest.mark.parametrize("options", [{"mp_ctx": "fork"}, *slow({"mp_ctx": "spawn"})])
+@pytest.mark.parametrize("options", [{"mp_ctx": "fork"}, *slowest({"mp_ctx": "spawn"})])
 def test_workers_give_the_same_draws(options):
     model = hierarchy("nested")[0]
     step = tall.ExactMH(model=model)
@@ -131,7 +133,7 @@ def test_a_skewed_latent_variable_for_each_row():
 
 
 @pytest.mark.filterwarnings("ignore::pymc.exceptions.ImputationWarning")
-@pytest.mark.parametrize("missing", ["x", *slow("y")])
+@pytest.mark.parametrize("missing", ["x", "y"])
 def test_missing_values_leave_the_complete_rows_to_a_proxy(missing):
     rng, n = np.random.default_rng(2), 20_000
     x, is_gone = rng.normal(size=n), rng.random(n) < 0.02

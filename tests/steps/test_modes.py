@@ -18,6 +18,8 @@ from pymc_tall.fit.search.modes import Search
 from tests import helpers
 from tests.helpers import Z_LIMIT, quietly, sample, slow
 
+pytestmark = pytest.mark.slow
+
 
 def share_z(is_in, truth):
     x = 1.0 * np.asarray(is_in)
@@ -156,14 +158,12 @@ def verdict(seed):
     return "told" if is_told else "silently wrong"
 
 
-@pytest.mark.slow
 def test_random_models_with_several_modes():
     verdicts = [verdict(seed) for seed in range(24)]
     assert "silently wrong" not in verdicts
     assert verdicts.count("right") >= 22
 
 
-@pytest.mark.slow
 def test_one_pilot_for_all_chains_is_caught(monkeypatch):
     search = Search.__init__
 
@@ -271,7 +271,6 @@ def test_indicators_move_beside_many_effects(groups, each):
     assert max(share_z(draws[..., j], (special.softmax(logs) @ sets)[j]) for j in (1, 2)) < Z_LIMIT
 
 
-@pytest.mark.slow
 @pytest.mark.slowest
 def test_hundreds_of_indicators_move():
     rng, d = np.random.default_rng(0), 210
@@ -287,7 +286,7 @@ def test_hundreds_of_indicators_move():
     assert abs(draws.mean(axis=(0, 1)) - special.expit(odds)).mean() < 0.04
 
 
-@pytest.mark.slow
+@pytest.mark.slowest
 def test_two_variances_of_which_only_the_sum_is_known():
     y = np.random.default_rng(0).normal(size=200)
     with pm.Model() as model:

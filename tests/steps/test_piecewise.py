@@ -13,7 +13,7 @@ from pymc_tall.chains.gradient import StochasticGradient
 from tests import helpers
 from tests.helpers import Z_LIMIT, quietly, sample, worst_z
 
-pytestmark = pytest.mark.usefixtures("poor_proxy")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("poor_proxy")]
 both = pytest.mark.parametrize("method", [tall.ZigZag, tall.BouncyParticle])
 
 

@@ -12,6 +12,8 @@ from pymc_tall.proxy import survey
 from tests import helpers
 from tests.helpers import Z_LIMIT, moments, quietly, sample, worst_z
 
+pytestmark = pytest.mark.slow
+
 METHOD_OF_2014 = {
     "proxy": None,
     "proposal": "random_walk",

@@ -120,6 +120,7 @@ def test_a_slip_is_named_before_sampling(test, error, words):
 
 
 @pytest.mark.slow
+@pytest.mark.slowest
 def test_a_test_from_a_notebook_cell_under_fork_and_spawn(tmp_path, monkeypatch):
     run = """
 from scipy import stats
