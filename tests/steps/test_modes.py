@@ -80,7 +80,7 @@ def test_chains_that_cannot_jump_disagree_and_say_so(monkeypatch):
     assert "hardly jump" in idata.posterior.attrs["pymc_tall_warnings"]
 
 
-@pytest.mark.parametrize("context", ["fork", *slow("spawn")])
+@pytest.mark.parametrize("context", ["fork", *helpers.slowest("spawn")])
 def test_workers_jump_alike(context):
     model = signs()[0]
     step = tall.ExactMH(model=model)
