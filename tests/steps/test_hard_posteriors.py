@@ -134,7 +134,7 @@ def test_a_change_point():
         warnings.simplefilter("always")
         pm.Normal("y", pt.switch(t > pm.Uniform("tau"), 0.3, 0), observed=y)
         step = tall.ConfidenceMH()
-        tall.DelayedAcceptanceMH()  # it cannot take full passes, so it warns of its cost and the cause
+        tall.ConfidenceMH(way="proxy", steps_per_draw=20)  # it warns of its cost, with the cause
     assert "jumps" in " ".join(str(warning.message) for warning in caught)
     assert step.plan.rows_per_draw < 10 * N
     truth = helpers.moments(t + 0.5 / N, np.cumsum((y - 0.3) ** 2 - y**2) / 2)
