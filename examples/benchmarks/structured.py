@@ -30,7 +30,7 @@ def landscape(rng: np.random.Generator, side: int) -> tuple[np.ndarray, sparse.c
 
 def daily_walk(share: float, centred: bool = True) -> None:
     t = first_days("mosaicData", "Birthdays", share)
-    sd, days = pm.HalfNormal("sd", 0.1), t["number"].max() + 1
+    sd, days = pm.HalfNormal("sd", 0.1), int(t["number"].max()) + 1
     if centred:
         walk = pm.GaussianRandomWalk("walk", 0, sd, init_dist=pm.Normal.dist(4.5), shape=days)
     else:
