@@ -48,6 +48,11 @@ def in_pymc(idata: Any, model: Any, most: int, new_rows: bool) -> tuple[pm.Model
     return model, kept, posterior
 
 
+def evenly_spaced(count: int, total: int) -> np.ndarray:
+    """Return up to ``count`` evenly spaced positions among ``total``."""
+    return np.unique(np.linspace(0, total - 1, count).astype(int))
+
+
 def has_rows_of(idata: Any, model: pm.Model) -> bool:
     """Say whether the result observed just what the model does."""
     stored = group(idata, "observed_data")
@@ -117,7 +122,7 @@ class Draws:
 
     def spaced(self, count: int) -> np.ndarray:
         """Return up to ``count`` evenly spaced positions in ``flat``."""
-        return np.unique(np.linspace(0, len(self.flat) - 1, count).astype(int))
+        return evenly_spaced(count, len(self.flat))
 
     @cached_property
     def reader(self) -> ModelReader:

@@ -9,7 +9,7 @@ import pandas as pd
 
 from pymc_tall._compat import as_groups
 from pymc_tall._progress import tracked
-from pymc_tall.diagnostics.draws import column, in_pymc, warn_if_chains_disagree
+from pymc_tall.diagnostics.draws import column, evenly_spaced, in_pymc, warn_if_chains_disagree
 from pymc_tall.model.graph.transforms import draws_of
 from pymc_tall.model.simulator import Simulator
 from pymc_tall.steps import arguments
@@ -46,7 +46,7 @@ class Simulation:
         """Return a variable's simulator, and choose the evenly spaced draws that it will use."""
         simulator, total = Simulator(self.model, name, self._draws, self._data), len(self._draws[0])
         count = self._most or max(int(_WORK // np.prod(simulator.shape)), _FEWEST_DRAWS)
-        self.kept = np.unique(np.linspace(0, total - 1, min(count, total)).astype(int))
+        self.kept = evenly_spaced(min(count, total), total)
         return simulator
 
     def row_axis(self, shape: tuple[int, ...], by: Any) -> int:

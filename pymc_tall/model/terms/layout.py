@@ -105,7 +105,7 @@ class Coefficients:
         return pieces
 
 
-def cut_term(root: Expr, most: int = MOST_PREDICTORS) -> list[Expr]:
+def cut_term(root: Expr, most: int) -> list[Expr]:
     """Return the predictors of a row's expression, or refuse if they are too many."""
     found = fewest_predictors(root)
     if len(found) > most:
