@@ -45,3 +45,10 @@ def test_the_flights_example(tmp_path):
     assert "of the 327,346 rows" in output
     assert float(output.split("A draw read ")[1].split("%")[0]) < 10
     assert (tmp_path / "flights.png").stat().st_size > 10_000
+
+
+@pytest.mark.slowest
+def test_the_births_example(tmp_path):
+    output = python(ROOT / "examples" / "births.py", cwd=tmp_path)
+    assert float(output.split("largest R-hat is ")[1].split()[0]) < 1.02
+    assert (tmp_path / "births.png").stat().st_size > 10_000

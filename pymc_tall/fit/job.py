@@ -12,7 +12,7 @@ from pymc_tall.model.split import Split
 from pymc_tall.proxy.likelihood import Likelihood
 from pymc_tall.rows.memory import MOST_FETCHED, MemoryRows
 
-_FEWEST_DRAWS, _MOST_DRAWS = 400, 4000  # of a pilot: they give sds to 4% and to 1%
+FEWEST_DRAWS, _MOST_DRAWS = 400, 4000  # of a pilot: they give sds to 4% and to 1%
 
 
 class Needs(NamedTuple):
@@ -73,10 +73,10 @@ class Job:
 
     @property
     def draws(self) -> int:
-        """A pilot's draws: 20 to whiten each dense coefficient, or 4 to see a few groups correlate."""
+        """A pilot's draws: 10 to whiten each dense coefficient, or 4 to see a few groups correlate."""
         size = len(self.is_dense)
-        wanted = max(20 * self.is_dense.sum(), 4 * size * (size <= _FEWEST_DRAWS))
-        return int(np.clip(wanted, _FEWEST_DRAWS, _MOST_DRAWS))
+        wanted = max(10 * self.is_dense.sum(), 4 * size * (size <= FEWEST_DRAWS))
+        return int(np.clip(wanted, FEWEST_DRAWS, _MOST_DRAWS))
 
     @property
     def escape(self) -> float:

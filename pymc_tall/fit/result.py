@@ -42,11 +42,11 @@ class Setup(NamedTuple):
 
     def to_model(self, theta: np.ndarray) -> np.ndarray:
         """Return a chain's θ in the model's own coordinates."""
-        return self.transport.to_model(theta)
+        return self.model.base.to_model(self.transport, theta)
 
     def from_model(self, theta: np.ndarray) -> np.ndarray:
         """Return the model's θ in a chain's coordinates."""
-        return self.transport.from_model(theta)
+        return self.model.base.from_model(self.transport, theta)
 
 
 class Forecast(NamedTuple):

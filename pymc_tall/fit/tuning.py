@@ -7,15 +7,14 @@ import numpy as np
 
 from pymc_tall.fit import cost
 from pymc_tall.fit.job import Job
-from pymc_tall.fit.pilot import Pilot, rerun
+from pymc_tall.fit.pilot import SLOW, Pilot, correlations, repeats_needed, rerun
 from pymc_tall.fit.result import Setup, Unsettled
 from pymc_tall.fit.search.mode import Mode
-from pymc_tall.kernels.propose.adaptation import MANY_PARAMETERS, autocorrelations, steps_needed
 from pymc_tall.kernels.propose.moves import Funnel, Leaps
+from pymc_tall.kernels.propose.nuts import MAX_DEPTH
 from pymc_tall.kernels.propose.proposal import NoUTurn
 
 _MOST_EFFORT = 8  # times the gradients, for smaller steps or for repeats: more would seem a hang
-SLOW = 0.6  # the correlation between draws at which 4 × 1,000 of them have an ESS of 1,000
 
 Rerun = Callable[[Pilot], Pilot]
 
@@ -36,19 +35,16 @@ def tuned(job: Job, mode: Mode, setup: Setup) -> Setup:
     elif is_quick and len(pilot.traces) < draws:
         pilot = again(pilot)
     if not pilot.effort.jumps and (is_quick or pilot.divergences > draws / 50):
-        pilot = _with_smaller_steps(_with_carried_effects(job, pilot, again), again)
+        # Splines have straightened the funnels that they found, so a divergence is then no sign of one.
+        has_funnel = pilot.divergences > 0 and not len(setup.transport.splines)
+        pilot = _with_smaller_steps(_with_carried_effects(job, pilot, again, has_funnel), again)
     if pilot.sampler is NoUTurn and proxy.n_merged < proxy.n_rows:
-        pilot = _with_repeats(pilot, again if is_quick else None)
+        # Repeating NUTS until it has forgotten its start costs less than a test for each repeat.
+        repeats = min(repeats_needed(pilot), _MOST_EFFORT)
+        pilot = pilot._replace(effort=pilot.effort._replace(repeats=repeats))
     job.count_sweeps((pilot.evaluations - setup.pilot.evaluations) * proxy.n_merged)
     # The first draws stay, since the trust region was fitted to them.
     return setup._replace(pilot=pilot._replace(thetas=setup.pilot.thetas, phis=setup.pilot.phis))
-
-
-def correlations(pilot: Pilot) -> np.ndarray:
-    """Return each watched parameter's correlation with its next draw."""
-    draws = pilot.traces
-    found = np.where(np.ptp(draws, axis=0) > 0, autocorrelations(draws - draws.mean(axis=0)), 1)
-    return found + (1 + 4 * found) / len(draws)  # the bias of a short series
 
 
 def _unsettled(mode: Mode) -> Unsettled | None:
@@ -73,17 +69,13 @@ def _leaps(job: Job, setup: Setup, unsettled: Unsettled) -> Leaps:
     )
 
 
-def _with_carried_effects(job: Job, pilot: Pilot, again: Rerun) -> Pilot:
+def _with_carried_effects(job: Job, pilot: Pilot, again: Rerun, has_funnel: bool) -> Pilot:
     """Give the slowest lone parameters moves that carry the effects, if they need them and gain."""
     watched, is_lone = np.arange(job.d)[pilot.watched], np.zeros(job.d, bool)
     for block in job.model.parameters.slices:
         is_lone[block] = block.stop - block.start < 3
     before = correlations(pilot) * is_lone[watched]
-    if (
-        is_lone.all()
-        or not is_lone[watched].any()
-        or (before.max() < SLOW and not pilot.divergences)
-    ):
+    if is_lone.all() or not is_lone[watched].any() or (before.max() < SLOW and not has_funnel):
         return pilot
     slowest = [k for k in np.argsort(-before)[:3] if is_lone[watched[k]]]
     effects, signs = np.flatnonzero(~is_lone), job.rng.choice([-1.0, 1.0], job.d)
@@ -107,23 +99,9 @@ def _with_carried_effects(job: Job, pilot: Pilot, again: Rerun) -> Pilot:
 def _with_smaller_steps(pilot: Pilot, again: Rerun) -> Pilot:
     """Halve the steps while a run diverges."""
     while pilot.divergences and pilot.effort.caution > 1 / _MOST_EFFORT:
+        effort = pilot.effort
+        depth = min(effort.max_depth + 1, MAX_DEPTH)
         pilot = again(
-            pilot._replace(effort=pilot.effort._replace(caution=pilot.effort.caution / 2))
+            pilot._replace(effort=effort._replace(caution=effort.caution / 2, max_depth=depth))
         )
     return pilot
-
-
-def _with_repeats(pilot: Pilot, again: Rerun | None) -> Pilot:
-    """Repeat NUTS until a proposal has forgotten its start. That costs less than a test for each."""
-
-    def repeats(run: Pilot) -> int:
-        return steps_needed(run.traces, 1, 0.25)  # a lower correlation would not show in the ESS
-
-    if again and pilot.traces.shape[1] > MANY_PARAMETERS:
-        # On a Gaussian, NUTS ends nearly opposite its start, at the same distance from the mean.
-        # Two trajectories of half the length forget that distance as well.
-        depth = max(round(np.log2(pilot.n_steps + 1)) - 1, 2)
-        other = again(pilot._replace(effort=pilot.effort._replace(max_depth=depth)))
-        if repeats(other) * other.n_steps <= repeats(pilot) * pilot.n_steps:
-            pilot = other
-    return pilot._replace(effort=pilot.effort._replace(repeats=min(repeats(pilot), _MOST_EFFORT)))

@@ -15,7 +15,7 @@ from numba import typeof, types
 
 from pymc_tall.formula.loops import MATRIX
 from pymc_tall.formula.program import PROGRAM, run_intervals
-from pymc_tall.kernels import density, predictors
+from pymc_tall.kernels import cholesky, density, predictors, transport
 from pymc_tall.kernels.exact_rows import NO_ROWS, add_rows
 from pymc_tall.kernels.propose.metric import DenseMetric
 from pymc_tall.kernels.propose.nuts import nuts
@@ -24,22 +24,30 @@ from pymc_tall.kernels.propose.nuts import nuts
 _SCRIPT = """
 import sys, types
 sys.modules["pymc_tall"] = package = types.ModuleType("pymc_tall")
-package.__path__ = sys.argv[1:]
+package.__path__ = sys.argv[1:2]
 from pymc_tall.kernels.ahead import compile_common
-compile_common()
+compile_common(sys.argv[2] == 'True')
 """
 
 
-def compile_common() -> None:
+def compile_common(has_effects: bool) -> None:
     """Compile what nearly every fit runs, in the order in which it needs them."""
     vector, number, whole, rows = types.float64[::1], types.float64, types.int64, typeof(NO_ROWS)
     handle, rng = density.DENSITY, typeof(np.random.default_rng())
     metric, design, batch = map(typeof, (DenseMetric.diagonal(np.ones(1)), *NO_ROWS[2:4]))
+    unchanged, pattern = transport.UNCHANGED, typeof(transport.UNCHANGED.columns)
+    coordinates, pushed = typeof(unchanged), typeof(unchanged.workspace(0))
+    for_effects = [
+        (cholesky.factorise, pattern, vector, pattern, pattern),
+        (transport.push_forward, coordinates, vector, pushed),
+        (transport.pull_back, coordinates, pushed, vector),
+    ]
     for kernel, *arguments in [
         (density.log_density, handle, vector, vector),
         (add_rows, rows, vector, vector, whole, whole, types.boolean),
         (density.coefficients_at, handle, vector),
         (predictors.predictors, design, batch, vector),
+        *for_effects * has_effects,
         (nuts, handle, metric, number, whole, vector, number, vector, rng),
         (run_intervals, PROGRAM, MATRIX, MATRIX, MATRIX),
         (density.locate, handle, vector),
@@ -48,12 +56,19 @@ def compile_common() -> None:
 
 
 @cache
-def compile_ahead() -> subprocess.Popen | None:
+def compile_ahead(has_effects: bool) -> subprocess.Popen | None:
     """Start the second process, if there is a core for it and an empty cache that it can fill."""
     folder = nuts.stats.cache_path
     if numba.config.NUMBA_NUM_THREADS < 2 or not folder:
         return None
     if any(Path(folder).glob(f"*{nuts.py_func.__qualname__}*")):
         return None
-    command = [sys.executable, "-P", "-c", _SCRIPT, str(Path(__file__).parents[1])]
+    command = [
+        sys.executable,
+        "-P",
+        "-c",
+        _SCRIPT,
+        str(Path(__file__).parents[1]),
+        str(has_effects),
+    ]
     return subprocess.Popen(command, stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL)

@@ -17,10 +17,12 @@ from numba.experimental import structref
 
 from pymc_tall._jit import add_scaled, assign, dot, inline_jit, inner_jit, jit
 from pymc_tall._linking import address_of, at_address, linked
+from pymc_tall.kernels import local_scales
 from pymc_tall.kernels.exact_rows import NO_ROWS, ExactRows, add_rows
+from pymc_tall.kernels.local_scales import Functions
 from pymc_tall.kernels.transport import UNCHANGED, Pushed, Transport, pull_back, push_forward
 
-_IN, _OUT = types.float64[::1], types.float64[:]
+_IN, _OUT, _MATRIX = types.float64[::1], types.float64[:], types.float64[:, ::1]
 # (θ, constants) -> φ
 COEFFICIENTS_SIGNATURE = types.UniTuple(_OUT, 1)(_IN, _IN)
 # (θ, v, constants) -> the base, and the gradient in θ of base + v·φ
@@ -85,6 +87,7 @@ _FIELDS = {
     "transport": _TRANSPORT,
     "pushed": _PUSHED,
     "is_transported": types.boolean,
+    "kept": _MATRIX,  # by ``local_scales.place``; empty if there are no such scales
     "polynomial": _POLYNOMIAL,
     "anchor": _IN,
     "exact": types.intp[::1],  # the address of a box for each term that has exact rows
@@ -103,11 +106,29 @@ _push_forward = linked(push_forward, _IN(_TRANSPORT, _IN, _PUSHED))
 _pull_back = linked(pull_back, types.float64(_TRANSPORT, _PUSHED, _IN))
 
 
+@jit
+def placed(density: Density, w: np.ndarray) -> np.ndarray:
+    """Do ``local_scales.place``, and return the rows that it keeps."""
+    functions = Functions(density.coefficients, density.base, density.constants)
+    local_scales.place(functions, density.transport.local, w, density.kept)
+    return density.kept
+
+
+@inner_jit
+def _unplaced(density: Density, gradient: np.ndarray) -> float:
+    functions = Functions(density.coefficients, density.base, density.constants)
+    return local_scales.pull_back(functions, density.transport.local, density.kept, gradient)
+
+
+_place = linked(placed, _MATRIX(DENSITY, _IN))
+_unplace = linked(_unplaced, types.float64(DENSITY, _IN))
+
+
 def new_density(
     functions: Sequence[Any],
     constants: np.ndarray,
     transport: Transport,
-    pushed: Pushed,
+    d: int,
     polynomial: Polynomial,
     exact: Sequence[ExactRows],
     power: float,
@@ -115,7 +136,8 @@ def new_density(
     """Return (base + exact rows + proxy) × power. ``functions`` give the coefficients and the base."""
     boxes = [_boxed(rows) for rows in exact if len(rows.counts)]
     addresses = np.array([address for _, address in boxes], np.intp)
-    density = _new_density(*functions, constants, transport, pushed, polynomial, addresses, power)
+    room = transport.workspace(d), np.full((4 * bool(len(transport.local.places)), d), np.nan)
+    density = _new_density(*functions, constants, transport, *room, polynomial, addresses, power)
     density.boxes, density.n_exact = boxes, sum(len(rows.counts) for rows in exact)
     return density
 
@@ -127,6 +149,7 @@ def _new_density(
     constants: np.ndarray,
     transport: Transport,
     pushed: Pushed,
+    kept: np.ndarray,
     polynomial: Polynomial,
     exact: np.ndarray,
     power: float,
@@ -140,6 +163,7 @@ def _new_density(
         transport,
         pushed,
         is_transported,
+        kept,
         polynomial,
         anchor,
         exact,
@@ -244,11 +268,18 @@ def write_proxy(density: Density, phi: np.ndarray, gradient: np.ndarray) -> floa
     return proxy(density.polynomial, phi, gradient)[1]
 
 
+@inline_jit
+def _in_model(density: Density, w: np.ndarray) -> np.ndarray:
+    theta = (
+        _push_forward(0, (density.transport, w, density.pushed)) if density.is_transported else w
+    )
+    return _place(0, (density, theta))[1] if len(density.kept) else theta
+
+
 @jit
 def coefficients_at(density: Density, theta: np.ndarray) -> np.ndarray:
     """Return φ(θ), or NaNs if the model's graph raised."""
-    if density.is_transported:
-        theta = _push_forward(0, (density.transport, theta, density.pushed))
+    theta = _in_model(density, theta)
     computed = density.coefficients(theta, density.constants)[0]
     phi = np.empty(len(density.anchor))
     for k in range(len(phi)):
@@ -261,15 +292,16 @@ def add_base(
     density: Density, theta: np.ndarray, phi_gradient: np.ndarray, gradient: np.ndarray
 ) -> float:
     """Return the base; write the gradient in θ of base + phi_gradient·φ, times the power."""
-    if density.is_transported:
-        theta = _push_forward(0, (density.transport, theta, density.pushed))
+    theta = _in_model(density, theta)
     value, in_theta = density.base(theta, phi_gradient, density.constants)
     if len(value) == 0:  # the model's graph raised
         return -math.inf
     assign(gradient, in_theta)
     log_jacobian, power = 0.0, density.power
+    if len(density.kept):
+        log_jacobian += _unplace(0, (density, gradient))
     if density.is_transported:
-        log_jacobian = _pull_back(0, (density.transport, density.pushed, gradient))
+        log_jacobian += _pull_back(0, (density.transport, density.pushed, gradient))
     for k in range(len(gradient)):
         gradient[k] *= power
     return value[0] + log_jacobian

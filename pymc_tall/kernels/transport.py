@@ -21,6 +21,7 @@ from scipy import sparse
 from pymc_tall._jit import assign, dot, inner_jit, jit, total
 from pymc_tall.formula.vector import exp, logaddexp
 from pymc_tall.kernels.cholesky import Pattern, solve_lower, solve_upper
+from pymc_tall.kernels.local_scales import LocalScales
 
 _NONE, _NO_PLACES = np.empty(0), np.empty(0, np.uint32)
 
@@ -96,6 +97,7 @@ class Transport(NamedTuple):
     means: np.ndarray = np.empty((0, 4))
     differences: Differences = Differences()
     log_volume: float = 0.0  # of the last two
+    local: LocalScales = LocalScales()  # a further map, which needs the base: see ``Base.to_model``
 
     def workspace(self, d: int) -> Pushed:
         """Return room for ``push_forward``."""

@@ -11,6 +11,7 @@ from pymc.logprob.utils import CheckParameterValue
 from pymc.pytensorf import rewrite_pregrad
 from pytensor.gradient import disconnected_grad
 from pytensor.graph.basic import Variable
+from pytensor.graph.replace import graph_replace
 from pytensor.tensor.type import TensorType
 
 from pymc_tall._compat import FunctionPointer
@@ -73,14 +74,14 @@ class Base:
         coefficients: Sequence[Variable],
         adjustable: bool = False,
     ) -> None:
-        theta, constants, v = pt.dvector("theta"), pt.dvector("constants"), pt.dvector("v")
-        rebuilder = _Rebuilder(graph, parameters, theta, constants)
+        rebuilder = _Rebuilder(graph, parameters)
+        theta = rebuilder.theta
         base = pt.add(np.float64(0), *(rebuilder(part).astype("float64").sum() for part in parts))
         pieces = [rebuilder(piece) for piece in coefficients]
         sizes = [graph.size(piece) for piece in coefficients]
         # With no rows there are no coefficients. Any one will do, and spares all code a special case.
         pieces, sizes = (pieces, sizes) if pieces else ([theta[:1] * np.float64(0)], [1])
-        ends = np.cumsum(sizes)
+        ends, v = np.cumsum(sizes), _vector(sum(sizes))
         v_dot_phi = pt.add(
             np.float64(0),
             *((piece * v[end - size : end]).sum() for piece, size, end in zip(pieces, sizes, ends)),
@@ -94,10 +95,13 @@ class Base:
         base = rewrite_pregrad(base)
         gradient = pytensor.grad(base + v_dot_phi, theta, disconnected_inputs="ignore")
         self.n_coefficients, self.table_ends = int(ends[-1]), ends  # of the arrays that make up φ
-        self._constants = np.concatenate([np.zeros(1), *rebuilder.lifted])
+        self._constants, constants, (phi, *outputs) = rebuilder.packed(
+            [pt.concatenate(pieces), base[None], gradient]
+        )
+        # Two functions, since v is the rows' gradient at φ: one would have to run twice.
         self._functions = (
-            _compile([theta, constants], [pt.concatenate(pieces)], kernel.COEFFICIENTS_SIGNATURE),
-            _compile([theta, v, constants], [base[None], gradient], kernel.BASE_SIGNATURE),
+            _compile([theta, constants], [phi], kernel.COEFFICIENTS_SIGNATURE),
+            _compile([theta, v, constants], outputs, kernel.BASE_SIGNATURE),
         )
 
     def adjusted(self, power: float, precision: np.ndarray, shift: np.ndarray) -> "Base":
@@ -119,21 +123,34 @@ class Base:
         transport: Transport = UNCHANGED,
     ) -> Density:
         """Return (base + exact rows + polynomial) × power, for use in this process."""
-        pushed = transport.workspace(self._d)
         return kernel.new_density(
-            self._functions, self._constants, transport, pushed, polynomial, exact, power
+            self._functions, self._constants, transport, self._d, polynomial, exact, power
         )
+
+    def to_model(self, transport: Transport, w: np.ndarray) -> np.ndarray:
+        """Return a chain's θ in the model's own coordinates."""
+        theta = transport.to_model(w)
+        return self._placed(transport, theta)[1] if len(transport.local.places) else theta
+
+    def from_model(self, transport: Transport, theta: np.ndarray) -> np.ndarray:
+        """Undo ``to_model``."""
+        if len(places := transport.local.places):
+            (m, s), theta = self._placed(transport, theta)[2:, : len(places)], theta.copy()
+            theta[places] = (theta[places] - m) / s
+        return transport.from_model(theta)
+
+    def _placed(self, transport: Transport, w: np.ndarray) -> np.ndarray:
+        nothing = Polynomial.zero(self.n_coefficients)
+        return kernel.placed(self.density(nothing, transport=transport), w)
 
 
 def by_entry(
     graph: Graph, parameters: Parameters, parts: Sequence[Variable]
 ) -> Callable[[np.ndarray], list[np.ndarray]]:
     """Compile θ → the entries of some parts of the base, which the base itself only adds up."""
-    theta, constants = pt.dvector("theta"), pt.dvector("constants")
-    rebuilder = _Rebuilder(graph, parameters, theta, constants)
-    outputs = [rebuilder(part).ravel() for part in parts]
-    function = pytensor.function([theta, constants], outputs, on_unused_input="ignore")
-    lifted = np.concatenate([np.zeros(1), *rebuilder.lifted])
+    rebuilder = _Rebuilder(graph, parameters)
+    lifted, constants, outputs = rebuilder.packed([rebuilder(part).ravel() for part in parts])
+    function = pytensor.function([rebuilder.theta, constants], outputs, on_unused_input="ignore")
     return lambda theta: function(theta, lifted)
 
 
@@ -147,15 +164,13 @@ def _compile(inputs: list[Variable], outputs: list[Variable], signature: object)
 class _Rebuilder:
     """Copies a graph so that its only inputs are θ and one vector of constants."""
 
-    def __init__(
-        self, graph: Graph, parameters: Parameters, theta: Variable, constants: Variable
-    ) -> None:
-        self._graph, self._constants = graph, constants
-        self.lifted: list[np.ndarray] = []
+    def __init__(self, graph: Graph, parameters: Parameters) -> None:
+        self._graph, self.theta = graph, _vector(len(parameters.initial))
+        self._lifted: dict[Variable, np.ndarray] = {}
         self._new: dict[Variable, Variable] = {}
         for var in graph.point:
             where, shape, _ = parameters.blocks[var.name]
-            value = _shaped(theta, where.start, shape)
+            value = _shaped(self.theta, where.start, shape)
             if "float" in var.dtype:
                 self._new[var] = value.astype(var.dtype)
             else:
@@ -185,10 +200,21 @@ class _Rebuilder:
             self._new.update(zip(node.outputs, node.op.make_node(*inputs).outputs))
 
     def lift(self, value: np.ndarray) -> Variable:
-        """Add an array to the constants, and return the variable that reads it."""
-        start = 1 + sum(map(len, self.lifted))
-        self.lifted.append(value.ravel().astype(float))
-        return _shaped(self._constants, start, value.shape)
+        """Return a variable that stands for an array of constants."""
+        self._lifted[var := pt.tensor(dtype="float64", shape=value.shape)] = value.ravel()
+        return var
+
+    def packed(self, outputs: list[Variable]) -> tuple[np.ndarray, Variable, list[Variable]]:
+        """Return all constants end to end, an input for them, and ``outputs`` that read it."""
+        arrays = [np.zeros(1), *self._lifted.values()]
+        starts = np.cumsum(list(map(len, arrays))).tolist()
+        vector = _vector(starts[-1])
+        slices = {var: _shaped(vector, k, var.type.shape) for var, k in zip(self._lifted, starts)}
+        return (
+            np.concatenate(arrays, dtype=float),
+            vector,
+            graph_replace(outputs, slices, strict=False),
+        )
 
     def _fixed(self, var: Variable) -> Variable:
         canonical = self._graph.canonical(var)
@@ -202,8 +228,13 @@ class _Rebuilder:
         return self._new[canonical]
 
 
+def _vector(length: int) -> Variable:
+    """Its slices have static shapes. Checks of them would take seconds to compile."""
+    return pt.tensor(dtype="float64", shape=(int(length),))
+
+
 def _shaped(vector: Variable, start: int, shape: tuple[int, ...]) -> Variable:
     if not shape:
         return vector[start]
     part = vector[start : start + int(np.prod(shape))]
-    return pt.specify_shape(part, shape) if len(shape) == 1 else part.reshape(shape)
+    return part if len(shape) == 1 else part.reshape(shape)

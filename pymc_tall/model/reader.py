@@ -67,7 +67,7 @@ class ModelReader:
         angles, n_free = wrapped_angles(self._graph, self._logps), len(model.free_RVs)
         self._logps[n_free:] = [unwrapped(self._graph, x, angles) for x in self._logps[n_free:]]
         self._logps[n_free:] = spelled_out(self._graph, self._logps[n_free:])
-        self._parameters = Parameters(point, [var.name for var in angles.values()])
+        self.parameters = Parameters(point, [var.name for var in angles.values()])
 
     @_deep_recursion()
     def split(self, adjustable: bool = False) -> Split:
@@ -117,8 +117,8 @@ class ModelReader:
                 terms.append(term)
                 self._arrays.append(entries)
         self._row_free = base, phi.pieces()
-        compiled = Base(graph, self._parameters, *self._row_free, adjustable)
-        return Split(self._parameters, compiled, terms, list(self._in_base(phi)))
+        compiled = Base(graph, self.parameters, *self._row_free, adjustable)
+        return Split(self.parameters, compiled, terms, list(self._in_base(phi)))
 
     def _in_base(self, phi: Coefficients) -> Iterator[str]:
         """Say what the base computes beside the priors, and how many values that takes."""
@@ -151,7 +151,7 @@ class ModelReader:
         return self._stand_ins.left_out(self._graph) if self._stand_ins else set()
 
     def _values(self, variables: list[Variable], theta: np.ndarray) -> list[np.ndarray]:
-        point = self._parameters.unravel(theta)
+        point = self.parameters.unravel(theta)
         return self._graph.values(variables, {var: point[var.name] for var in self._graph.point})
 
     @_deep_recursion()
@@ -173,14 +173,14 @@ class ModelReader:
         """Return the logp of each row of a variable that has no term, as (θ, rows)."""
         names = [var.name for var in self._model.free_RVs + self._named]
         logp = self._logps[names.index(name)]
-        function = by_entry(self._graph, self._parameters, [logp])
+        function = by_entry(self._graph, self.parameters, [logp])
         shape = len(thetas), (*self._graph.shape(logp), 1)[0], -1
         return np.reshape([function(theta) for theta in thetas], shape).sum(axis=2, dtype=float)
 
     @_deep_recursion()
     def base_entries(self) -> Callable[[np.ndarray], list[np.ndarray]]:
         """Return θ → the entries of each free variable's prior, then those of the base's rest."""
-        return by_entry(self._graph, self._parameters, self._row_free[0])
+        return by_entry(self._graph, self.parameters, self._row_free[0])
 
     @_deep_recursion()
     def comparisons(self) -> Callable[[np.ndarray], list[np.ndarray]]:
@@ -213,12 +213,12 @@ class ModelReader:
         overrides = dict.fromkeys(drawn, "prior")
         rest = [model.rvs_to_values[rv].name for rv in model.free_RVs if rv not in overrides]
         draw = pm.initial_point.make_initial_point_fn(model=model, overrides=overrides)
-        return draw, self._parameters.marks(rest)
+        return draw, self.parameters.marks(rest)
 
     @_deep_recursion()
     def prior_draws(self, count: int, seed: int) -> np.ndarray:
         """Return draws of θ from the prior. What has none is spread widely instead."""
-        rng, parameters = np.random.default_rng(seed), self._parameters
+        rng, parameters = np.random.default_rng(seed), self.parameters
         wide = rng.normal(parameters.initial, _FLAT_SD, (count, len(parameters.initial)))
         with suppress(Exception):  # a draw may be an invalid parameter of the next
             draw, is_wide = self._prior
@@ -228,7 +228,7 @@ class ModelReader:
 
     def improper(self) -> list[str]:
         """Return the variables whose prior does not fall, however far they go."""
-        parameters, found = self._parameters, []
+        parameters, found = self.parameters, []
         for rv, block, logp in zip(self._model.free_RVs, parameters.slices, self._logps):
             thetas = np.tile(parameters.initial, (3, 1))
             thetas[1:, block] = [[1e30], [-1e30]]
@@ -241,7 +241,7 @@ class ModelReader:
     @_deep_recursion()
     def slopes(self) -> tuple[Program, np.ndarray]:
         """Return ``slopes_program`` for the split, or raise ``NotTallError`` with the cause."""
-        return slopes_program(self._graph, self._parameters, *self._row_free)
+        return slopes_program(self._graph, self.parameters, *self._row_free)
 
     @staticmethod
     def _not_a_sum(name: str, cause: NotTallError) -> NotTallError:

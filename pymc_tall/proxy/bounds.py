@@ -33,6 +33,7 @@ class Boxes:
         self.along_factors = moves = along(term.design, batch, region.loadings)
         # s_i0 for each predictor, and s_ik for each indexed slot
         self.by_factors = np.sqrt(moves.shape[1] * np.einsum("jfi,jfi->ji", moves, moves))
+        self.shared_sd = np.sqrt(np.einsum("jfi,jfi,f->ji", moves, moves, region.spreads**2))
         self.by_group = np.abs(batch.columns[term.design.indexed[:, 1]]) * region.sd[batch.indices]
         self.owners = term.design.indexed[:, 0]
         self.typical = self.by_factors + self.by_predictor(self.by_group)  # at radii of 1

@@ -1,6 +1,6 @@
 """The trust region, and how far a row's predictors can move within it.
 
-A displacement h = φ − anchor is written as loadings·u + e. The factors u are whitened, and hold the
+A displacement h = φ − anchor is written as loadings·u + e. The factors u are uncorrelated, and hold the
 dense coefficients and the few directions in which indexed ones move together. e is what is left of
 each indexed coefficient. Row i's predictor then moves by at most
 
@@ -11,7 +11,7 @@ any whitening and loadings, so a poor pilot run makes the bounds loose, never wr
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import stats
@@ -28,6 +28,7 @@ _MOST_OUTSIDE, _LARGEST_SHIFT, _SQUARES = 0.01, 0.2, (0.5, 1.6)
 _FARTHEST_DRAW = 4.5  # in sds; a Gaussian's thousands of draws stay within it
 _THINNEST = 1e-6  # the smallest sd, over that of the coefficient; below it there is only rounding
 _CORRELATION_TIME = 3  # of a pilot's draws, which inflates what chance alone gives
+_LEAST_SHARE = 1e-3  # the few rows that do feel a direction get boxes under six times too wide
 _WORTHWHILE = 0.1  # of a coefficient's variance, that the factors must explain to be used for it
 
 
@@ -52,22 +53,28 @@ class Region:
     limits: np.ndarray
     watched: np.ndarray  # 1 / sd, or 0 where only exact rows, or none, read a coefficient
     frozen: np.ndarray  # the coefficients that never moved in the pilot run, and must not
+    spreads: np.ndarray  # the sd of each factor; their squares average 1
 
     @classmethod
     def point(cls, anchor: np.ndarray) -> "Region":
         """Return the region that holds nothing but its anchor."""
         none, no_factors = np.empty(0), np.empty((0, len(anchor)))
-        return cls(
-            anchor, no_factors, no_factors, none, none, np.zeros(1), none, np.arange(len(anchor))
-        )
+        frozen = np.arange(len(anchor))
+        return cls(anchor, no_factors, no_factors, none, none, np.zeros(1), none, frozen, none)
 
     @classmethod
     def around(
-        cls, phis: np.ndarray, is_dense: np.ndarray, escape: float, margin: float
+        cls,
+        phis: np.ndarray,
+        is_dense: np.ndarray,
+        escape: float,
+        margin: float,
+        hessian: Any = None,
     ) -> "Region":
         """Fit a region to draws of φ. A point falls outside with probability about ``escape``.
 
-        It is ``margin`` times wider still, for proposals that are wider than the draws.
+        It is ``margin`` times wider still, for proposals that are wider than the draws. With the rows'
+        ``hessian``, it is widest in the directions that they hardly feel.
         """
         n, size = phis.shape
         moves = np.ptp(phis, axis=0) > 0
@@ -77,16 +84,22 @@ class Region:
         whitening[:, dense], loadings[:, dense] = _whiten(h[:, dense])
         if indexed.any():
             whitening, loadings = _add_indexed(h, indexed, whitening, loadings)
-        u = h @ whitening.T
-        r = max(len(whitening), 1)
+        turn, spreads = _by_influence(loadings, hessian)
+        whitening, loadings = (
+            turn @ whitening * spreads[:, None],
+            turn @ loadings / spreads[:, None],
+        )
+        u, r = h @ whitening.T, max(len(whitening), 1)
+        freedom = r**2 / max((spreads**4).sum(), 1)  # Satterthwaite's, for a sum of unequal squares
         # Draws look smaller than they are in a whitening that was fitted to them.
-        typical = np.sqrt(stats.chi2.isf(escape, r) / r / (1 - r / n))
+        typical = np.sqrt(stats.chi2.isf(escape, freedom) / freedom / (1 - r / n))
         limits = np.array(
             [max(typical, _BEYOND_FACTORS * np.linalg.norm(u, axis=1).max() / np.sqrt(r))]
         )
         sd = watched = least_precision = np.empty(0)
         if not is_dense.all():
             e = (h - u @ loadings) * indexed
+            e /= 1 - r / n * loadings.any(axis=0)  # as a regression's errors on new draws
             sd = np.maximum(np.sqrt((e**2).mean(axis=0)), _THINNEST * h.std(axis=0) * indexed)
             watched = np.divide(1, sd, out=np.zeros(size), where=indexed)
             least_precision = watched**2 / _largest_correlation(e[:, indexed] * watched[indexed])
@@ -103,6 +116,7 @@ class Region:
             margin * limits,
             watched,
             np.flatnonzero(~moves),
+            spreads,
         )
 
     def within(self, anchor: np.ndarray, places: np.ndarray) -> "Region":
@@ -123,6 +137,7 @@ class Region:
             limits,
             spread(self.watched),
             places[self.frozen],
+            self.spreads,
         )
 
     def locate(self, phi: np.ndarray) -> Position:
@@ -177,6 +192,20 @@ def _whiten(h: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         spreads / np.sqrt(len(h)), np.maximum(longest / _FARTHEST_DRAW, _THINNEST / 10)
     )[:, None]
     return directions / sd / spreads, directions * sd * spreads
+
+
+def _by_influence(loadings: np.ndarray, hessian: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Return a rotation of whitened factors, and the sds for them that make the bounds tightest.
+
+    Let the rows give the share λ_f of factor f's precision. With variances v, the product of ρ_0² and
+    the rows' total s_i0² is in proportion to Σ v_f × Σ λ_f / v_f, which is least at v_f = √λ_f. So
+    weights that a prior shrinks away, whose tails are heavy too, hardly count.
+    """
+    if hessian is None or not (seen := np.nan_to_num(loadings @ (hessian @ loadings.T))).any():
+        return np.eye(len(loadings)), np.ones(len(loadings))
+    shares, directions = np.linalg.eigh(seen)
+    variances = np.sqrt(abs(shares / abs(shares).max()).clip(_LEAST_SHARE))
+    return directions.T, np.sqrt(variances / variances.mean())
 
 
 def _add_indexed(

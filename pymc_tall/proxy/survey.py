@@ -27,6 +27,8 @@ _PAGE = 1024  # coefficients, which with their gradient fit in the first cache
 HEAVIEST_WEIGHT = 1.0
 _GROWTHS, _DEARER = (2.0, 1.4), 1.2  # wider regions to try, and how much more their tests may cost
 _NEGLIGIBLE_TOTAL = 2.0  # of the weights: tests are then so short that tighter bounds gain nothing
+# All tests together read such a row a few dozen times, which costs less than tightening its bound.
+_NEGLIGIBLE_WEIGHT = 1e-3
 
 
 @dataclass
@@ -145,17 +147,17 @@ def _survey_chunk(
     weights = np.zeros((1 + len(batch.indices), len(exact)))
     suspects = np.flatnonzero(~exact)
     if bounded:
-        negligible = _NEGLIGIBLE_TOTAL / (tempering * term.rows.n)
+        negligible = max(_NEGLIGIBLE_TOTAL / term.rows.n, _NEGLIGIBLE_WEIGHT) / tempering
         weights = tempering * boxes.weights(kind, derivatives[-k:], negligible)
         row_weights = weights.sum(axis=0)
         exact |= ~(row_weights < (HEAVIEST_WEIGHT if kind.expands else np.inf))
         # One predictor's sd is a small part of the radius that all factors share.
-        radii = PROBE_SDS * np.array([max(len(region.whitening), 1) ** -0.5, 1])
-        dense, indexed = kind.point_factors(radii)
+        radii = PROBE_SDS * (boxes.shared_sd / boxes.by_factors.clip(1e-300)).max(axis=0)
+        dense, indexed = kind.point_factors(radii), kind.point_factors(np.array(PROBE_SDS))
         at_probe = dense * weights[0] + indexed * (row_weights - weights[0])
         suspects = np.flatnonzero(~exact & (at_probe > _LARGEST_RESIDUAL))
     if kind.expands and len(suspects):
-        exact[suspects] = ~(tempering * _probe(boxes, suspects, region, kind) <= _LARGEST_RESIDUAL)
+        exact[suspects] = ~(tempering * _probe(boxes, suspects, kind) <= _LARGEST_RESIDUAL)
 
     rows = np.flatnonzero(exact)
     derivatives[:, rows] = weights[:, rows] = 0
@@ -172,13 +174,13 @@ def _survey_chunk(
     return part, Weights(weights, 1 + batch.indices)
 
 
-def _probe(boxes: Boxes, rows: np.ndarray, region: Region, kind: Kind) -> np.ndarray:
+def _probe(boxes: Boxes, rows: np.ndarray, kind: Kind) -> np.ndarray:
     """Return the largest residual that each row has when one predictor moves by a few sds."""
     columns = boxes.batch.select(rows).columns
     eta = boxes.eta[:, rows]
     by_group = boxes.by_group[:, rows]
     group_variance = np.zeros_like(eta) + boxes.by_predictor(by_group**2)
-    sd = np.sqrt(boxes.by_factors[:, rows] ** 2 / max(len(region.whitening), 1) + group_variance)
+    sd = np.sqrt(boxes.shared_sd[:, rows] ** 2 + group_variance)
     largest = np.zeros(len(rows))
     for direction in np.vstack([np.eye(len(eta)), -np.eye(len(eta))]):
         shift = PROBE_SDS * direction[:, None] * sd

@@ -1,18 +1,23 @@
 """The confidence sampler."""
 
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
-from pymc_tall.chains.metropolis import Method, MetropolisRecipe
+import numpy as np
+
+from pymc_tall.chains.metropolis import Method
 from pymc_tall.chains.trial import Trial, trial_run
 from pymc_tall.fit.cost import STEP
 from pymc_tall.fit.job import Needs
 from pymc_tall.fit.result import Setup
 from pymc_tall.kernels.accept.confidence import confidence_test
 from pymc_tall.kernels.accept.poisson import poisson_test
+from pymc_tall.rows.memory import FETCH_COST
 from pymc_tall.steps import arguments
 from pymc_tall.steps.docstrings import with_shared_docs
 from pymc_tall.steps.metropolis import ASSUMES_BOUNDS, MetropolisStep
+
+_MANY_ROWS = STEP / FETCH_COST  # to fetch them takes as long as all the rest of a step
 
 
 @with_shared_docs
@@ -32,7 +37,7 @@ class ConfidenceMH(MetropolisStep):
         The stopping rule. Betting and Bernstein's bound draw rows in proportion to their
         bounds, and betting (Waudby-Smith & Ramdas 2024) needs fewer.
         Serfling's draws rows uniformly, without replacement. "auto" bets, unless that reads
-        thousands of rows a draw and the test of `ExactMH` reads fewer. It then uses that test, and
+        over 600 rows a draw and the test of `ExactMH` reads fewer. It then uses that test, and
         ``plan.guarantee`` says so. Any other value is always honoured, and so implies ``way="proxy"``.
     %(way)s
     %(metropolis)s
@@ -95,12 +100,14 @@ class ConfidenceMH(MetropolisStep):
 
     def _try(self, setup: Setup) -> Trial:
         """Try ExactMH's test too. If the bounds total S, it reads S rows, and a bet 10 to 50 S."""
-        trial, exact = super()._try(setup), self._method(self._chosen.proposal).tuning_test
-        is_dear = trial.rows_per_draw > STEP and not setup.way.guarantee(setup)
-        if not (self._bound == "auto" and exact and is_dear):
-            return trial
+        exact = self._method(self._chosen.proposal).tuning_test
+        if self._bound != "auto" or not exact or setup.way.guarantee(setup):
+            return super()._try(setup)
+        self._search.job.report("making a trial run")
+        recipe = self._new_recipe(setup, np.random.default_rng(0))
         claim = "exact, by the test of ExactMH, which is cheaper here"
-        other = trial_run(
-            cast(MetropolisRecipe, trial.recipe).with_test(exact, claim), self._fixed_steps
-        )
-        return min(trial, other, key=lambda run: run.cost)
+        other = trial_run(recipe.with_test(exact, claim), self._fixed_steps)
+        if 10 * other.rows_per_draw > _MANY_ROWS:  # a bet's rare long reads would escape a trial
+            return other
+        own = trial_run(recipe, self._fixed_steps)
+        return other if own.rows_per_draw > _MANY_ROWS and other.cost < own.cost else own

@@ -17,6 +17,7 @@ from pymc_tall.chains.trial import Trial, trial_run
 from pymc_tall.fit.job import Job, Needs
 from pymc_tall.fit.result import Setup
 from pymc_tall.fit.search.identification import is_separated
+from pymc_tall.fit.search.mode import FEW_ENTRIES
 from pymc_tall.fit.search.modes import Search
 from pymc_tall.fit.ways import choose
 from pymc_tall.kernels.ahead import compile_ahead
@@ -63,10 +64,13 @@ class Preparation:
     def _set_up(self, model: pm.Model, earlier: np.ndarray | None = None) -> None:
         """Make the recipes and the plan. ``earlier`` is a draw from a fit to other rows."""
         started, snapshot = time.perf_counter(), Snapshot(model, self._data)
-        compile_ahead()
         with self._working() as report:
             reader = self._reader = ModelReader(model, self._data, self._takes_discrete)
             self._check_variables(reader)
+            sizes = [b.stop - b.start for b in reader.parameters.slices]
+            compile_ahead(
+                len(sizes) > 2 and max(sizes) > FEW_ENTRIES
+            )  # a mean, a scale and effects
             report("splitting and compiling the model")
             self._inspect(reader, split := reader.split())
             if self._temperature != 1 and reader.has_long_blocks:

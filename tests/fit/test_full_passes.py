@@ -12,7 +12,7 @@ from pymc_tall.fit.full.pilot import run_split
 from pymc_tall.fit.full.rows import gathered, in_small_groups
 from pymc_tall.fit.full.start import Start, find_start
 from pymc_tall.fit.job import Job
-from pymc_tall.fit.tuning import correlations
+from pymc_tall.fit.pilot import correlations
 from pymc_tall.kernels.density import Polynomial
 from pymc_tall.model.reader import ModelReader
 from tests.helpers import hessian

@@ -9,6 +9,7 @@ import pytest
 
 from pymc_tall.fit.job import Job, Needs
 from pymc_tall.fit.result import Rivals
+from pymc_tall.fit.search import modes
 from pymc_tall.fit.search.modes import Search
 from pymc_tall.fit.taylor import explore
 from pymc_tall.fit.taylor import way as setup
@@ -108,7 +109,7 @@ def test_a_transport_centres_only_the_groups_with_many_rows():
             "y", a[group], observed=rng.normal(0, 0.3, 12)[group] + rng.normal(size=len(group))
         )
     job = Job(ModelReader(model).split())
-    fit = setup.move_anchor(job, at_mode(job), may_transport=True)
+    fit = setup.move_anchor(job, at_mode(job), Search(job).modes[0])
     low, high = (fit.to_model(fit.pilot.centre + x * np.eye(13)[0]) for x in (-0.1, 0.1))
     noisy = (fit.to_model(fit.pilot.centre + 1 + (x - 1) * np.eye(13)[0]) for x in (-0.1, 0.1))
     powers = (
@@ -121,3 +122,20 @@ def test_a_transport_centres_only_the_groups_with_many_rows():
 
 def test_a_climb_ends_where_its_slope_overflows():
     assert not maximise(lambda x: (0.0, np.full(1, 1e200)), np.zeros(1), np.full(1, 1e200), 5)[2]
+
+
+@pytest.mark.slow
+def test_the_weights_of_a_basis_have_one_mode_and_need_no_scans(monkeypatch):
+    rng = np.random.default_rng(0)
+    x = np.linspace(0, 1, 20_000)[:, None]
+    with pm.Model() as model:
+        kernel = pm.HalfNormal("sd") ** 2 * pm.gp.cov.Matern52(1, pm.LogNormal("length", -1, 0.5))
+        trend = pm.gp.HSGP([30], c=1.5, cov_func=kernel).prior("trend", X=x)
+        y = rng.negative_binomial(50, 50 / (50 + np.exp(4 + np.sin(5 * x[:, 0]) / 5)))
+        mu = pm.math.exp(pm.Normal("a", 4) + trend)
+        pm.NegativeBinomial("y", mu=mu, alpha=pm.Gamma("alpha", 2, 0.01), observed=y)
+    scanned, scan = set(), modes.scan
+    monkeypatch.setattr(modes, "scan", lambda *a, **k: scanned.add(a[3]) or scan(*a, **k))
+    (mode,) = Search(Job(ModelReader(model).split())).modes
+    assert len(mode.leaping) == 0
+    assert 0 < len(scanned) <= 4

@@ -5,6 +5,7 @@ import pymc as pm
 import pytest
 
 import pymc_tall as tall
+from pymc_tall.proxy import region
 from pymc_tall.proxy.bounds import Boxes
 from tests import helpers, uncompiled
 from tests.model import ways
@@ -53,3 +54,21 @@ def test_rows_with_a_kink_in_reach_are_exact(monkeypatch):
     monkeypatch.setattr(Boxes, "_kinked", lambda *args: np.empty(0, int))
     with pytest.raises(RuntimeError, match="beyond its bound"):
         uncompiled.worst_ratio(uncompiled.bounded(parts))
+
+
+@pytest.mark.slow
+def test_weights_that_the_prior_shrinks_away_hardly_loosen_the_bounds(monkeypatch):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(20_000, 40))
+    with pm.Model() as model:
+        b = pm.Normal("b", 0, np.r_[np.ones(4), np.full(36, 1e-4)])
+        pm.Bernoulli("y", logit_p=x @ b, observed=rng.logistic(x[:, 0]) > 0)
+
+    def total():
+        residuals = uncompiled.residuals(helpers.quietly(tall.ExactMH, model, way="proxy"))
+        assert uncompiled.worst_ratio(residuals, tries=10) <= 1
+        return residuals.proxy.weighted[0].totals.sum()
+
+    weighed = total()
+    monkeypatch.setattr(region, "_LEAST_SHARE", 1)
+    assert weighed < total() / 8  # the factors count as 4 + 36 × 0.03, not as 40

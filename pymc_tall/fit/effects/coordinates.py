@@ -42,14 +42,13 @@ def fit_transport(conditional: Conditional) -> Transport:
         conditional.order
     ]
     numbers, splines, floors = at_centre.numbers(origin), [], []
-    weights = _sensitivities(at_centre, origin, numbers[-len(origin) :])
     for axis in axes:
         found = _along(conditional, axis, -1) | {0.0: at_centre} | _along(conditional, axis, 1)
         if len(knots := np.array(sorted(found))) > 1:
             floors += _floor(conditional, axis, found) if structure.is_hyper[axis.place] else []
-            values = np.array([found.pop(x).numbers(origin) - numbers for x in knots], np.float32)
             # As a scale falls, an error of the same size is ever more sds.
-            worth = weights * np.exp(_DEEPEST * axis.may_vanish)
+            worth = np.max([_sensitivities(found[x], origin) for x in (*knots[[0, -1]], 0)], axis=0)
+            values = np.array([found.pop(x).numbers(origin) - numbers for x in knots], np.float32)
             changed = _worth_keeping(values, abs(knots) / conditional.sds[axis.place], worth)
             to_slopes = CubicSpline(knots, np.eye(len(knots)))(knots, 1).astype(np.float32)
             table = np.stack([values := values[:, changed], to_slopes @ values], axis=1).ravel()
@@ -78,8 +77,9 @@ def fit_transport(conditional: Conditional) -> Transport:
     )
 
 
-def _sensitivities(gaussian: Gaussian, origin: np.ndarray, b: np.ndarray) -> np.ndarray:
+def _sensitivities(gaussian: Gaussian, origin: np.ndarray) -> np.ndarray:
     """Return about how far an error of 1 in each of the numbers would move w."""
+    b = gaussian.numbers(origin)[-len(origin) :]
     (starts, below), noise = gaussian.columns, np.random.default_rng(0).normal(size=(4, len(b)))
     spread = np.max([abs(gaussian.colour(x)) for x in noise], axis=0)
     solved = (abs(gaussian.mean - origin) + spread) / gaussian.s

@@ -11,6 +11,7 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
+from pymc_tall.fit.effects.local import find_local
 from pymc_tall.fit.effects.pattern import balanced, colouring, find_pattern, signs
 from pymc_tall.fit.job import Job
 from pymc_tall.kernels.density import add_base, coefficients_at
@@ -58,8 +59,10 @@ class Structure:
         )
         self.is_tied = any(np.isin(*pair).mean() > 0.05 for pair in pairs)
         self._probes: list[_Probe] = []
+        self.local = find_local(job)  # those have coordinates of their own
+        is_apart = parameters.is_discrete | np.any(self.local, axis=0)
         for where in parameters.slices:
-            self._sizes[where] = (where.stop - where.start) * ~parameters.is_discrete[where]
+            self._sizes[where] = (where.stop - where.start) * ~is_apart[where]
         blocks = sorted(
             parameters.blocks.values(), key=lambda block: -self._sizes[block[0]].max(initial=0)
         )

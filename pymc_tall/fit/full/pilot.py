@@ -6,8 +6,7 @@ from pymc_tall.fit import cost
 from pymc_tall.fit.effects.structure import Structure
 from pymc_tall.fit.effects.target import Target
 from pymc_tall.fit.full.start import Start, refitted
-from pymc_tall.fit.pilot import Pilot, rerun, run
-from pymc_tall.fit.tuning import SLOW, correlations
+from pymc_tall.fit.pilot import SLOW, Pilot, correlations, rerun, run
 from pymc_tall.kernels.density import Density
 from pymc_tall.kernels.propose.proposal import Effort
 from pymc_tall.kernels.propose.split_hmc import SplitHamiltonian

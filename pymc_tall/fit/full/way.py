@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from pymc_tall.fit import cost
+from pymc_tall.fit.effects.local import find_local, fit_local
 from pymc_tall.fit.effects.structure import Structure
 from pymc_tall.fit.effects.target import Target
 from pymc_tall.fit.full.pilot import run_split
@@ -48,7 +49,9 @@ class _OnRows(Way):
 
 def _needs_nuts(job: Job, mode: Mode) -> bool:
     """Split HMC needs one Gaussian that fits the whole mode, and all parameters to be its own."""
-    return job.d <= _MOST_FOR_NUTS or not job.needs.recentre or len(mode.leaping) > 0
+    if job.d <= _MOST_FOR_NUTS or not job.needs.recentre or len(mode.leaping):
+        return True
+    return 2 * np.any(find_local(job), axis=0).sum() > job.d  # local scales are far from Gaussian
 
 
 def _start(mode: Mode) -> np.ndarray:
@@ -80,10 +83,14 @@ class FullPasses(_OnRows):
             if structure.variables or not with_nuts:
                 start = find_start(target, structure, start, job.rng, job.report)
             theta, transport = start.draw, start.transport
+            if with_nuts:
+                transport = transport._replace(local=fit_local(job, mode, structure.local))
         if with_nuts:
             job.report("running a pilot on all rows")
             density = target.density(transport)
-            first = begin(density, transport.from_model(theta), job.rng, mode.climber.discrete)
+            first = begin(
+                density, model.base.from_model(transport, theta), job.rng, mode.climber.discrete
+            )
             pilot = run_nuts(density, first, 100, job.rng)  # it only supplies starts
             job.count_sweeps(pilot.evaluations * target.n_rows)
         else:

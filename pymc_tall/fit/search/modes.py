@@ -22,6 +22,7 @@ from pymc_tall.kernels.propose.proposal import State
 MOST_MODES = 8  # each costs a set-up
 _LOST = 50  # a gap in the log-density that no width makes up for
 _BUDGET = 3e8  # of cost, or a few seconds, for the scans. Climbs get a tenth of it
+_MANY_SCANS = 8  # fewer cost little, and they see narrower features than a test of concavity
 _ALONG = 0, 0.03, 0.1, 0.3, 0.5, 0.7, 0.9, 0.97, 1  # where a valley is looked for, between two ends
 
 
@@ -73,6 +74,7 @@ class Search:
         ends = self._from_many_starts(rung, starts)
         self._leaping = leaping_effects(climber, ends[0].theta, self._draws)
         blocks = (b for b in job.model.parameters.slices if b.stop - b.start <= FEW_ENTRIES)
+        blocks = (b for b in blocks if not self._is_concave_in(b, ends[0].theta))
         entries = [j for b in blocks for j in range(b.start, b.stop) if climber.is_free[j]]
         entries, is_plain = [j for j in entries if j not in self._leaping], True
         while True:
@@ -85,6 +87,12 @@ class Search:
             ends = self._survivors(rung, [self._climb(rung, end.theta) for end in ends])
         self._is_plain = is_plain and not len(self._leaping)
         return ends
+
+    def _is_concave_in(self, block: slice, theta: np.ndarray) -> bool:
+        """Say whether a variable, such as the weights of a basis, can do without its many scans."""
+        points = np.tile(theta, (4, 1))
+        points[1:, block] = self._draws[:3, block]
+        return block.stop - block.start >= _MANY_SCANS and is_concave(self._climber, list(points))
 
     def _climb(self, rung: _Rung, theta: np.ndarray) -> End:
         return rung.climber.climb(rung.density, theta, NO_GAIN / 100)

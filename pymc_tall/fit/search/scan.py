@@ -12,6 +12,7 @@ from pymc_tall.kernels.propose.proposal import State
 from pymc_tall.model.terms.term import Term
 
 _ROUNDING = 1e-4  # relative; models may be in single precision
+_VALLEY = 3  # in the log-density; HMC crosses a shallower one
 
 
 def is_concave(climber: Climber, points: list[np.ndarray]) -> bool:
@@ -47,7 +48,8 @@ def _has_concave_rows(term: Term, rows: Batch, phis: list[np.ndarray]) -> bool:
     hessians[..., *np.transpose(term.formula.pairs)] = np.nan_to_num(
         seconds.swapaxes(1, 2), posinf=0, neginf=0
     )
-    curvatures = np.linalg.eigvalsh(hessians, "U")
+    moves = np.ptp(etas, axis=0).any(axis=1)  # the others may bend as they like
+    curvatures = np.linalg.eigvalsh(hessians * np.outer(moves, moves), "U")
     return not (
         (values - values[:, None] - rises > _ROUNDING * sizes).any()
         or (curvatures[..., -1] > _ROUNDING * (abs(curvatures[..., 0]) + _ROUNDING)).any()
@@ -139,14 +141,22 @@ def leaping_effects(climber: Climber, theta: np.ndarray, draws: np.ndarray) -> n
         ]:
             values = draws[:, block] if point is theta else point[block]
             grid = values.mean() + values.std() * np.linspace(-3, 3, 33)
-            moved, slopes = point.copy(), []
-            for moved[block] in grid:
-                slopes.append(State.at(density, moved).gradient[block][:1000])
-            heights = np.cumsum(np.nan_to_num(slopes), axis=0) * (grid[1] - grid[0])
-            rims = np.minimum(
-                np.maximum.accumulate(heights), np.maximum.accumulate(heights[::-1])[::-1]
-            )
-            if np.mean((rims - heights).max(axis=0) > 3) > 0.1:  # HMC crosses a shallower one
+            is_parted = _valleys(density, point, block, grid) > _VALLEY
+            # Moved together, the weights of a basis can seem to have valleys that none has alone.
+            some = block.start + np.flatnonzero(is_parted)[:8]
+            if is_parted.mean() > 0.1 and any(
+                _valleys(density, point, slice(j, j + 1), grid)[0] > _VALLEY for j in some
+            ):
                 found.append(np.arange(block.start, block.stop))
                 break
     return np.concatenate(found)
+
+
+def _valleys(density: Density, theta: np.ndarray, block: slice, grid: np.ndarray) -> np.ndarray:
+    """Move a block's entries over a grid together, and return the deepest valley that each meets."""
+    moved, slopes = theta.copy(), []
+    for moved[block] in grid:
+        slopes.append(State.at(density, moved).gradient[block][:1000])
+    heights = np.cumsum(np.nan_to_num(slopes), axis=0) * (grid[1] - grid[0])
+    rims = np.minimum(np.maximum.accumulate(heights), np.maximum.accumulate(heights[::-1])[::-1])
+    return (rims - heights).max(axis=0)

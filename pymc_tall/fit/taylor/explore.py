@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from pymc_tall.fit.job import Job
-from pymc_tall.fit.pilot import Pilot, begin, run_nuts
+from pymc_tall.fit.job import FEWEST_DRAWS, Job
+from pymc_tall.fit.pilot import Pilot, begin, extended, run_nuts
 from pymc_tall.fit.result import Setup
 from pymc_tall.fit.search.feasible import feasible
 from pymc_tall.fit.taylor.misfits import gross_misfits
@@ -14,6 +14,7 @@ from pymc_tall.kernels.propose.proposal import State
 from pymc_tall.proxy.region import Region
 from pymc_tall.proxy.survey import merge
 
+_ROUGH_DRAWS = 100  # they place a hyperparameter to within a third of an sd
 _MOST_MISFITS = 2000  # more rows than this are a sign of a poor anchor, not of poor rows
 
 
@@ -32,7 +33,7 @@ def gross_error(job: Job) -> float:
 
 
 def explore(
-    job: Job, setup: Setup, trusted: Pilot | None = None, draws: int = 0
+    job: Job, setup: Setup, trusted: Pilot | None = None, is_rough: bool = False
 ) -> tuple[Setup, float]:
     """Return ``setup`` with a new pilot, and the proxy's error at its mean.
 
@@ -48,13 +49,24 @@ def explore(
             start = setup.from_model(feasible(job.model, job.likelihood, near, job.rng))
         if not np.array_equal(start, old.thetas[-1]):
             old = begin(density, start, job.rng, old.discrete)
-        new = _with_rare_values(job, setup, run_nuts(density, old, draws or job.draws, job.rng))
+        pilot = run_nuts(
+            density, old, _ROUGH_DRAWS if is_rough else FEWEST_DRAWS, job.rng, is_rough
+        )
+        new = _with_rare_values(job, setup, pilot)
         error = _error_at(job, setup, new.phis.mean(axis=0), trusted.phis.mean(axis=0))
         if error < gross_error(job) or _climbed(job, setup, old, new):
             return setup._replace(pilot=new), error
         # The proxy is improper, or blind to a wall.
         setup = without_misfits(job, setup, new, error) or _restrained(setup)
     raise Strayed
+
+
+def with_all_draws(job: Job, setup: Setup) -> Setup:
+    """A short pilot can check a proxy or a region. To fit a region, it must go on."""
+    old = setup.pilot
+    new = extended(setup.density(), old, job.draws, job.rng)
+    phis = np.vstack([old.phis, _with_rare_values(job, setup, new).phis[len(old.phis) :]])
+    return setup._replace(pilot=new._replace(phis=phis))
 
 
 def _with_rare_values(job: Job, setup: Setup, pilot: Pilot) -> Pilot:

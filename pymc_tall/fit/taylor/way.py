@@ -8,6 +8,7 @@ import numpy as np
 from pymc_tall.fit import cost
 from pymc_tall.fit.effects.coordinates import fit_transport
 from pymc_tall.fit.effects.gaussian import Conditional
+from pymc_tall.fit.effects.local import fit_local
 from pymc_tall.fit.effects.structure import Structure
 from pymc_tall.fit.effects.target import Target
 from pymc_tall.fit.job import Job
@@ -16,10 +17,17 @@ from pymc_tall.fit.result import Forecast, Rivals, Setup, Way
 from pymc_tall.fit.search.identification import check_conditioning
 from pymc_tall.fit.search.mode import Mode
 from pymc_tall.fit.taylor import explore as pilots
-from pymc_tall.fit.taylor.explore import afresh, expanded_at, explore, without_misfits
+from pymc_tall.fit.taylor.explore import (
+    afresh,
+    expanded_at,
+    explore,
+    with_all_draws,
+    without_misfits,
+)
 from pymc_tall.fit.taylor.misfits import light_tailed
 from pymc_tall.fit.taylor.power import MOST_WIDENING, choose_power
 from pymc_tall.kernels.predictors import predictors
+from pymc_tall.kernels.transport import Transport
 from pymc_tall.proxy.bounds import Boxes
 from pymc_tall.proxy.expansion import Expansion
 from pymc_tall.proxy.kinds import NO_PROXY, QUADRATIC, WITH_CUBIC, Kind
@@ -48,7 +56,9 @@ class OnProxy(Way):
         yield Forecast(np.inf if job.why_rows_are_few() else 0.0)
         try:
             yield Forecast(0.0, setup := at_mode(job, mode, self))
-            setup = move_anchor(job, setup, job.needs.recentre and not len(mode.leaping))
+            setup = move_anchor(
+                job, setup, mode if job.needs.recentre and not len(mode.leaping) else None
+            )
             if rivals.cost < cost.SPLIT_GRADIENTS * n:  # or else no rough forecast could matter
                 yield _rough_forecast(job, setup, 0, _tested_rows(job, setup))
             if job.needs.bounds:
@@ -102,15 +112,17 @@ def at_mode(job: Job, mode: Mode, way: Way) -> Setup:
     return Setup(way, model, proxy, pilot)
 
 
-def move_anchor(job: Job, setup: Setup, may_transport: bool = False) -> Setup:
+def move_anchor(job: Job, setup: Setup, mode: Mode | None = None) -> Setup:
     """Run pilots, and expand again at their mean until the proxy is right there.
 
-    A survey before that would make far too many rows exact.
+    A survey before that would make far too many rows exact. With a ``mode``, coordinates may change.
     """
-    structure = Structure(job) if may_transport and not setup.pilot.discrete else None
+    structure = Structure(job) if mode and not setup.pilot.discrete else None
+    if mode and structure and len((local := fit_local(job, mode, structure.local)).places):
+        setup = afresh(job, setup._replace(transport=Transport(local=local)), mode.peak.theta)
     structure = structure if structure and structure.is_hyper.any() else None
     if structure:  # this pilot only has to find the hyperparameters
-        setup, error = explore(job, transported(job, setup, structure), draws=100)
+        setup, error = explore(job, transported(job, setup, structure), is_rough=True)
     else:
         setup, error = explore(job, setup)
     for _ in range(7):  # a proxy that needs more will not settle
@@ -123,7 +135,7 @@ def move_anchor(job: Job, setup: Setup, may_transport: bool = False) -> Setup:
         elif not is_off:
             break
         setup, error = explore(job, setup, pilot)
-    return setup
+    return with_all_draws(job, setup)
 
 
 def transported(job: Job, setup: Setup, structure: Structure) -> Setup:
@@ -138,6 +150,7 @@ def transported(job: Job, setup: Setup, structure: Structure) -> Setup:
         spread = np.std([structure.summed(theta) for theta in draws], axis=0)
         sds = np.where(spread > 0, spread, sds)
     transport = fit_transport(Conditional(target, structure, centre, centre, sds))
+    transport = transport._replace(local=setup.transport.local)
     return afresh(job, setup._replace(transport=transport), draws[-1])
 
 
@@ -163,11 +176,10 @@ def bound_rows(
             yield Forecast(cost.of_step(cost.NUTS_GRADIENTS, setup.proxy.n_merged, job.d), setup)
         elif setup.proxy.n_merged > cost.STEP:
             yield _rough_forecast(job, setup, setup.proxy.n_merged, 0)
-        fewer = max(job.draws // 4, min(job.draws, 400))  # check a region with these; fit it to all
-        setup = explore(job, setup, draws=fewer)[0]
+        setup = explore(job, setup)[0]
         if not setup.proxy.damping and setup.proxy.region.holds(setup.pilot.phis):
             break
-        setup = explore(job, setup)[0] if fewer < job.draws else setup
+        setup = with_all_draws(job, setup)
     return setup
 
 
@@ -184,8 +196,8 @@ def as_needed(job: Job, setup: Setup) -> Setup:
 
 
 def _region(job: Job, setup: Setup) -> Region:
-    lowest_power = 1 - MOST_WIDENING / np.sqrt(job.d)
-    return Region.around(setup.pilot.phis, job.is_dense, job.escape, lowest_power**-0.5)
+    margin, hessian = (1 - MOST_WIDENING / np.sqrt(job.d)) ** -0.5, setup.proxy.expansion.hessian
+    return Region.around(setup.pilot.phis, job.is_dense, job.escape, margin, hessian)
 
 
 def _surveyed(

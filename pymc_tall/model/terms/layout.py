@@ -18,7 +18,7 @@ from pymc_tall.model.graph.facts import Graph
 from pymc_tall.model.graph.lazy import is_lazy
 from pymc_tall.model.rules.sources import Source
 from pymc_tall.model.terms.cut import OFFSET, Slot, fewest_predictors, linear_form
-from pymc_tall.model.terms.matrix import Matrix
+from pymc_tall.model.terms.matrix import find_matrices
 from pymc_tall.model.terms.term import Term
 from pymc_tall.rows.memory import MemoryRows
 from pymc_tall.rows.source import Rows
@@ -175,6 +175,6 @@ def lay_out(name: str, n: int, root: Expr, cut: Sequence[Expr], phi: Coefficient
         n_read=len(leaves),
         derive=assemble(ex.substitute(derived + indices, reading(leaves))),
         design=design,
-        matrix=Matrix.find(design, [len(ks) for ks in read.values()], whole, needed),
+        matrices=find_matrices(design, [len(ks) for ks in read.values()], whole, needed),
         formula=Formula(ex.substitute([f], reading(in_formula))[0], len(cut)),
     )

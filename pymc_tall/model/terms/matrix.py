@@ -15,27 +15,7 @@ class Matrix(NamedTuple):
 
     source: int  # its place among the arrays
     slots: np.ndarray  # as in ``Design.dense``, with columns counted within the array
-    rest: Design  # all other slots
-
-    @classmethod
-    def find(
-        cls, design: Design, widths: Sequence[int], whole: Sequence[bool], needed: Collection[int]
-    ) -> "Matrix | None":
-        """Return the widest array, if it is read ``whole`` and none of its columns is ``needed``."""
-        if max(widths, default=0) < _NARROWEST:
-            return None
-        source = int(np.argmax(widths))
-        columns = sum(widths[:source]) + np.arange(widths[source])
-        if not whole[source] or np.isin(columns, [*needed, *design.indexed[:, 1]]).any():
-            return None
-        is_inside = np.isin(design.dense[:, 1], columns)
-        slots = design.dense[is_inside] - [0, columns[0], 0]
-        return cls(source, slots, design._replace(dense=design.dense[~is_inside]))
-
-    @staticmethod
-    def is_packed(rows: np.ndarray) -> bool:
-        """Say whether each row is a run of float64, as the shortcut needs."""
-        return rows.flags.c_contiguous and rows.dtype == np.float64
+    is_own: np.ndarray  # marks those among all the dense slots
 
     def add(self, rows: np.ndarray, phis: np.ndarray, etas: np.ndarray) -> None:
         """Add the array's part to η, which is (φ, predictors, rows)."""
@@ -43,5 +23,21 @@ class Matrix(NamedTuple):
         predictor, column, coefficient = self.slots.T
         np.add.at(np.moveaxis(vectors, 0, -1), (predictor, column), phis.T[coefficient])
         vectors = vectors.reshape(-1, rows.shape[1])
-        places = np.flatnonzero(vectors.any(axis=1))
-        add_products(rows, vectors[places], places, etas.reshape(len(vectors), -1))
+        places, flat = np.flatnonzero(vectors.any(axis=1)), etas.reshape(len(vectors), -1)
+        if rows.flags.c_contiguous:
+            add_products(rows, vectors[places], places, flat)
+        else:
+            flat[places] += np.einsum("qj,ij->qi", vectors[places], rows)
+
+
+def find_matrices(
+    design: Design, widths: Sequence[int], whole: Sequence[bool], needed: Collection[int]
+) -> list[Matrix]:
+    """Return the wide arrays that are read ``whole``, and of whose columns none is ``needed``."""
+    found, needed = [], [*needed, *design.indexed[:, 1]]
+    for source, width in enumerate(widths):
+        columns = sum(widths[:source]) + np.arange(width)
+        if width >= _NARROWEST and whole[source] and not np.isin(columns, needed).any():
+            is_own = np.isin(design.dense[:, 1], columns)
+            found.append(Matrix(source, design.dense[is_own] - [0, columns[0], 0], is_own))
+    return found

@@ -1,5 +1,6 @@
 """A term: an observed variable or Potential that is a sum over rows."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -32,22 +33,22 @@ class Term:
     derive: Program  # the columns that are read → further columns, then indices
     design: Design
     formula: Formula
-    matrix: Matrix | None
+    matrices: list[Matrix]
     row_numbers: np.ndarray | None = None  # if these are only some of the variable's rows
     unit: str = "row"  # or "block", if each adds up several rows of the user's table
     causes: Causes = field(default_factory=Causes)
 
-    def batch(self, chunk: Chunk, skip: int | None = None) -> Batch:
+    def batch(self, chunk: Chunk, skip: Collection[int] = ()) -> Batch:
         """Widen some rows to float64, and compute all that depends on their data alone.
 
-        The columns of array number ``skip`` are left unset.
+        The columns of the arrays numbered in ``skip`` are left unset.
         """
         n_derived = self.derive.n_outputs - len(self.design.indexed)
         columns = np.empty((self.n_read + n_derived, len(chunk.positions)))
         start = 0
         for number, (array, wanted) in enumerate(zip(chunk.arrays, self.source_columns)):
             part = array[:, wanted].T
-            if number != skip:
+            if number not in skip:
                 columns[start : start + len(part)] = part
             start += len(part)
         derived = run(self.derive, columns, _NO_ARGUMENTS)
@@ -64,13 +65,13 @@ class Term:
 
     def predict(self, chunk: Chunk, phis: np.ndarray) -> tuple[Batch, np.ndarray]:
         """Return a batch for the formula alone, and η at each φ as (φ, predictors, rows)."""
-        matrix, design = self.matrix, self.design
-        if matrix and not (matrix.is_packed(rows := chunk.arrays[matrix.source])):
-            matrix = None
-        batch = self.batch(chunk, matrix.source if matrix else None)
-        etas = np.array([predictors(matrix.rest if matrix else design, batch, phi) for phi in phis])
-        if matrix:
-            matrix.add(rows, phis, etas)
+        matrices = [m for m in self.matrices if chunk.arrays[m.source].dtype == np.float64]
+        batch, design = self.batch(chunk, [m.source for m in matrices]), self.design
+        if matrices:
+            design = design._replace(dense=design.dense[~np.any([m.is_own for m in matrices], 0)])
+        etas = np.array([predictors(design, batch, phi) for phi in phis])
+        for matrix in matrices:
+            matrix.add(chunk.arrays[matrix.source], phis, etas)
         return batch, etas
 
     def on(self, positions: np.ndarray) -> "Term":
