@@ -74,10 +74,11 @@ class Pushed(NamedTuple):
 
     w: np.ndarray
     theta: np.ndarray
-    numbers: np.ndarray  # L, d, s and b, end to end
+    numbers: np.ndarray  # L, the log shrinkages, d, s and b, end to end
     slopes: np.ndarray  # of the splines
     solved: np.ndarray  # L⁻ᵀ diag(d) (w + b)
     log_jacobian: np.ndarray
+    excesses: np.ndarray  # of each constrained mean, once it is shrunk
 
 
 class Transport(NamedTuple):
@@ -86,22 +87,23 @@ class Transport(NamedTuple):
     order: np.ndarray = _NO_PLACES  # the effects' places in θ, in the order of L's columns
     columns: Pattern = Pattern(_NO_PLACES, _NO_PLACES)
     origin: np.ndarray = _NONE
-    numbers: np.ndarray = _NONE  # L, log d, log s and b, where all the splines are 0
+    numbers: np.ndarray = _NONE  # L, log shrinkages, log d, log s and b, where all splines are 0
     # For each hyperparameter: its place, and its counts of knots and of the numbers that it changes.
     splines: np.ndarray = np.empty((0, 3), np.int64)
     knots: np.ndarray = _NONE  # of all splines, end to end; and so are the next two
     changed: np.ndarray = _NO_PLACES  # places in ``numbers``
     tables: np.ndarray = np.empty(0, np.float32)  # (knots, value or slope, changed)
     floors: np.ndarray = np.empty((0, 4))
-    # A soft constraint on the mean of θ[start:stop] is (start, stop, that mean, a shrinkage to it).
-    means: np.ndarray = np.empty((0, 4))
+    # A soft constraint on the mean of θ[start:stop] is (start, stop, that mean). R lacks it, so
+    # the mean is then shrunk towards that value.
+    means: np.ndarray = np.empty((0, 3))
     differences: Differences = Differences()
-    log_volume: float = 0.0  # of the last two
+    log_volume: float = 0.0  # of those
     local: LocalScales = LocalScales()  # a further map, which needs the base: see ``Base.to_model``
 
     def workspace(self, d: int) -> Pushed:
         """Return room for ``push_forward``."""
-        sizes = d, d, len(self.numbers), len(self.changed), len(self.order), 1
+        sizes = d, d, len(self.numbers), len(self.changed), len(self.order), 1, len(self.means)
         return Pushed(*(np.full(size * bool(len(self.order)), np.nan) for size in sizes))
 
     def to_model(self, w: np.ndarray) -> np.ndarray:
@@ -113,16 +115,17 @@ class Transport(NamedTuple):
         if not (n := len(self.order)):
             return theta
         w, pushed = summed(self.differences, theta.copy(), False), self.workspace(len(theta))
-        for start, stop, mean, shrinkage in self.means:
-            part = w[int(start) : int(stop)]
-            part += (part.mean() - mean) * (1 / shrinkage - 1)
         for place, origin, power, corner in self.floors:
             zero, slope = _floor_constants.py_func(power, corner)
             over = np.exp(power * (theta[int(place)] - origin)) / corner
             w[int(place)] = origin + (over + np.log(-np.expm1(-over)) - zero) / slope
         push_forward(self, w, pushed)
         d, s, b = pushed.numbers[-3 * n :].reshape(3, n)
-        upper = sparse.csr_array((pushed.numbers[: -3 * n], *self.columns[::-1]), (n, n))
+        entries, shrinkages = np.split(pushed.numbers[: -3 * n], [len(self.columns.others)])
+        for (start, stop, mean), shrinkage in zip(self.means, shrinkages):
+            part = w[int(start) : int(stop)]
+            part += (part.mean() - mean) * np.expm1(-shrinkage)
+        upper = sparse.csr_array((entries, *self.columns[::-1]), (n, n))
         solved = (w[self.order] - self.origin) / s
         w[self.order] = (solved + upper @ solved) / d - b
         return w
@@ -171,18 +174,18 @@ def _spline(
 
 
 @inner_jit
-def _shrink_means(t: Transport, x: np.ndarray, is_gradient: bool) -> None:
-    for k in range(len(t.means)):
-        part = x[int(t.means[k, 0]) : int(t.means[k, 1])]
-        excess = total(part) / len(part) - (0.0 if is_gradient else t.means[k, 2])
-        for i in range(len(part)):
-            part[i] -= (1 - t.means[k, 3]) * excess
+def _shrink(part: np.ndarray, mean: float, log_shrinkage: float) -> float:
+    """Shrink the mean of ``part`` towards ``mean``, and return how far above it is then."""
+    excess, shrinkage = total(part) / len(part) - mean, math.exp(log_shrinkage)
+    for i in range(len(part)):
+        part[i] -= (1 - shrinkage) * excess
+    return shrinkage * excess
 
 
 @jit
 def push_forward(t: Transport, w: np.ndarray, pushed: Pushed) -> np.ndarray:
     """Fill in ``pushed``, unless it is at this w already, and return its θ."""
-    last, theta, numbers, slopes, solved, log_jacobian = pushed
+    last, theta, numbers, slopes, solved, log_jacobian, excesses = pushed
     same, order, origin, changed = 0, t.order, t.origin, t.changed
     while same < len(w) and w[same] == last[same]:
         same += 1
@@ -214,20 +217,26 @@ def push_forward(t: Transport, w: np.ndarray, pushed: Pushed) -> np.ndarray:
     s = scales[n:]
     for i in range(n):
         theta[order[i]] = origin[i] + s[i] * solved[i]
-    _shrink_means(t, theta, np.bool_(False))
+    for k in range(len(t.means)):
+        part, place = theta[int(t.means[k, 0]) : int(t.means[k, 1])], len(t.columns.others) + k
+        excesses[k] = _shrink(part, t.means[k, 2], numbers[place])
+        log_jacobian[0] += numbers[place]
     return differenced(t.differences, theta)
 
 
 @inner_jit
 def pull_back(t: Transport, pushed: Pushed, gradient: np.ndarray) -> float:
     """Turn a gradient in θ into one in w, of the density of w. Return the log Jacobian."""
-    w, _, numbers, slopes, solved, log_jacobian = pushed
+    w, _, numbers, slopes, solved, log_jacobian, excesses = pushed
     n, order, (starts, below) = len(t.order), t.order, t.columns
     d, s, b = numbers[-3 * n :], numbers[-2 * n :], numbers[-n:]
     by_numbers, by_solved = np.empty(len(numbers)), np.empty(n)  # gradients in those
     by_d, by_s, by_b = by_numbers[-3 * n :], by_numbers[-2 * n :], by_numbers[-n:]
     summed(t.differences, gradient, np.bool_(True))
-    _shrink_means(t, gradient, np.bool_(True))
+    for k in range(len(t.means)):
+        part, place = gradient[int(t.means[k, 0]) : int(t.means[k, 1])], len(below) + k
+        by_numbers[place] = total(part) * excesses[k] + 1
+        _shrink(part, 0.0, numbers[place])
     for i in range(n):
         by_solved[i] = gradient[order[i]] * s[i]
         by_s[i] = by_solved[i] * solved[i] + 1

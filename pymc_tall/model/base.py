@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import copy
+from importlib import import_module
 
 import numpy as np
 import pytensor
@@ -155,6 +156,7 @@ def by_entry(
 
 
 def _compile(inputs: list[Variable], outputs: list[Variable], signature: object) -> FunctionPointer:
+    import_module("pytensor.link.numba.dispatch")  # it sets filters that the block would undo
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Numba will use object mode")  # slower, but right
         function = pytensor.function(inputs, outputs, mode="NUMBA", on_unused_input="ignore")

@@ -114,10 +114,10 @@ def test_inverse_jacobian_and_gradient(name):
 def test_a_constraint_on_the_mean_stays_out_of_the_factor():
     target, _, transport, theta = fitted("icar")
     assert len(transport.columns.others) < 12 * SIZE
-    values = np.linalg.eigvalsh(
-        hessian(target.density(transport), np.r_[theta[0], 0 * theta[1:]])[1:, 1:]
-    )
-    assert 0.5 < values.min() <= values.max() < 2
+    for shift in (0, -0.45, 0.5):  # the rows' hold on the mean changes with the scale
+        w = np.r_[transport.from_model(theta + shift * np.eye(len(theta))[0])[0], 0 * theta[1:]]
+        values = np.linalg.eigvalsh(hessian(target.density(transport), w)[1:, 1:])
+        assert 0.7 < values.min() <= values.max() < 1.4
 
 
 def test_a_factor_that_is_too_large_is_never_begun(monkeypatch):

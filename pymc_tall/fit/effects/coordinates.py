@@ -55,9 +55,7 @@ def fit_transport(conditional: Conditional) -> Transport:
             splines.append(
                 ([axis.place, len(knots), len(changed)], centre[axis.place] + knots, changed, table)
             )
-    means = np.array([_shrinkage(conditional, where) for where in structure.constrained]).reshape(
-        -1, 4
-    )
+    means = [(x.start, x.stop, centre[x].mean()) for x in structure.constrained]
     heads, knots, changed, tables = map(
         np.concatenate, zip(map(np.ravel, Transport()[4:8]), *splines)
     )
@@ -71,9 +69,9 @@ def fit_transport(conditional: Conditional) -> Transport:
         changed,
         tables,
         np.array(floors, float).reshape(-1, 4),
-        means,
+        np.array(means, float).reshape(-1, 3),
         structure.differences,
-        float(np.log(means[:, 3]).sum() + np.log(abs(structure.differences.a)).sum()),
+        float(np.log(abs(structure.differences.a)).sum()),
     )
 
 
@@ -84,7 +82,8 @@ def _sensitivities(gaussian: Gaussian, origin: np.ndarray) -> np.ndarray:
     spread = np.max([abs(gaussian.colour(x)) for x in noise], axis=0)
     solved = (abs(gaussian.mean - origin) + spread) / gaussian.s
     of_entries = solved[below] / np.repeat(gaussian.d, np.diff(starts))
-    return np.concatenate([of_entries, abs(b) + 1, solved / gaussian.d, np.ones(len(b))])
+    of_means = np.ones(len(gaussian.shrinkages))
+    return np.concatenate([of_entries, of_means, abs(b) + 1, solved / gaussian.d, np.ones(len(b))])
 
 
 def _worth_keeping(changes: np.ndarray, sds: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -198,23 +197,3 @@ def _floor(conditional: Conditional, axis: _Axis, found: dict[float, Gaussian]) 
     return [
         Floor(axis.place, conditional.centre[axis.place], axis.power, min(corner, _HIGHEST_CORNER))
     ]
-
-
-def _shrinkage(conditional: Conditional, where: slice) -> tuple[float, ...]:
-    """The factor lacks a constraint on a mean, so shrink that mean by the ratio of its sds."""
-    structure, centre, ones = (
-        conditional.structure,
-        conditional.centre,
-        np.zeros(len(conditional.centre)),
-    )
-    ones[where] = 1
-    variance = (
-        conditional.gaussian.whiten_gradient(ones[conditional.order]) ** 2
-    ).sum()  # of the sum
-    step = ones * variance**0.5 / ones.sum()
-    precision = (
-        (structure.outputs(centre - step) - structure.outputs(centre + step))[-len(ones) :]
-        @ step
-        / 2
-    )
-    return where.start, where.stop, centre[where].mean(), (1 + abs(precision)) ** -0.5

@@ -29,6 +29,7 @@ class Gaussian(NamedTuple):
     d: np.ndarray
     s: np.ndarray
     mean: np.ndarray
+    shrinkages: np.ndarray  # of each mean that the prior constrains
 
     def colour(self, white: np.ndarray) -> np.ndarray:
         """Return R⁻¹·white."""
@@ -39,10 +40,10 @@ class Gaussian(NamedTuple):
         return self.d * solve_lower(self.columns, self.entries, self.s * gradient)
 
     def numbers(self, origin: np.ndarray) -> np.ndarray:
-        """Return L, log d, log s and b = R (mean − origin)."""
+        """Return L, the log shrinkages, log d, log s and b = R (mean − origin)."""
         x = (self.mean - origin) / self.s
         b = (x + sparse.csr_array((self.entries, *self.columns[::-1]), (len(x),) * 2) @ x) / self.d
-        return np.concatenate([self.entries, np.log(self.d), np.log(self.s), b])
+        return np.concatenate([self.entries, *map(np.log, (self.shrinkages, self.d, self.s)), b])
 
 
 class Conditional:
@@ -78,9 +79,8 @@ class Conditional:
             if found := self.at(self.centre):
                 break
         ones, own = np.ones(len(self.order)), self.centre[self.order]
-        self.gaussian = found or Gaussian(
-            self._factor.columns, np.empty(0), ones, sds[self.order], own
-        )
+        plain = Gaussian(self._factor.columns, np.empty(0), ones, sds[self.order], own, ones[:0])
+        self.gaussian = found or self._finished(plain, self.centre, self.centre)
         self.in_rows = self._changing_the_rows()
 
     def slopes(self, theta: np.ndarray) -> tuple[sparse.csr_array, sparse.csr_array]:
@@ -146,12 +146,23 @@ class Conditional:
                 u[self.order] -= towards * (u - theta)[where].sum() / towards[ones].sum()
             error = phi + jacobian @ (u[places] - before) - (phi := outputs(u)[:size])
             if error @ (curvature @ error) < 1 + 0.01 * len(places):  # a tenth of an sd in each
-                return gaussian._replace(mean=u[self.order])
+                return self._finished(gaussian, theta, u)
             if not step and start is not None:
                 u[self.order] = start
                 phi = outputs(u)[:size]
             jacobian = self.slopes(u)[0]
-        return gaussian._replace(mean=theta[self.order]) if gaussian and start is None else None
+        return self._finished(gaussian, theta, theta) if gaussian and start is None else None
+
+    def _finished(self, gaussian: Gaussian, theta: np.ndarray, mean: np.ndarray) -> Gaussian:
+        """The factor lacks a constraint on a mean, so shrink that mean by the ratio of its sds."""
+        outputs, shrinkages = self.structure.outputs, []
+        for where in self.structure.constrained:
+            ones = np.zeros(len(theta))
+            ones[where] = 1
+            step = ones * np.linalg.norm(gaussian.whiten_gradient(ones[self.order])) / ones.sum()
+            precision = (outputs(theta - step) - outputs(theta + step))[-len(ones) :] @ step / 2
+            shrinkages.append((1 + abs(precision)) ** -0.5)
+        return gaussian._replace(mean=mean[self.order], shrinkages=np.array(shrinkages))
 
     def _gaussian(self, of_rows: sparse.csr_array, prior: sparse.csr_array) -> Gaussian | None:
         parts = np.array([of_rows.diagonal(), prior.diagonal()])
@@ -159,7 +170,9 @@ class Conditional:
         s = (diagonal + self._ridge)[self._factor.order] ** -0.5
         entries, pivots = self._factor.of(of_rows + prior, s)
         is_sound = (pivots > _LEAST_PIVOT).all() and np.isfinite(np.log(s)).all()
-        return Gaussian(self._factor.columns, entries, pivots**-0.5, s, s) if is_sound else None
+        return (
+            Gaussian(self._factor.columns, entries, pivots**-0.5, s, s, s[:0]) if is_sound else None
+        )
 
     def product(self, white: np.ndarray) -> np.ndarray:
         """Multiply by the precision of w at the centre, with the rows' ties that the factor lacks."""
