@@ -93,6 +93,8 @@ class Transport(NamedTuple):
     knots: np.ndarray = _NONE  # of all splines, end to end; and so are the next two
     changed: np.ndarray = _NO_PLACES  # places in ``numbers``
     tables: np.ndarray = np.empty(0, np.float32)  # (knots, value or slope, changed)
+    hypers: np.ndarray = _NO_PLACES
+    mixes: np.ndarray = np.empty((0, 0))  # spline k is a function of mixes[k] · θ[hypers]
     floors: np.ndarray = np.empty((0, 4))
     # A soft constraint on the mean of θ[start:stop] is (start, stop, that mean). R lacks it, so
     # the mean is then shrunk towards that value.
@@ -200,9 +202,11 @@ def push_forward(t: Transport, w: np.ndarray, pushed: Pushed) -> np.ndarray:
         theta[place], slope, _ = on_floor(t.floors[k], w[place])
         log_jacobian[0] += math.log(slope)
     for k in range(len(t.splines)):
-        place, n_knots, count = t.splines[k, 0], t.splines[k, 1], t.splines[k, 2]
+        x, n_knots, count = 0.0, t.splines[k, 1], t.splines[k, 2]
+        for j in range(len(t.hypers)):
+            x += t.mixes[k, j] * theta[t.hypers[j]]
         knots, values = t.knots[first_knot : first_knot + n_knots], np.empty(count)
-        _spline(knots, t.tables[start:], theta[place], values, slopes[first:])
+        _spline(knots, t.tables[start:], x, values, slopes[first:])
         places = changed[first:]
         for i in range(count):
             numbers[places[i]] += values[i]
@@ -252,7 +256,9 @@ def pull_back(t: Transport, pushed: Pushed, gradient: np.ndarray) -> float:
         gathered, places = np.empty(t.splines[k, 2]), t.changed[first:]
         for i in range(len(gathered)):
             gathered[i] = by_numbers[places[i]]
-        gradient[t.splines[k, 0]] += dot(gathered, slopes[first:])
+        by_x = dot(gathered, slopes[first:])
+        for j in range(len(t.hypers)):
+            gradient[t.hypers[j]] += t.mixes[k, j] * by_x
         first += len(gathered)
     for k in range(len(t.floors)):
         place = int(t.floors[k, 0])

@@ -15,6 +15,7 @@ _SHIFT = 0.2  # of a hyperparameter, in its sds, to measure what it does
 _SPACING, _SDS, _REACH, _MOST_KNOTS = 0.6, 5, 1.5, 16
 # A scale that is within 8 sds of 0 may go far down on the log scale, so its knots reach e^-8 of it.
 _DEEPEST = 8
+_RIDGE = 5  # times its variance given the other hyperparameters, as at a correlation of 0.9
 _ROUNDING = 1e-5  # relative, of a slope
 _NEGLIGIBLE = 0.01  # the squared error in w, summed over all effects, for which no spline is kept
 # A floor's corner is this share of the scale, and this share of its sd. A sharper one shortens steps.
@@ -23,25 +24,35 @@ _HIGHEST_CORNER = 100.0  # by then w is log τ wherever chains go
 
 
 class _Axis(NamedTuple):
-    """A hyperparameter, with which each precision is about a + b exp(rate × distance)."""
+    """A line on which a hyperparameter moves. Each precision is about a + b exp(rate × distance)."""
 
     place: int
-    rate: float
-    is_in_rows: bool  # whether it changes the rows' part, as in a non-centred model, or the prior's
-    power: float  # the scale that it stands for is exp(power × distance); 0 if there is none
-    may_vanish: bool  # whether that scale may be near 0
+    direction: np.ndarray  # in θ. It is 1 at that place
+    sd: float  # of the distance
+    is_on_ridge: bool
+    rate: float = 0.0
+    is_in_rows: bool = False  # whether it changes the rows' part, as if non-centred, or the prior's
+    power: float = 0.0  # the scale that it stands for is exp(power × distance); 0 if there is none
+    may_vanish: bool = False  # whether that scale may be near 0
 
 
-def fit_transport(conditional: Conditional) -> Transport:
-    """Return the coordinates. The sds of ``conditional`` must be marginal for the hyperparameters."""
+def fit_transport(conditional: Conditional, root: np.ndarray | None = None) -> Transport:
+    """Return the coordinates. The sds of ``conditional`` must be marginal for the hyperparameters.
+
+    ``root`` times its transpose is the covariance of the shared parameters, if that is known.
+    """
     structure, centre, at_centre = conditional.structure, conditional.centre, conditional.gaussian
     here = conditional.diagonals(centre)
     places = np.union1d(np.flatnonzero(structure.is_hyper), conditional.in_rows)
-    axes = [a for k in places if (a := _axis(conditional, int(k), here))]
+    lines = _lines(conditional, places, root)
+    to_distances = np.linalg.inv(
+        np.reshape([x.direction[places] for x in lines], [len(places)] * 2).T
+    )
+    axes = [a for line in lines if (a := _axis(conditional, line, here))]
     origin = _fixed_point(conditional, [a for a in axes if structure.is_hyper[a.place]])[
         conditional.order
     ]
-    numbers, splines, floors = at_centre.numbers(origin), [], []
+    numbers, splines, floors, mixes = at_centre.numbers(origin), [], [], []
     for axis in axes:
         found = _along(conditional, axis, -1) | {0.0: at_centre} | _along(conditional, axis, 1)
         if len(knots := np.array(sorted(found))) > 1:
@@ -49,11 +60,17 @@ def fit_transport(conditional: Conditional) -> Transport:
             # As a scale falls, an error of the same size is ever more sds.
             worth = np.max([_sensitivities(found[x], origin) for x in (*knots[[0, -1]], 0)], axis=0)
             values = np.array([found.pop(x).numbers(origin) - numbers for x in knots], np.float32)
-            changed = _worth_keeping(values, abs(knots) / conditional.sds[axis.place], worth)
+            changed = _worth_keeping(values, abs(knots) / axis.sd, worth)
             to_slopes = CubicSpline(knots, np.eye(len(knots)))(knots, 1).astype(np.float32)
             table = np.stack([values := values[:, changed], to_slopes @ values], axis=1).ravel()
+            mixes.append(mix := to_distances[places.searchsorted(axis.place)])
             splines.append(
-                ([axis.place, len(knots), len(changed)], centre[axis.place] + knots, changed, table)
+                (
+                    [axis.place, len(knots), len(changed)],
+                    mix @ centre[places] + knots,
+                    changed,
+                    table,
+                )
             )
     means = [(x.start, x.stop, centre[x].mean()) for x in structure.constrained]
     heads, knots, changed, tables = map(
@@ -68,6 +85,8 @@ def fit_transport(conditional: Conditional) -> Transport:
         knots,
         changed,
         tables,
+        places.astype(np.uint32),
+        np.array(mixes).reshape(len(mixes), len(places)),
         np.array(floors, float).reshape(-1, 4),
         np.array(means, float).reshape(-1, 3),
         structure.differences,
@@ -96,16 +115,29 @@ def _worth_keeping(changes: np.ndarray, sds: np.ndarray, weights: np.ndarray) ->
     return np.flatnonzero(squares >= max(least, 1e-300)).astype(np.uint32)
 
 
-def _shifted(conditional: Conditional, place: int, distance: float) -> np.ndarray:
-    theta = conditional.centre.copy()
-    theta[place] += distance
-    return theta
+def _lines(conditional: Conditional, places: np.ndarray, root: np.ndarray | None) -> list[_Axis]:
+    """Return a line for each hyperparameter. On a ridge, the later ones follow it.
+
+    Splines only add up the changes along their lines. Two coefficients of an AR(2) each change the
+    factor by far more than they do together, so the error of their sum would swamp it.
+    """
+    units = 1.0 * (places[:, None] == np.arange(len(conditional.centre)))
+    lines = [_Axis(int(k), x, conditional.sds[k], False) for k, x in zip(places, units)]
+    if root is None or not np.isin(places, shared := conditional.structure.shared).all():
+        return lines
+    covariance = (part := root[shared.searchsorted(places)]) @ part.T
+    inflations = covariance.diagonal() * np.linalg.pinv(covariance, hermitian=True).diagonal()
+    ridge = np.flatnonzero(inflations > _RIDGE)
+    lower = np.linalg.qr(part[ridge].T, "r").T  # Cholesky's factor, but for its signs
+    for k, column, own in zip(ridge, lower.T, lower.diagonal()):
+        lines[k] = _Axis(lines[k].place, column / own @ units[ridge], abs(own), True)
+    return lines
 
 
-def _axis(conditional: Conditional, place: int, here: np.ndarray) -> _Axis | None:
-    shift, whole = _SHIFT * conditional.sds[place], abs(here).sum(axis=0).clip(1e-300)
+def _axis(conditional: Conditional, line: _Axis, here: np.ndarray) -> _Axis | None:
+    shift, whole = _SHIFT * line.sd, abs(here).sum(axis=0).clip(1e-300)
     up, down = (
-        (conditional.diagonals(_shifted(conditional, place, x)) - here) / whole
+        (conditional.diagonals(conditional.centre + x * line.direction) - here) / whole
         for x in (shift, -shift)
     )
     of_parts, rise = ((up - down) ** 2).sum(axis=1), (up - down).sum(axis=0) / 2
@@ -128,15 +160,14 @@ def _axis(conditional: Conditional, place: int, here: np.ndarray) -> _Axis | Non
     is_one_way = abs(rise @ abs(rise)) > 0.9 * (rise @ rise)
     rate = np.copysign(max(abs(rate) * is_one_way, least), rise @ abs(rise)) / shift
     is_in_rows = bool(of_parts[0] > of_parts[1])
-    power = float(rate / 2 if is_in_rows else -rate / 2) * bool(is_one_way)
-    return _Axis(
-        place, float(rate), is_in_rows, power, _DEEPEST * abs(power) * conditional.sds[place] > 1
-    )
+    # A floor would bend a ridge.
+    power = float(rate / 2 if is_in_rows else -rate / 2) * bool(is_one_way and not line.is_on_ridge)
+    return _Axis(*line[:4], float(rate), is_in_rows, power, _DEEPEST * abs(power) * line.sd > 1)
 
 
 def _along(conditional: Conditional, axis: _Axis, sign: int) -> dict[float, Gaussian]:
     """Return the Gaussian at each knot on one side of the centre, as far as there is one."""
-    sd, usual = conditional.sds[axis.place], _SPACING / abs(axis.rate)
+    sd, usual = axis.sd, _SPACING / abs(axis.rate)
     usual, last = min(usual, 100 * sd), conditional.gaussian
     found: dict[float, Gaussian] = {}
     distance, spacing = 0.0, np.clip(2 * sd, usual / 5, usual)  # close where the posterior is
@@ -144,9 +175,8 @@ def _along(conditional: Conditional, axis: _Axis, sign: int) -> dict[float, Gaus
     reach = _DEEPEST / abs(axis.power) if axis.may_vanish and sign * axis.power < 0 else reach
     while len(found) < _MOST_KNOTS and distance < reach:
         distance += spacing
-        if not (
-            new := conditional.at(_shifted(conditional, axis.place, sign * distance), last.mean)
-        ):
+        theta = conditional.centre + sign * distance * axis.direction
+        if not (new := conditional.at(theta, last.mean)):
             break
         found[sign * distance] = last = new
         spacing = min(4 * spacing, max(usual, 0.3 * distance))  # far out, all is nearly straight
@@ -163,13 +193,13 @@ def _fixed_point(conditional: Conditional, axes: list[_Axis]) -> np.ndarray:
     weights = np.concatenate(
         [abs(conditional.curvature.diagonal()) ** 0.5, conditional.sds[places]]
     )
-    for place, rate, *_ in axes:
-        shift = min(_SHIFT / abs(rate), conditional.sds[place])
-        ends = [_shifted(conditional, place, x) for x in (shift, -shift)]
+    for axis in axes:
+        shift = min(_SHIFT / abs(axis.rate), axis.sd)
+        ends = [conditional.centre + x * axis.direction for x in (shift, -shift)]
         up, down = (sparse.vstack([j, -prior], "csr") for j, prior in map(conditional.slopes, ends))
         difference = (up - down) * (abs(up - down) > _ROUNDING * (abs(up) + abs(down)))
         is_changed = np.diff(difference.indptr) > 0
-        scaled = weights * conditional.sds[place] / shift
+        scaled = weights * axis.sd / shift
         change = structure.outputs(ends[0]) - structure.outputs(ends[1])
         matrices.append((sparse.diags_array(scaled) @ difference)[is_changed])
         changes.append((scaled * np.r_[change[:size], change[size:][places]])[is_changed])
@@ -191,9 +221,7 @@ def _floor(conditional: Conditional, axis: _Axis, found: dict[float, Gaussian]) 
     if not axis.power or not (parts > _ROUNDING).any():
         return []
     of_prior = (1 - parts if axis.is_in_rows else parts)[parts > _ROUNDING].mean()
-    corner = max(
-        _CORNER / of_prior**2, _CORNER_IN_SDS * abs(axis.power) * conditional.sds[axis.place]
-    )
+    corner = max(_CORNER / of_prior**2, _CORNER_IN_SDS * abs(axis.power) * axis.sd)
     return [
         Floor(axis.place, conditional.centre[axis.place], axis.power, min(corner, _HIGHEST_CORNER))
     ]

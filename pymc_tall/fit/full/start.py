@@ -94,7 +94,7 @@ def _round(
     precision: Gradient = np.copy
     if structure.variables:
         conditional = Conditional(target, structure, start.centre, start.draw, start.sds)
-        transport, precision = fit_transport(conditional), conditional.product
+        transport, precision = fit_transport(conditional, start.dense), conditional.product
         sds[conditional.order] = conditional.gaussian.s
     metric = SparseMetric.plain(centre := transport.from_model(start.centre), shared, start.dense)
     room = max(_ENTRIES_A_ROW * target.n_rows, _FREE_ENTRIES) // len(centre)
@@ -142,16 +142,18 @@ def _restrain(transport: Transport, w: np.ndarray, gradient: np.ndarray) -> floa
 
     In w the density of a tiny τ is flat, so a climb would never leave it.
     """
-    value, floors = 0.0, {int(floor[0]): floor for floor in transport.floors}
-    places, counts, _ = transport.splines.T
-    for place, knots in zip(places, np.split(transport.knots, counts.cumsum())):
-        theta, slope, bend = (
-            on_floor(floors[place], w[place]) if place in floors else (w[place], 1, 0)
-        )
-        width = np.diff(knots).max()
-        beyond = (theta - np.clip(theta, knots[0], knots[-1])) / width
-        value -= np.log(slope) + len(w) * beyond**2 / 2  # no force on a scale is much above d
-        gradient[place] -= bend + len(w) * beyond / width * slope
+    value, theta, slopes, hypers = 0.0, w.copy(), np.ones(len(w)), transport.hypers
+    for floor in transport.floors:
+        place = int(floor[0])
+        theta[place], slopes[place], bend = on_floor(floor, w[place])
+        value -= np.log(slopes[place])
+        gradient[place] -= bend
+    ends = transport.splines[:, 1].cumsum()
+    for mix, knots in zip(transport.mixes, np.split(transport.knots, ends)):
+        x, width = mix @ theta[hypers], np.diff(knots).max()
+        beyond = (x - np.clip(x, knots[0], knots[-1])) / width
+        value -= len(w) * beyond**2 / 2  # no force on a scale is much above d
+        gradient[hypers] -= len(w) * beyond / width * mix * slopes[hypers]
     return value
 
 

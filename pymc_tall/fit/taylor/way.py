@@ -146,10 +146,13 @@ def transported(job: Job, setup: Setup, structure: Structure) -> Setup:
         Target(job, setup.proxy.exact, setup.proxy.polynomial),
     )
     sds = np.where(structure.is_hyper, 0.5, 0.1)  # guesses; for a scale, on the log scale
+    root = None
     if len(draws) > 1:
         spread = np.std([structure.summed(theta) for theta in draws], axis=0)
         sds = np.where(spread > 0, spread, sds)
-    transport = fit_transport(Conditional(target, structure, centre, centre, sds))
+        if len(draws) > 4 * structure.is_hyper.sum():  # or else chance would make ridges
+            root = (draws - draws.mean(axis=0)).T[structure.shared] / len(draws) ** 0.5
+    transport = fit_transport(Conditional(target, structure, centre, centre, sds), root)
     transport = transport._replace(local=setup.transport.local)
     return afresh(job, setup._replace(transport=transport), draws[-1])
 
