@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pymc as pm
 import pytest
-from scipy import special
+from scipy import signal, special
 
 import pymc_tall as tall
 from pymc_tall.kernels.transport import Transport
@@ -94,3 +94,33 @@ def test_many_short_walks_with_their_own_scales():
         sample(model, tall.ConfidenceMH(model=model), var_names=["sigma"]).posterior["sigma"].values
     )
     assert min((x.std() / helpers.mcse(x)) ** 2 for x in np.moveaxis(draws, 2, 0)) > 200
+
+
+def assert_mixes_around(model, name, truth):
+    idata = sample(model, tall.ConfidenceMH(model=model), var_names=[name])
+    assert idata.sample_stats["n_steps"].mean() < 10
+    for x, value in zip(np.moveaxis(idata.posterior[name].values, 2, 0), truth):
+        assert (x.std() / helpers.mcse(x)) ** 2 > 200
+        assert abs(x.mean() - value) < Z_LIMIT * x.std()
+
+
+def test_hyperparameters_on_a_ridge():
+    rng = np.random.default_rng(0)
+    time = rng.integers(2000, size=30_000)
+    series = signal.lfilter([0.2], [1, -1.2, 0.35], rng.normal(size=2000))
+    with pm.Model() as model:
+        rho, first = pm.Normal("rho", [0.8, 0], 0.4), pm.Normal.dist(shape=2)
+        u = pm.AR("u", rho, pm.HalfNormal("sd"), init_dist=first, shape=2000)
+        pm.Poisson("y", pm.math.exp(u[time] - 1), observed=rng.poisson(np.exp(series[time] - 1)))
+    assert_mixes_around(model, "rho", [1.2, -0.35])
+
+
+def test_a_field_in_a_scale_that_starts_far_off():
+    """Where the scale is far too large, the rows are nearly linear in it, and Newton overshoots."""
+    rng, time = np.random.default_rng(0), np.arange(10_000) // 10
+    y = rng.normal(0, np.exp(rng.normal(0, 0.05, 1000).cumsum() - 4)[time])
+    with pm.Model() as model:
+        sd, first = pm.HalfNormal("sd", 0.2, shape=1), pm.Normal.dist(0, 3)
+        v = pm.GaussianRandomWalk("v", sigma=sd[0], init_dist=first, shape=1000)
+        pm.Normal("y", 0, pm.math.exp(v[time]), observed=y)
+    assert_mixes_around(model, "sd", [0.05])

@@ -83,11 +83,19 @@ class Structure:
         """Return the model's θ in the terms of this class."""
         return summed(self.differences, theta.copy(), False) if len(self.differences.a) else theta
 
+    def in_model(self, theta: np.ndarray) -> np.ndarray:
+        """Undo ``summed``."""
+        return differenced(self.differences, theta.copy()) if len(self.differences.a) else theta
+
     def outputs(self, theta: np.ndarray, v: np.ndarray | None = None) -> np.ndarray:
         """Return φ, and then the gradient of base + v·φ."""
         has_sums, gradient = len(self.differences.a) > 0, np.full(len(theta), np.nan)
-        theta = differenced(self.differences, theta.copy()) if has_sums else theta
-        add_base(self._prior, theta, np.zeros(self._size) if v is None else v, gradient)
+        add_base(
+            self._prior,
+            theta := self.in_model(theta),
+            np.zeros(self._size) if v is None else v,
+            gradient,
+        )
         gradient = summed(self.differences, gradient, True) if has_sums else gradient
         return np.concatenate([coefficients_at(self._prior, theta), gradient])
 

@@ -11,6 +11,7 @@ from pymc_tall.fit.job import Job
 from pymc_tall.kernels.density import Density, Polynomial, add_exact_part, write_proxy
 from pymc_tall.kernels.exact_rows import ExactRows
 from pymc_tall.kernels.predictors import predictors
+from pymc_tall.kernels.propose.proposal import State
 from pymc_tall.kernels.threaded import Threaded
 from pymc_tall.kernels.transport import UNCHANGED, Transport
 from pymc_tall.model.terms.term import Term
@@ -43,6 +44,11 @@ class Target:
         with Threaded(self.density(transport)).threads(THREADS) as density:
             yield density
         self.job.count_sweeps(density.evaluations * self.n_rows)
+
+    def logp(self, theta: np.ndarray) -> float:
+        """Return its logarithm, in the model's own coordinates."""
+        self.job.count_sweeps(self.n_rows)
+        return State.at(self._plain, theta).logp
 
     def gradient(self, phis: Iterable[np.ndarray]) -> np.ndarray:
         """Return the rows' gradient in φ, averaged over some values of φ."""

@@ -25,7 +25,9 @@ _FAR, _BENT = 0.02, 0.3  # a step of this many sds in all effects changes a smoo
 _FEW_EFFECTS = 200  # in a direction; the skews of more would cancel
 _FOLLOWED = 0.03  # of a shared direction's precision: effects that take less away need not follow
 _MOST_CG_STEPS, _CG_TOLERANCE = 12, 2e-3  # its square is small beside what an intercept keeps
-_MOST_GROWTH = 1000  # of a shared direction in one fit, where the curvature at a point is near 0
+_MOST_GROWTH = (
+    1000  # of a shared direction in one fit, or its inverse: one point's curvature can be wild
+)
 
 
 def differences(gradient: Gradient, theta: np.ndarray) -> Product:
@@ -139,4 +141,4 @@ def with_shared(metric: SparseMetric, product: Product, averaged: Gradient) -> S
 def _inverse_root(precision: np.ndarray) -> np.ndarray:
     values, vectors = np.linalg.eigh(precision + precision.T)
     values = np.abs(values / 2)
-    return vectors * np.where(values > 0, values**-0.5, 1).clip(0, _MOST_GROWTH)
+    return vectors * np.where(values > 0, values**-0.5, 1).clip(1 / _MOST_GROWTH, _MOST_GROWTH)
