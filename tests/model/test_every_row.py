@@ -110,7 +110,7 @@ def test_one_misread_row_among_many_is_caught(remote):
     (term,) = split.terms
     batch = term.batch
 
-    def misread(self, chunk, skip=None):
+    def misread(self, chunk, skip=()):
         found = batch(chunk, skip)
         found.columns[:, np.asarray(chunk.positions) == 123_457] += 0.1
         return found

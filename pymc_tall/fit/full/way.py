@@ -51,7 +51,7 @@ def _needs_nuts(job: Job, mode: Mode) -> bool:
     """Split HMC needs one Gaussian that fits the whole mode, and all parameters to be its own."""
     if job.d <= _MOST_FOR_NUTS or not job.needs.recentre or len(mode.leaping):
         return True
-    return 2 * np.count_nonzero(find_local(job)) > job.d  # local scales are far from Gaussian
+    return 2 * int(np.sum(find_local(job))) > job.d  # local scales are far from Gaussian
 
 
 def _start(mode: Mode) -> np.ndarray:
