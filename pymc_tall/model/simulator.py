@@ -31,7 +31,7 @@ class Simulator:
     """``draws`` has the draws of each free variable, along its first axis."""
 
     def __init__(self, model: pm.Model, name: str, draws: Sequence[np.ndarray], data: Any) -> None:
-        self._name, self._draws = name, draws
+        self._draws = draws
         self._inputs = [
             pt.tensor(dtype=rv.dtype, shape=x.shape[1:]) for rv, x in zip(model.free_RVs, draws)
         ]
