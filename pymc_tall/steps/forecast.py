@@ -62,6 +62,12 @@ def about_modes(search: Search, count: int, modes: Modes | None) -> Iterator[str
             "variables or other steps. The shares of the draws are not the modes' masses. Constrain "
             "the model to fewer modes."
         )
+    if search.has_spike:
+        yield (
+            "The density has no upper limit where a scale goes to 0, as when a mixture's component "
+            "collapses onto tied values. The chains keep to the regular modes, as NUTS would. To rule "
+            "the collapse out, keep that scale above the rounding of the data."
+        )
     if search.relabelled:
         yield (
             "The posterior has modes that only swap labels, as a mixture's do. The chains keep to one "

@@ -207,6 +207,26 @@ def test_modes_that_swap_labels_keep_one_labelling():
     assert sample(model, step, draws=200).posterior["mu"].std(["chain", "draw"]).max() < 0.1
 
 
+def test_a_component_that_collapses_onto_tied_values_is_no_mode(monkeypatch):
+    rng = np.random.default_rng(0)
+    y = rng.normal(np.where(rng.random(20_000) < 0.3, 4, 0)).round(1)
+    y[::12] = 0.5  # a value that people round to
+    with pm.Model() as model:
+        mu, sd = pm.Normal("mu", 0, 3, shape=2), pm.HalfNormal("sd", shape=2)
+        pm.NormalMixture("y", w=pm.Dirichlet("w", [1, 1]), mu=mu, sigma=sd, observed=y)
+    with pytest.warns(tall.TallWarning, match="no upper limit"):
+        step = tall.ConfidenceMH(model=model)
+    posterior = sample(model, step, draws=200).posterior
+    np.testing.assert_allclose(
+        np.sort(posterior["mu"].mean(["chain", "draw"])), [0.06, 4], atol=0.1
+    )
+    assert posterior["sd"].min() > 0.8
+
+    monkeypatch.setattr(Search, "_is_spike", lambda *args: False)
+    with np.errstate(all="ignore"):
+        assert Search(step._search.job).modes[0].near.min() < -20
+
+
 @pytest.mark.filterwarnings("error::pymc_tall.TallWarning")
 @pytest.mark.parametrize("prior", ["circular", "interval"])
 def test_an_angle_at_the_wrap(prior):

@@ -22,6 +22,9 @@ from pymc_tall.kernels.propose.proposal import State
 MOST_MODES = 8  # each costs a set-up
 _LOST = 50  # a gap in the log-density that no width makes up for
 _BUDGET = 3e8  # of cost, or a few seconds, for the scans. Climbs get a tenth of it
+_SPIKE = (
+    20  # in a log scale, and in a row's log-likelihood: no data resolve a billionth of their range
+)
 _MANY_SCANS = 8  # fewer cost little, and they see narrower features than a test of concavity
 _ALONG = 0, 0.03, 0.1, 0.3, 0.5, 0.7, 0.9, 0.97, 1  # where a valley is looked for, between two ends
 
@@ -43,6 +46,7 @@ class Search:
         job.report("searching for modes")
         self.job, self._climber, self._earlier = job, (climber := Climber(job)), earlier
         self.relabelled = False  # whether the heaviest mode was also found with its labels swapped
+        self.has_spike = False  # whether a climb has found the density to be unbounded
         self.has_more = False  # whether there are more than set-up can serve
         self._leaping, self._spent = np.empty(0, int), 0.0
         self._rungs: list[_Rung] = []
@@ -95,7 +99,19 @@ class Search:
         return block.stop - block.start >= _MANY_SCANS and is_concave(self._climber, list(points))
 
     def _climb(self, rung: _Rung, theta: np.ndarray) -> End:
-        return rung.climber.climb(rung.density, theta, NO_GAIN / 100)
+        end = rung.climber.climb(rung.density, theta, NO_GAIN / 100)
+        if not self._is_spike(rung, end.theta):
+            return end
+        self.has_spike = True
+        return End(end.theta, -np.inf, False)
+
+    def _is_spike(self, rung: _Rung, theta: np.ndarray) -> bool:
+        """Say whether a scale has collapsed onto tied rows, where the density has no upper limit."""
+        if abs(theta - self._climber.initial).max() < _SPIKE:
+            return False
+        pairs, phi = zip(self.job.model.terms, rung.rows), self._climber.phi(theta)
+        values = (term.log_likelihood(rows.batch, phi) for term, rows in pairs)
+        return any(x.max() > _SPIKE + 2 * abs(np.quantile(x, 0.1)) for x in values)
 
     def _from_many_starts(self, rung: _Rung, starts: list[np.ndarray]) -> list[End]:
         """Climb from the prior, and from where NUTS would start, while that finds more."""
