@@ -97,7 +97,7 @@ class Base:
         gradient = pytensor.grad(base + v_dot_phi, theta, disconnected_inputs="ignore")
         self.n_coefficients, self.table_ends = int(ends[-1]), ends  # of the arrays that make up φ
         self._constants, constants, (phi, *outputs) = rebuilder.packed(
-            [pt.concatenate(pieces), base[None], gradient]
+            [pt.concatenate(pieces), base[None], gradient.astype("float64")]
         )
         # Two functions, since v is the rows' gradient at φ: one would have to run twice.
         self._functions = (
