@@ -110,7 +110,7 @@ def main() -> None:
     results = {work: table(work, args.samplers) for work in PLAN if work in (args.works or PLAN)}
     if {"1e6x10", "1e7x10"} <= set(results) and not args.samplers:
         further_rows(results["1e6x10"], results["1e7x10"])
-    if not args.works and not args.samplers:
+    if {work for work in PLAN if work.endswith("x10")} <= set(results) and not args.samplers:
         figures.scaling(results, "scaling.png")
         figures.overlay(results["1e5x10"], "posteriors.png")
 

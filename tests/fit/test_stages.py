@@ -5,6 +5,7 @@ from functools import cache
 
 import numpy as np
 import pymc as pm
+import pytensor
 import pytest
 
 from pymc_tall.fit.job import Job, Needs
@@ -14,6 +15,7 @@ from pymc_tall.fit.search.modes import Search
 from pymc_tall.fit.taylor import explore
 from pymc_tall.fit.taylor import way as setup
 from pymc_tall.kernels.optimise import maximise
+from pymc_tall.kernels.propose.proposal import State
 from pymc_tall.model.reader import ModelReader
 from pymc_tall.proxy.kinds import NO_PROXY
 from tests import helpers
@@ -139,3 +141,11 @@ def test_the_weights_of_a_basis_have_one_mode_and_need_no_scans(monkeypatch):
     (mode,) = Search(Job(ModelReader(model).split())).modes
     assert len(mode.leaping) == 0
     assert 0 < len(scanned) <= 4
+
+
+@pytest.mark.slow
+def test_a_lone_variable_in_single_precision_has_a_gradient_in_double():
+    with pytensor.config.change_flags(floatX="float32"), pm.Model() as model:
+        pm.Normal("y", pm.Normal("a", shape=10)[np.arange(500) % 10], observed=np.zeros(500))
+        prior = ModelReader(model).split().base.prior
+    np.testing.assert_allclose(State.at(prior, np.arange(10.0)).gradient, -np.arange(10))
