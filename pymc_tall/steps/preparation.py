@@ -61,8 +61,8 @@ class Preparation:
         ):
             yield report
 
-    def _set_up(self, model: pm.Model, earlier: np.ndarray | None = None) -> None:
-        """Make the recipes and the plan. ``earlier`` is a draw from a fit to other rows."""
+    def _set_up(self, model: pm.Model) -> None:
+        """Make the recipes and the plan."""
         started, snapshot = time.perf_counter(), Snapshot(model, self._data)
         with self._working() as report:
             reader = self._reader = ModelReader(model, self._data, self._takes_discrete)
@@ -85,9 +85,7 @@ class Preparation:
             }
             self._sizes = Sizes(split.n_rows, free, reader.row_deterministics(), reader.left_out())
             job = Job(split, self._needs, self._temperature, report, reader.prior_draws)
-            self._search = Search(
-                job, None if earlier is None or len(earlier) != job.d else earlier
-            )
+            self._search = Search(job)
             self._search.check()
         self._serve_modes(started)
         self._snapshot = snapshot  # last, so that a set-up that fails is tried again
@@ -165,7 +163,7 @@ class Preparation:
             )
         setup = self._recipe.setup
         if self._snapshot.changed_data() or any(t.rows.has_changed() for t in setup.proxy.terms):
-            self._set_up(self._snapshot.model, setup.to_model(setup.pilot.thetas[-1]))
+            self._set_up(self._snapshot.model)
 
     def _check_variables(self, reader: ModelReader) -> None:
         """Refuse a choice of ``vars`` that the method cannot sample rightly."""

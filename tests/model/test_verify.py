@@ -37,7 +37,7 @@ def test_a_right_split_passes_and_a_wrong_one_does_not(way, passes):
     thetas = np.random.default_rng(1).normal(0, 0.3, (2, len(split.parameters.initial)))
     assert reader.verify(split, thetas) == passes
     (term,) = split.terms
-    assert (term.matrix is not None) == (way is regression)
+    assert bool(term.matrices) == (way is regression)
     term.rows.arrays = [np.vstack([a[: N // 2], a[N // 2 :][::-1] // 2]) for a in term.rows.arrays]
     with pytest.raises(tall.NotTallError, match="cannot be trusted"):
         reader.verify(split, thetas)

@@ -67,15 +67,16 @@ def test_a_step_sets_up_again_after_set_data(options):
     assert step.plan.rows == idata.sample_stats["total_rows"].max() == 4000
 
 
-def test_more_rows_take_fewer_passes_than_a_fresh_set_up():
+def test_after_more_rows_a_step_draws_as_a_new_one_does():
     model = helpers.logistic(220_000)
     whole = {name: model[name].get_value() for name in ("x", "y_data")}
     pm.set_data({name: rows[:200_000] for name, rows in whole.items()}, model)
     step = tall.ConfidenceMH(model=model)
     pm.set_data(whole, model)
-    helpers.sample(model, step, draws=2, tune=0)
+    steps = step, tall.ConfidenceMH(model=model)
+    old, new = (helpers.sample(model, x, draws=5, tune=5).posterior["beta"] for x in steps)
     assert step.plan.rows == 220_000
-    assert step.plan.passes < tall.ConfidenceMH(model=model).plan.passes
+    np.testing.assert_array_equal(old, new)
 
 
 def test_a_deterministic_over_rows_warns_if_it_is_to_be_stored():

@@ -197,7 +197,6 @@ class Mode:
 
     climber: Climber
     near: np.ndarray | None = None  # None: it is the only one, and any climb gets there
-    earlier: np.ndarray | None = None  # a draw from a fit to other rows
     # The places of effects that each have several modes of their own.
     leaping: np.ndarray = field(default_factory=lambda: np.empty(0, int))
 
@@ -209,11 +208,6 @@ class Mode:
         theta = self.near
         if theta is None:
             theta = climber.climb(climber.subsample, climber.nearby(1e-6, climber.job.rng)).theta
-        if self.earlier is not None:
-            # The few rows' mode lies about √d of their sds from the true one.
-            here, there = (State.at(climber.subsample, x).logp for x in (theta, self.earlier))
-            if there > here - len(theta) - 7:
-                return climber.newton(likelihood, self.earlier)
         if likelihood.is_long:
             theta = climber.newton(likelihood.coarse, theta).theta
         return climber.newton(likelihood, theta)

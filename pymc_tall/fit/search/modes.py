@@ -41,10 +41,9 @@ class _Rung(NamedTuple):
 class Search:
     """Finds the ``modes`` that may have mass, the heaviest first."""
 
-    def __init__(self, job: Job, earlier: np.ndarray | None = None) -> None:
-        """``earlier`` is a draw from a fit to other rows."""
+    def __init__(self, job: Job) -> None:
         job.report("searching for modes")
-        self.job, self._climber, self._earlier = job, (climber := Climber(job)), earlier
+        self.job, self._climber = job, (climber := Climber(job))
         self.relabelled = False  # whether the heaviest mode was also found with its labels swapped
         self.has_spike = False  # whether a climb has found the density to be unbounded
         self.has_more = False  # whether there are more than set-up can serve
@@ -53,7 +52,7 @@ class Search:
         self._draws = climber.prior_draws(int(np.clip(1e6 / job.d, 4, 32)), 0)
         starts = [climber.nearby(1e-6, job.rng), *map(climber.start, self._draws[:3])]
         if is_concave(climber, starts):
-            self.modes = [Mode(climber, None, earlier)]
+            self.modes = [Mode(climber)]
         else:
             self.modes = self._weighed(self._on_few_rows(starts))
             self.add(self._same_coefficients())
@@ -213,8 +212,8 @@ class Search:
         climber, alone = self._climber, len(ends) + len(known) == 1
         if alone:  # a way for many groups does best from the initial point, if that will do
             near = None if self._is_plain and self.job.why_rows_are_few() else ends[0].theta
-            return [Mode(climber, near, self._earlier, self._leaping)]
-        modes = [*known, *(Mode(climber, end.theta, None, self._leaping) for end in ends)]
+            return [Mode(climber, near, self._leaping)]
+        modes = [*known, *(Mode(climber, end.theta, self._leaping) for end in ends)]
         masses = np.nan_to_num(list(map(self._log_mass, modes)), nan=-np.inf)
         # A mode with e^-12 of the mass would not show. With scales held, each effect adds doubt.
         margin = 12 + climber.is_scale.any() * self.job.n_effects / 2
