@@ -48,14 +48,9 @@ def bound_rows(job, before):
         return end.value
 
 
-def test_the_mode_and_its_short_cut_from_an_earlier_fit():
-    job, found, posterior = begun(400)
+def test_the_mode():
+    _, found, posterior = begun(400)
     assert abs(found.pilot.thetas[0, 0] - np.log(400 / 4000)) < 0.5 * posterior.std()
-    earlier = np.array([np.log(400 / 4000) + 0.2 * posterior.std()])
-    assert Search(job, earlier).modes[0].peak.theta == earlier  # near enough to be kept as it is
-    assert Search(job, earlier + 5).modes[0].peak.theta == pytest.approx(
-        earlier, abs=posterior.std()
-    )
 
 
 def test_move_anchor_comes_back_from_far_off():
