@@ -167,8 +167,8 @@ def test_random_models_with_several_modes():
 def test_one_pilot_for_all_chains_is_caught(monkeypatch):
     search = Search.__init__
 
-    def one_climb(self, job, earlier=None):
-        search(self, job, earlier)
+    def one_climb(self, job):
+        search(self, job)
         self.modes, self._rungs = [Mode(self._climber)], []
 
     monkeypatch.setattr(Search, "__init__", one_climb)
