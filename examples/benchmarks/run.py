@@ -1,7 +1,7 @@
 """Our steps beside their peers: python examples/benchmarks/run.py [WORK ...]
 
-It takes about half an hour on two cores, prints the tables of docs/benchmarks.md, and saves
-that page's figures to the current folder. Every run has a process of its own.
+It takes about half an hour on two cores, prints a table, and saves the figures of
+docs/benchmarks.md to the current folder. Every run has a process of its own.
 """
 
 import argparse
