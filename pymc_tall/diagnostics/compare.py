@@ -106,14 +106,29 @@ def _errors(x: np.ndarray, reference: np.ndarray, names: np.ndarray, is_referenc
     """Return the worst gaps of the means and of the sds, in the reference's sds."""
     sd, columns, notes = reference.std(axis=(1, 2)), {}, {}
     shift = x.mean(axis=(1, 2)) - reference.mean(axis=(1, 2))
-    for method, difference in {"mean": shift, "sd": x.std(axis=(1, 2)) - sd}.items():
+    for method, difference, mcse in [
+        ("mean", shift, _mcse_of_mean),
+        ("sd", x.std(axis=(1, 2)) - sd, _mcse_of_sd),
+    ]:
         gaps = np.abs(difference) / sd
         k = gaps.argmax()
-        errors = [np.asarray(az.mcse(y[k], method=method)).item() for y in (x, reference)]
+        errors = [mcse(y[k]) for y in (x, reference)]
         columns[f"{method}_error"] = gaps[k]
         notes[f"{method}_error_mcse"] = np.nan if is_reference else np.hypot(*errors) / sd[k]
         notes[f"{method}_error_in"] = "" if is_reference else str(names[k])
     return columns | notes
+
+
+def _mcse_of_mean(scalar: np.ndarray) -> float:
+    return (
+        float(scalar.std(ddof=1) / az.ess(scalar, method="mean") ** 0.5) if np.ptp(scalar) else 0.0
+    )
+
+
+def _mcse_of_sd(scalar: np.ndarray) -> float:
+    """By the delta method, from the variance's. ``az.mcse`` fails on ArviZ 0.23 with NumPy 2.4."""
+    of_variance = _mcse_of_mean((scalar - scalar.mean()) ** 2)
+    return of_variance and of_variance / (2 * scalar.std())
 
 
 def _r_hat(scalar: np.ndarray) -> float:

@@ -7,8 +7,10 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pymc as pm
 import pytest
+import xarray as xr
 
 import pymc_tall as tall
+from pymc_tall._compat import result_of
 from pymc_tall.diagnostics.decision import recipe_with_test, record
 from tests import helpers
 
@@ -38,7 +40,8 @@ def test_compare():
     _, step, results = runs()
     table = tall.compare(results)
     nuts, ours, naive = (row for _, row in table.iterrows())
-    assert ours.seconds == step.plan.seconds + results["ours"].posterior.attrs["sampling_time"]
+    sampling = results["ours"].posterior.attrs["sampling_time"]
+    assert ours.seconds == pytest.approx(step.plan.seconds + sampling, rel=1e-12)
     assert ours.ess_per_second == ours.ess / ours.seconds
     assert nuts.rows_per_ess * nuts.ess == pytest.approx(
         N * results["NUTS"].sample_stats["n_steps"].values.sum()
@@ -69,6 +72,13 @@ def test_errors_come_with_their_monte_carlo_error_and_their_parameter():
     assert off.mean_error_mcse == pytest.approx(np.hypot(*map(helpers.mcse, (x, y))) / x.std())
     assert table.r_hat["NUTS"] == pytest.approx(float(az.rhat(nuts)["beta"].max()))
     assert table.divergences["NUTS"] == 0
+
+
+def test_the_monte_carlo_error_of_an_sd_is_that_of_independent_normal_draws():
+    draws = np.random.default_rng(0).normal(size=(2, 4, 5000))
+    fits = [result_of({"posterior": xr.Dataset({"x": (("chain", "draw"), x)})}) for x in draws]
+    error = tall.compare(dict(zip("ab", fits))).sd_error_mcse["b"]
+    assert error == pytest.approx(draws[0].size ** -0.5, rel=0.05)  # each fit's is 1 / √(2n)
 
 
 def test_a_poor_reference_is_warned_of():
