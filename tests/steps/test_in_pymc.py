@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import arviz as az
@@ -291,6 +292,34 @@ def test_pymc_is_left_as_it_was(two_parameters, monkeypatch):
         assert (
             "pymc_tall_step" not in helpers.sample(model, pm.Metropolis(), draws=5).posterior.attrs
         )
+
+
+@pytest.mark.parametrize("meeting", ["_print_step_hierarchy", "_sample_many"])
+def test_two_threads_in_pm_sample_both_keep_our_hooks(meeting, monkeypatch):
+    """They meet just before their traces are made, or just after."""
+    y, before = helpers.toy_data("gaussian", 5000), dict(vars(mcmc))
+    barrier, compiling, fits = threading.Barrier(2, timeout=60), threading.Lock(), []
+
+    def meet(*args, **given):
+        compiling.release()
+        barrier.wait()
+        compiling.acquire()
+        return before[meeting](*args, **given)
+
+    def sample(model, step):
+        with compiling:  # PyTensor cannot compile in two threads at once
+            return helpers.sample(model, step, draws=5, tune=0)
+
+    for _ in range(2):
+        with pm.Model() as model:
+            pm.Normal("y", pm.Flat("mu"), observed=pm.Data("values", y[:10]))
+            fits.append((model, tall.ExactMH(data={"values": y})))
+    monkeypatch.setattr(mcmc, meeting, meet)
+    with ThreadPoolExecutor(2) as pool:
+        results = list(pool.map(sample, *zip(*fits)))
+    for idata in results:
+        assert idata.posterior.attrs["pymc_tall_step"] == "ExactMH"
+        assert "observed_data" not in idata  # which would hold the stand-in rows
 
 
 @pytest.mark.parametrize(
