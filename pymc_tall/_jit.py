@@ -8,13 +8,14 @@ import inspect
 import re
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from hashlib import sha256
 from typing import Any
+from uuid import uuid4
 
 import numba
 import numpy as np
-from filelock import FileLock
 
 
 @cache
@@ -27,26 +28,43 @@ def _fingerprint(module: str) -> str:
     return sha256("".join(parts).encode()).hexdigest()[:12]
 
 
-def _locking(kernel: Any) -> Any:
-    """Let one process at a time save a kernel. Two could give one file's name to two signatures."""
-    cache, save = kernel._cache, kernel._cache.save_overload
+def _shared_safely(kernel: Any) -> Any:
+    """Let processes share a kernel's cache with no lock, which a file system may not have.
 
-    def save_in_turn(*arguments: Any) -> None:
-        with FileLock(f"{cache.cache_path}/pymc_tall.lock"):
+    numba numbers its files, so two processes could give one name to two signatures. With random names
+    a race can only lose an entry, and then the kernel is compiled again. So it is if a write fails.
+    """
+    cache, save = kernel._cache, kernel._cache.save_overload
+    pattern = cache._cache_file._data_name_pattern
+    cache._cache_file._data_name = lambda _: pattern.format(number=uuid4().int % 2**63)
+
+    def save_if_possible(*arguments: Any) -> None:
+        with suppress(OSError):
             save(*arguments)
 
-    cache.save_overload = save_in_turn
+    cache.save_overload = save_if_possible
     return kernel
+
+
+def check_enabled() -> None:
+    """Refuse to go on without the compiler. Kernels that hold pointers cannot run as Python."""
+    if numba.config.DISABLE_JIT:
+        raise RuntimeError(
+            "pymc_tall reads rows only in compiled code, but NUMBA_DISABLE_JIT is set. Unset it, "
+            "and start Python again."
+        )
 
 
 def compiler(**options: Any) -> Callable:
     """Return ``numba.njit`` with a cache that is never stale."""
 
     def decorate(function: Callable) -> Any:
+        if numba.config.DISABLE_JIT:  # the import must still work; see ``check_enabled``
+            return function
         # numba watches only a function's own file, not its callees'. It files code by this name.
         function.__qualname__ += f"_{_fingerprint(function.__module__)}"
         try:
-            return _locking(numba.njit(cache=True, error_model="numpy", **options)(function))
+            return _shared_safely(numba.njit(cache=True, error_model="numpy", **options)(function))
         except RuntimeError:  # no folder is writable, so each process compiles for itself
             return numba.njit(error_model="numpy", **options)(function)
 

@@ -6,7 +6,6 @@ callers can still be cached on disk.
 """
 
 import ctypes
-import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -22,22 +21,14 @@ def table(name: str, signature: Any, size: int, kernel: Callable[[int], Any]) ->
     """Return ``call(k, arguments)``, for use in kernels. It runs ``kernel(k)`` on a tuple."""
     pointers = (ctypes.c_void_p * (size + 1))()  # the last one is to ``link``
 
-    @ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)
-    def link(k: int) -> int:
-        """Fill in a pointer. No exception can cross compiled code, so return a number for it."""
-        try:
-            (dispatcher := kernel(k)).compile(signature)
-            compiled = dispatcher.overloads[signature.args]
-            pointers[k] = compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name)
-            _KEPT.append(dispatcher)
-        except KeyboardInterrupt:
-            return 1
-        except Exception:
-            traceback.print_exc()
-            return 2
-        return 0
+    def link(k: int) -> None:
+        """Fill in a pointer."""
+        (dispatcher := kernel(k)).compile(signature)
+        _KEPT.append(dispatcher)
+        compiled = dispatcher.overloads[signature.args]
+        pointers[k] = compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name)
 
-    pointers[size], symbol = ctypes.cast(link, ctypes.c_void_p), f"pymc_tall_{name}"
+    pointers[size], symbol = id(link), f"pymc_tall_{name}"
     binding.add_symbol(symbol, ctypes.addressof(pointers))
     _KEPT.append(link)
 
@@ -46,22 +37,11 @@ def table(name: str, signature: Any, size: int, kernel: Callable[[int], Any]) ->
         first = builder.module.globals.get(symbol) or ir.GlobalVariable(
             builder.module, word, symbol
         )
-
-        def raise_if(condition: Any, *error: Any) -> None:
-            with cgutils.if_unlikely(builder, condition):
-                context.call_conv.return_user_exc(builder, *error)
-
-        raise_if(
-            builder.icmp_unsigned(">=", k, word(size)), RuntimeError, (f"{name} is too short",)
-        )
+        with cgutils.if_unlikely(builder, builder.icmp_unsigned(">=", k, word(size))):
+            context.call_conv.return_user_exc(builder, RuntimeError, (f"{name} is too short",))
         pointer, linker = (builder.gep(first, [index]) for index in (k, word(size)))
         with cgutils.if_unlikely(builder, cgutils.is_null(builder, builder.load(pointer))):
-            kind = ir.FunctionType(word, [word]).as_pointer()
-            outcome = builder.call(builder.inttoptr(builder.load(linker), kind), [k])
-            raise_if(builder.icmp_signed("==", outcome, word(1)), KeyboardInterrupt)
-            raise_if(
-                cgutils.is_not_null(builder, outcome), RuntimeError, (f"{name} did not compile",)
-            )
+            _call_python(context, builder, builder.load(linker), k)
         given = zip(cgutils.unpack_tuple(builder, packed), call_signature.args[1], signature.args)
         arguments = [context.cast(builder, *each) for each in given]
         kind = context.call_conv.get_function_type(signature.return_type, signature.args)
@@ -80,9 +60,25 @@ def table(name: str, signature: Any, size: int, kernel: Callable[[int], Any]) ->
     return call
 
 
+def _call_python(context: Any, builder: Any, address: Any, number: Any) -> None:
+    """Call the Python function at an address. Whatever it raises, the kernel raises too.
+
+    A ctypes callback would not do: it swallows an exception, and a signal can raise one anywhere.
+    """
+    python = context.get_python_api(builder)
+    lock = python.gil_ensure()
+    argument = python.long_from_ssize_t(number)
+    result = python.call_function_objargs(builder.inttoptr(address, python.pyobj), [argument])
+    python.decref(argument)
+    python.decref(result)
+    python.gil_release(lock)
+    with cgutils.if_unlikely(builder, cgutils.is_null(builder, result)):
+        context.call_conv.return_exc(builder)
+
+
 def linked(kernel: Any, signature: Any) -> Any:
     """Return ``call(0, arguments)``, by which other kernels reach ``kernel``."""
-    return table(kernel.py_func.__qualname__, signature, 1, lambda _: kernel)
+    return table(kernel.__qualname__, signature, 1, lambda _: kernel)
 
 
 @intrinsic

@@ -63,6 +63,8 @@ def compile_ahead(has_effects: bool) -> subprocess.Popen | None:
         return None
     if any(Path(folder).glob(f"*{nuts.py_func.__qualname__}*")):
         return None
+    if not sys.executable or hasattr(sys, "frozen"):  # Python is embedded in another program
+        return None
     command = [
         sys.executable,
         "-P",
@@ -71,4 +73,7 @@ def compile_ahead(has_effects: bool) -> subprocess.Popen | None:
         str(Path(__file__).parents[1]),
         str(has_effects),
     ]
-    return subprocess.Popen(command, stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    try:
+        return subprocess.Popen(command, stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    except OSError:  # as under a limit on processes or memory
+        return None

@@ -13,6 +13,7 @@ from pytensor.graph.basic import Variable
 
 from pymc_tall._compat import without_named_dims
 from pymc_tall._errors import BadDataError, NotTallError
+from pymc_tall._jit import check_enabled
 from pymc_tall.formula.program import Program
 from pymc_tall.model.base import Base, Parameters, by_entry
 from pymc_tall.model.checks import refusals, slips
@@ -53,6 +54,7 @@ class ModelReader:
 
     @_deep_recursion()
     def __init__(self, model: pm.Model, data: Any = None, allow_discrete: bool = False) -> None:
+        check_enabled()
         refusals.check_variables(model, allow_discrete)
         self._model = model
         self._named = model.observed_RVs + model.potentials
