@@ -84,7 +84,8 @@ def _thinned(
         meetings = counts[[table]].toarray()[0]
         if meetings[table] <= max(_FEW * sizes[table], _FREE_ENTRIES * (most > _NESTED)):
             met, whole = (np.bincount(clusters + 1, x)[1:] for x in (meetings, sizes))
-            clusters[table] = np.append(met <= most * whole, True).argmax()
+            each = max(meetings[table] / sizes[table], 1)  # 2, if a group has an intercept and a slope
+            clusters[table] = np.append(met <= most * each * whole, True).argmax()
     kept = (clusters[tables[i]] == clusters[tables[j]]) & (clusters[tables[i]] >= 0)
     blocks = sparse.csr_array((np.ones(kept.sum()), (i[kept], j[kept])), h.shape)
     return _ones(blocks + sparse.eye_array(len(tables), format="csr"))

@@ -65,7 +65,7 @@ class Conditional:
         self._target, self.places = target, np.flatnonzero(structure.is_inside)
         self._noise = sds * structure.is_inside * target.job.rng.choice([-1.0, 1.0], len(sds))
         self._phis = target.model.coefficients(np.array([draw, 2 * centre - draw]))
-        self._slope, self.curvature = target.gradient(self._phis), target.curvature(self._phis[0])
+        self._slope, self.curvature = target.gradient(self._phis), target.curvature(self._phis)
         self._jacobian, prior = self.slopes(self.centre)
         self._is_moved, self.in_rows = np.diff(self._jacobian.indptr) > 0, np.empty(0, int)
         self._ridge = (_MOST_GROWTH * sds[self.places]) ** -2
@@ -125,10 +125,14 @@ class Conditional:
             change = self._target.gradient([middle - step]) - self._target.gradient([middle + step])
             return change @ self._jacobian * noise / 2
 
-        here = bends(self.centre)
+        here, is_offset = bends(self.centre), np.zeros(len(self._is_moved), bool)
+        for term in self._target.model.terms:  # effects make up for an intercept, so H stays
+            (predictor, _, coefficient), indexed = term.design.dense.T, term.design.indexed[:, 0]
+            with_effects = np.union1d(indexed, predictor[self._is_moved[coefficient]])
+            is_offset[coefficient] |= np.isin(predictor, with_effects)
         for k in np.flatnonzero(self.structure.is_small & ~self.structure.is_inside):
             theta = self.centre + self.sds * (np.arange(len(self.sds)) == k)
-            if (self._moved_to(theta) != self._moved_to(self.centre)).any():
+            if (self._moved_to(theta) != self._moved_to(self.centre))[:, ~is_offset].any():
                 found += [k] * bool(((bends(theta) - here) ** 2).sum() > _WORTHWHILE)
         return np.array(found, int)
 
@@ -136,7 +140,7 @@ class Conditional:
         """Return the rows' and the prior's part in each effect's precision."""
         (jacobian, prior), curvature = self.slopes(theta), self.curvature
         if self._is_off_centre(theta):
-            curvature = self._target.curvature(self._moved_to(theta)[0])
+            curvature = self._target.curvature(self._moved_to(theta))
         return np.array([curvature.diagonal() @ jacobian.power(2), prior.diagonal()])
 
     def at(self, theta: np.ndarray, start: np.ndarray | None = None) -> Gaussian | None:
@@ -149,7 +153,7 @@ class Conditional:
         slope, curvature, anchor = self._slope, self._kept, self._phis.mean(axis=0)
         if self._is_off_centre(theta):
             slope = self._target.gradient(phis := self._moved_to(theta))
-            curvature = self._target.curvature(phis[0]) * self._factor.kept
+            curvature = self._target.curvature(phis) * self._factor.kept
         (jacobian, prior), u, phi = self.slopes(theta), theta.copy(), outputs(theta)[:size]
         of_prior = self._of_prior(theta) - self._ignored
         for step in range(5):

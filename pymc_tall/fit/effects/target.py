@@ -60,12 +60,12 @@ class Target:
         self.job.count_sweeps(len(gradients) * self.n_rows)
         return np.nan_to_num(np.mean(gradients, axis=0))
 
-    def curvature(self, phi: np.ndarray) -> sparse.csr_array:
-        """Return minus the rows' Hessian in φ."""
-        p, shape = self.polynomial, (len(phi), len(phi))
+    def curvature(self, phis: np.ndarray) -> sparse.csr_array:
+        """Return minus the rows' Hessian in φ, averaged over some values of φ."""
+        p, shape = self.polynomial, (phis.shape[1],) * 2
         of_proxy = sparse.csr_array((p.curvatures, p.neighbours, p.starts), shape)
         parts = (
-            x for term, rows in self.exact if len(rows.counts) for x in _curvatures(term, rows, phi)
+            x for term, rows in self.exact if len(rows.counts) for x in _curvatures(term, rows, phis)
         )
         self.job.count_sweeps(self.n_rows)
         return sum(parts, sparse.diags_array(p.damping, format="csr") - of_proxy)
@@ -75,17 +75,16 @@ class Target:
         return self.density(UNCHANGED)
 
 
-def _curvatures(term: Term, rows: ExactRows, phi: np.ndarray) -> Iterator[sparse.csr_array]:
+def _curvatures(term: Term, rows: ExactRows, phis: np.ndarray) -> Iterator[sparse.csr_array]:
     """Yield minus the Hessian of each chunk of rows, clipped so that each row bends down."""
     n, pairs = len(rows.counts), term.formula.pairs
-    widths = kink_widths(term, rows.batch.select(np.arange(0, n, 1 + n // _FEW_ROWS)), phi)
+    widths = kink_widths(term, rows.batch.select(np.arange(0, n, 1 + n // _FEW_ROWS)), phis[0])
     for start in range(0, n, _CHUNK):
         batch = rows.batch.select(np.arange(start, min(start + _CHUNK, n)))
-        derivatives = smooth_derivatives(term, batch, predictors(term.design, batch, phi), widths)
-        seconds = dict(
-            zip(pairs, -derivatives[-len(pairs) :] * rows.counts[start : start + _CHUNK])
-        )
+        etas = (predictors(term.design, batch, phi) for phi in phis)
+        total = sum(smooth_derivatives(term, batch, eta, widths)[-len(pairs) :] for eta in etas)
+        seconds = dict(zip(pairs, -total / len(phis) * rows.counts[start : start + _CHUNK]))
         roots = {j: np.sqrt(np.maximum(values, 0)) for (j, k), values in seconds.items() if j == k}
         for (j, k), values in seconds.items():
             values.clip(-roots[j] * roots[k] * (j != k), roots[j] * roots[k], out=values)
-        yield sparse.csr_array(hessian(term.design, batch, seconds, len(phi)))
+        yield sparse.csr_array(hessian(term.design, batch, seconds, phis.shape[1]))

@@ -14,7 +14,7 @@ from pymc_tall.fit.effects.gaussian import Conditional
 from pymc_tall.fit.effects.structure import Structure
 from pymc_tall.fit.effects.target import Target
 from pymc_tall.fit.full.whitening import Gradient, products_at, with_directions, with_shared
-from pymc_tall.kernels.optimise import guess_scale, maximise
+from pymc_tall.kernels.optimise import guess_scale, maximise, restricted
 from pymc_tall.kernels.propose.sparse_metric import SparseMetric
 from pymc_tall.kernels.threaded import Threaded
 from pymc_tall.kernels.transport import UNCHANGED, Transport, on_floor
@@ -25,6 +25,7 @@ _SETTLED = 2.0  # in sds: a round that moves no shared parameter further is the 
 _VARIABLE = 2.0  # a variable of effects must move this many times less, on average
 _SCALE = 4.0  # and the logarithm of a scale, in its own units
 _DEAREST_NOISE = 5  # in the log-density, for each parameter
+_REACH = 1.5
 _FIRST_SD = 0.1  # of an effect, before anything is known
 # Directions may take about as long as the rows, and on small models a fifth of a millisecond.
 _ENTRIES_A_ROW, _FREE_ENTRIES, _FEWEST_DIRECTIONS, _MOST_DIRECTIONS = 2, 200_000, 4, 150
@@ -44,16 +45,17 @@ class Start(NamedTuple):
     def cold(
         cls, target: Target, structure: Structure, theta: np.ndarray, rng: np.random.Generator
     ) -> "Start":
-        """Begin at a point where the density is finite."""
+        """From a point where the density is finite, fit the model with its effects held still.
+
+        A Gaussian for the effects means nothing while the intercept or the noise is far off.
+        """
         shared, sds = structure.shared, np.full(len(theta), _FIRST_SD)
         with target.threaded(UNCHANGED) as density:
-
-            def of_shared(values: np.ndarray) -> tuple[float, np.ndarray]:
-                point = theta.copy()
-                point[shared] = values
-                value, gradient = density(point)
-                return value, gradient[shared]
-
+            of_shared, theta = restricted(density, theta, shared), theta.copy()
+            climbs = ~(structure.is_hyper | structure.is_inside)[shared] & structure.is_effect.any()
+            if climbs.any():
+                scale = climbs * guess_scale(of_shared, theta[shared], rng)
+                theta[shared] = maximise(of_shared, theta[shared], scale, _CLIMB_STEPS, _NO_GAIN)[0]
             sds[shared] = guess_scale(of_shared, theta[shared], rng)
         return cls(theta, theta, sds, np.diag(np.where(structure.is_inside, 1, sds)[shared]))
 
@@ -149,9 +151,11 @@ def _restrain(transport: Transport, w: np.ndarray, gradient: np.ndarray) -> floa
         value -= np.log(slopes[place])
         gradient[place] -= bend
     ends = transport.splines[:, 1].cumsum()
-    for mix, knots in zip(transport.mixes, np.split(transport.knots, ends)):
-        x, width = mix @ theta[hypers], np.diff(knots).max()
-        beyond = (x - np.clip(x, knots[0], knots[-1])) / width
+    reach = {int(place): (origin, _REACH / abs(power)) for place, origin, power, _ in transport.floors}
+    for place, mix, knots in zip(transport.splines[:, 0], transport.mixes, np.split(transport.knots, ends)):
+        x, (origin, most) = mix @ theta[hypers], reach.get(place, (0, np.inf))
+        width = min(np.diff(knots).max(), most)
+        beyond = (x - np.clip(x, max(knots[0], origin - most), min(knots[-1], origin + most))) / width
         value -= len(w) * beyond**2 / 2  # no force on a scale is much above d
         gradient[hypers] -= len(w) * beyond / width * mix * slopes[hypers]
     return value
