@@ -11,6 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.special import softmax
 
+from pymc_tall.fit.pilot import SHORT_RUN
 from pymc_tall.fit.result import Setup
 from pymc_tall.kernels.accept.poisson import thinned
 from pymc_tall.kernels.propose.proposal import State
@@ -21,7 +22,7 @@ _APART = 3  # sds, in some parameter: nearer pilots have covered one and the sam
 
 def _spread(setup: Setup) -> tuple[np.ndarray, np.ndarray]:
     """Return the mean and the sd of each parameter, in the model's own coordinates."""
-    draws = np.array([setup.to_model(theta) for theta in setup.pilot.thetas[-100:]])
+    draws = setup.draws(1 + len(setup.pilot.thetas) // SHORT_RUN)
     return draws.mean(axis=0), draws.std(axis=0).clip(1e-150)
 
 
@@ -42,7 +43,7 @@ class Modes:
         self.log_volumes = np.array([setup.pilot.metric.log_volume() for setup in setups])
         # A Gaussian's mass is its mean density times e^(d/2) (2π)^(d/2) |A|.
         heights = [
-            np.mean([State.at(density, x).logp for x in s.pilot.thetas[-100:]])
+            np.mean([State.at(density, x).logp for x in s.pilot.thetas[-SHORT_RUN:]])
             + s.proxy.expansion.value
             for s in setups
             for density in [s.density()]

@@ -20,8 +20,6 @@ from pymc_tall.kernels.propose.random_walk import RandomWalk
 from pymc_tall.proxy.residuals import Point, Residuals
 
 _LANGEVIN_BATCH = 100  # with a control variate, its noise is small beside the proposal's
-_FIRST_WINDOW = 300  # draws; a shorter one would fit a worse metric than the pilot's
-_MOST_HMC_STEPS = 10  # a draw that needs more has a poor proxy, and is warned of
 
 
 class Method(NamedTuple):
@@ -115,7 +113,9 @@ class MetropolisChain:
             stats["diverging"] = diverging
         return stats | {
             "rows_read": residuals.rows_read,
-            "full_passes": residuals.full_passes if test else residuals.rows_read // residuals.n,
+            "full_passes": residuals.full_passes
+            if test
+            else residuals.rows_read // max(residuals.n, 1),
             "accepted": accepted / steps,
             "step_size": self.proposal.step_size,
             "n_steps": n_steps,
@@ -137,7 +137,9 @@ class MetropolisRecipe(Recipe):
         self._power, pilot = 1.0, setup.pilot
         if method.proposal == "hmc":
             # With leaps or carried moves, each step is several times dearer.
-            self.most_steps = _MOST_HMC_STEPS // (3 if pilot.leaps or pilot.funnel else 1)
+            self.most_steps = max(
+                setup.way.most_steps // (3 if pilot.leaps or pilot.funnel else 1), 1
+            )
             self._power = setup.way.power(setup, rng)
             self.tuning_draws = setup.way.tuning_draws(setup) if held is None else math.inf
         else:  # a walk needs about 2d steps to forget its start
@@ -164,8 +166,7 @@ class MetropolisRecipe(Recipe):
         method, d = self.method, pilot.thetas.shape[1]
         if method.proposal == "hmc":
             effort = pilot.effort._replace(target=method.target or pilot.effort.target)
-            # A dense metric needs more draws than parameters. Brief tuning keeps the pilot's.
-            window = max(_FIRST_WINDOW, 3 * d) * self.setup.way.subsamples
+            window = self.setup.way.first_window(self.setup)
             return pilot._replace(effort=effort).proposal(density, window, self.held)
         # The sizes and acceptance rates that are best for a Gaussian (Roberts & Rosenthal 2001).
         is_walk = method.proposal == "random_walk"

@@ -49,14 +49,7 @@ class Recipe:
     def start(self, rng: np.random.Generator) -> np.ndarray:
         """Return a start that no other chain has, and that owes the pilot nothing in its indicators."""
         setup, pilot, density = self.setup, self.setup.pilot, self.setup.density()
-        drawn, is_real = rng.choice(pilot.thetas), ~setup.model.parameters.is_discrete
-        noise = pilot.metric.colour(rng.standard_normal(len(drawn)))
-        lowest = State.at(density, drawn).logp - 5 - 3 * len(drawn) ** 0.5  # it varies by √(d/2)
-        # A turn by any angle towards fresh noise leaves a Gaussian as it is.
-        for angle in (1, 0.3, 0.1, 0.01, 0):
-            turn = (math.cos(angle) - 1) * (drawn - pilot.centre) + math.sin(angle) * noise
-            if State.at(density, theta := drawn + turn * is_real).logp > lowest:
-                break
+        theta = setup.way.start(setup, rng)
         if not setup.unsettled:
             return theta
         (places, draws, refitted), own = setup.unsettled, theta.copy()

@@ -1,17 +1,22 @@
-"""A short run, which measures what a draw will cost."""
+"""A short run from two starts, which measures what an independent draw will cost."""
 
+import math
 import time
 from typing import NamedTuple
 
 import numpy as np
 from numba.core.event import install_timer
 
-from pymc_tall.chains.recipe import Recipe
+from pymc_tall._meter import Meter, spend
+from pymc_tall.chains.recipe import Chain, Recipe
 from pymc_tall.fit import cost
+from pymc_tall.fit.pilot import SHORT_RUN, slowest, watched_places
 
-_STEPS = 100  # which give the acceptance rate to within 0.05
-_PASSES, _ROWS = 4, 2_000_000  # or fewer, once they have read both so many passes and so many rows
+_PASSES = 4  # by tests. A trial that has paid for so many knows that a draw costs much of a pass
+_FEWEST_EFFECTIVE = 8  # with fewer effective draws, the correlation time is only a lower limit
+_UNSEEN = 10  # times that limit: a guess at how slow such a chain really is
 _UNSOUND = 1e12  # times its cost: any sound way is better, and any way is better than none
+_STILL = 1e-10  # relative: a chain that stays so near its start has not moved
 
 
 class Trial(NamedTuple):
@@ -21,29 +26,77 @@ class Trial(NamedTuple):
     rows_per_draw: float
     seconds_per_draw: float = 0.0
     acceptance: float = 1.0
-    is_sound: bool = True
-    cost: float = 0.0  # of a step that moves, in the unit of ``fit/cost.py``
+    is_sound: bool = True  # whether the chains moved, and accepted as often as they should
+    mixes: bool = True  # whether they also agreed
+    cost: float = 0.0  # of an independent draw, on the meter
+
+
+class _Run:
+    """The record of two chains that take steps in turn."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        setup, rng = recipe.setup, np.random.default_rng(0)
+        # Values that our steps do not change, or change seldom, would keep two chains apart.
+        self._is_free = recipe.held is None and not setup.pilot.discrete and not setup.unsettled
+        self.chains: list[Chain] = [
+            recipe.chain(setup.pilot.thetas[k], rng) for k in (-1, 0 if self._is_free else -1)
+        ]
+        for chain in self.chains:
+            chain.stop_tuning()
+        self._watched, self._model = watched_places(setup.model.parameters), setup.model
+        self.traces = [[chain.theta[self._watched]] for chain in self.chains]
+        self.meter, self.count, self.rows, self.accepted, self.tested = Meter(), 0, 0, 0.0, 0
+
+    def advance(self) -> None:
+        """Take a step of the chain whose turn it is."""
+        chain, trace, swept = (
+            self.chains[self.count % 2],
+            self.traces[self.count % 2],
+            self.meter.rows,
+        )
+        with self.meter.running():
+            stats = chain.advance(1)
+            tested = max(stats["rows_read"] - (self.meter.rows - swept), 0)
+            in_passes = min(stats["full_passes"] * self._model.n_rows, tested)
+            spend(cost.of_test(self._model, in_passes, tested - in_passes))
+        trace.append(chain.theta[self._watched])
+        self.count, self.tested = self.count + 1, self.tested + tested
+        self.rows, self.accepted = self.rows + stats["rows_read"], self.accepted + stats["accepted"]
+
+    def has_moved(self) -> bool:
+        """Say whether any parameter has left its start."""
+        return any((np.ptp(x, axis=0) > _STILL * (1 + abs(x[0]))).any() for x in self.traces)
+
+    def correlation_time(self) -> float:
+        """Return the steps that make an independent draw of the slowest parameter, taken as AR(1)."""
+        if not self._is_free or self.count < 2 * _FEWEST_EFFECTIVE:
+            return 1 / max(self.accepted / self.count, 0.5)
+        correlation = min(max(slowest(*map(np.array, self.traces)), 0.0), 1 - 1 / self.count)
+        return (1 + correlation) / (1 - correlation)
 
 
 def trial_run(recipe: Recipe, steps_per_draw: int | None) -> Trial:
-    """Run a chain briefly, with set-up's settings. That also loads every kernel, before PyMC forks."""
-    proxy, start = recipe.setup.proxy, recipe.setup.pilot.thetas[-1]
-    chain = recipe.chain(start, np.random.default_rng(0))
-    steps = steps_per_draw or recipe.first_steps
-    chain.stop_tuning()
-    runs: list[list[float]] = []
+    """Run two chains with set-up's settings. That also loads every kernel, before PyMC forks."""
+    setup, steps = recipe.setup, steps_per_draw or recipe.first_steps
+    if not len(setup.pilot.traces):  # there has been no pilot: the chains will find the settings
+        return Trial(recipe, math.nan, math.nan)
+    run, budget = _Run(recipe), cost.trial_budget(setup.model, setup.proxy.n_merged)
+    most_tested = max(_PASSES * setup.proxy.n_rows, cost.MOMENT / _UNSEEN)
+    wanted = SHORT_RUN // (1 if setup.way.subsamples else 2)  # for the acceptance rate, to 0.05
     compiling: list[float] = []
-    rows, distance, started = 0, 0.0, time.perf_counter()
+    started = time.perf_counter()
     with install_timer("numba:compiler_lock", compiling.append):
-        while len(runs) < _STEPS and rows < max(_PASSES * proxy.n_rows, _ROWS):
-            rows += (stats := chain.advance(1))["rows_read"]
-            runs.append([stats[name] for name in ("accepted", "n_steps", "full_passes")])
-            distance = max(distance, (abs(chain.theta - start) / (1 + abs(start))).max())
-    (accepted, gradients, passes), count = np.mean(runs, axis=0), len(runs)
+        while run.count < wanted and run.meter.spent < budget and run.tested < most_tested:
+            run.advance()
+            if run.count == wanted < _FEWEST_EFFECTIVE * run.correlation_time() and steps == 1:
+                wanted *= 2
+    count, accepted, time_needed = run.count, run.accepted / run.count, run.correlation_time()
     seconds = (time.perf_counter() - started - sum(compiling)) / count
-    swept = min(gradients * proxy.n_merged + passes * proxy.n_rows, rows / count)
-    price = swept + cost.of_step(gradients, 0, len(start), rows / count - swept)
     # Allow for the luck of a short run. One that has never left its start has measured nothing.
-    is_sound = recipe.is_sound((accepted + 0.4 / count**0.5) * (distance > 1e-10 or count < 10))
-    price *= (1 if is_sound else _UNSOUND) / max(accepted, 0.4)
-    return Trial(recipe, steps * rows / count, steps * seconds, accepted, is_sound, price)
+    has_moved = run.has_moved() or count < _FEWEST_EFFECTIVE
+    is_sound = has_moved and recipe.is_sound(accepted + 0.5 / count**0.5)
+    agree = count < 2 * _FEWEST_EFFECTIVE or count >= _FEWEST_EFFECTIVE * time_needed
+    price = run.meter.spent / count * time_needed * (1 + setup.way.warm_up / cost.WANTED_DRAWS * 2)
+    price *= (1 if agree else _UNSEEN) * (1 if is_sound else _UNSOUND)
+    rows = steps * run.rows / count
+    return Trial(recipe, rows, steps * seconds, accepted, is_sound, is_sound and agree, price)

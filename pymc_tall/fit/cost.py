@@ -1,28 +1,66 @@
-"""The one model of cost. Its unit is the time of one row in a sweep over the rows: about 15 ns.
+"""What a draw will cost, and all that set-up may spend. The unit is that of ``_meter.py``."""
 
-It is arithmetic, not timing, so that the way which set-up chooses never depends on the machine.
-"""
-
+from pymc_tall._meter import STEP
+from pymc_tall.model.split import Split
 from pymc_tall.rows.memory import FETCH_COST
 
-STEP = 2500  # Python's work for one proposal and its test
-_BASE, _PARAMETER = 200, 2  # a gradient calls the base, and does arithmetic on each parameter
-# Gradients for each independent draw: of split HMC on all rows, and of NUTS on a proxy.
-SPLIT_GRADIENTS, NUTS_GRADIENTS = 4, 10
+# Gradients for each independent draw: of split HMC, of NUTS with a dense metric, and of NUTS among
+# so many parameters that its metric is diagonal.
+SPLIT_GRADIENTS, NUTS_GRADIENTS, WIDE_NUTS_GRADIENTS = 4, 10, 20
 # With fewer rows for each effect or each parameter, residuals are too large to subsample.
 LARGE_GROUP, ENOUGH_ROWS = 1000, 100
+WANTED_DRAWS = 1000  # the ESS within which more set-up must pay for itself
+
+MOMENT = 3e7  # half a second, which nobody notices
+PATIENCE = 4e8  # six seconds, which anybody will wait
+# In gradients on all rows. A way's first budget is a quarter of the least that NUTS spends on a fit,
+# and about twice what a plain hierarchy needs. The search must leave most of that to the ways.
+_FIRST_TURN, _SEARCH, _TRIAL = 2500, 800, 300
+# A loop that refines a guess settles in two or three rounds, or else hardly ever. On a small model,
+# its budget alone would let it go on for thousands.
+ROUNDS = 8
 
 
-def of_gradient(rows: float, parameters: int) -> float:
+def of_gradient(model: Split, rows: float) -> float:
     """Return the cost of a gradient that sweeps over ``rows``."""
-    return rows + _BASE + _PARAMETER * parameters
+    return model.base.cost + model.row_cost * rows
 
 
-def of_step(gradients: float, rows: float, parameters: int, fetched: float = 0.0) -> float:
-    """Return the cost of a step whose test reads ``fetched`` rows at random."""
-    return STEP + gradients * of_gradient(rows, parameters) + FETCH_COST * fetched
+def of_test(model: Split, swept: float, fetched: float) -> float:
+    """Return the cost of a test that reads some rows in passes, and some at random."""
+    return model.row_cost * (swept + fetched) + (FETCH_COST - 1) * fetched
+
+
+def of_step(model: Split, gradients: float, rows: float, fetched: float = 0.0) -> float:
+    """Return the cost of a step whose gradients sweep over ``rows``."""
+    return STEP + gradients * of_gradient(model, rows) + of_test(model, 0, fetched)
+
+
+def on_all_rows(model: Split, gradients: float) -> float:
+    """Return the cost of a step whose gradients are passes."""
+    return of_step(model, gradients, model.n_rows)
+
+
+def first_budget(model: Split) -> float:
+    """Return what a way may spend in its first turn."""
+    return max(PATIENCE, on_all_rows(model, _FIRST_TURN))
+
+
+def warm_up(model: Split) -> float:
+    """Return what a pilot of plain NUTS is likely to cost."""
+    return MOMENT + on_all_rows(model, 2 * _FIRST_TURN)
+
+
+def search_budget(model: Split) -> float:
+    """Return what the search for modes may spend. On few rows, it stops by itself at half of that."""
+    return max(2 * PATIENCE, on_all_rows(model, _SEARCH))
+
+
+def trial_budget(model: Split, rows: float) -> float:
+    """Return what a trial run may spend, if its gradients sweep over ``rows``."""
+    return max(MOMENT, of_step(model, _TRIAL, rows))
 
 
 def is_quick(rows: float, all_rows: int) -> bool:
     """Say whether gradients that sweep over ``rows`` are worth spending by the thousand."""
-    return rows <= max(2 * STEP, all_rows / 100)
+    return rows <= max(2 * STEP, all_rows / ENOUGH_ROWS)

@@ -7,12 +7,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pymc_tall._errors import BadDataError
+from pymc_tall._meter import Meter, OverBudget
 from pymc_tall.fit.cost import ENOUGH_ROWS, LARGE_GROUP
 from pymc_tall.model.split import Split
 from pymc_tall.proxy.likelihood import Likelihood
 from pymc_tall.rows.memory import MOST_FETCHED, MemoryRows
 
 FEWEST_DRAWS, _MOST_DRAWS = 400, 4000  # of a pilot: they give sds to 4% and to 1%
+# Up to this many parameters, NUTS with a dense metric takes few steps, and copes with any shape.
+MOST_FOR_NUTS = 60
 
 
 class Needs(NamedTuple):
@@ -36,6 +40,8 @@ class Job:
     report: Callable[[str], None] = lambda stage: None
     prior_draws: Callable[[int, int], np.ndarray] | None = None  # (count, seed) → values of θ
     rng: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))
+    meter: Meter = field(default_factory=Meter)  # of all its work
+    setbacks: dict[str, str] = field(default_factory=dict)  # what has failed, and how
 
     @cached_property
     def likelihood(self) -> Likelihood:
@@ -83,6 +89,11 @@ class Job:
         """The chance that a draw leaves the trust region. Such passes then cost 30 rows a draw."""
         return 30 / max(self.model.n_rows, 10_000)
 
+    @property
+    def has_small_groups(self) -> bool:
+        """Whether split HMC is likely to serve. It needs no mode, and the rows' Hessian may be huge."""
+        return self.d > MOST_FOR_NUTS and bool(self.why_rows_are_few())
+
     def why_rows_are_few(self) -> str:
         """Return why no subsample can pay, if the counts alone show that."""
         n, effects = self.model.n_rows, self.n_effects
@@ -92,7 +103,18 @@ class Job:
             return f"the rows are only {n / self.d:,.1f} times as many as the parameters"
         return ""
 
-    def count_sweeps(self, rows: float) -> None:
-        """Note that gradients have read so many rows, from copies that the rows do not see."""
-        for term in self.model.terms:
-            term.rows.passes += rows / self.model.n_rows
+    @property
+    def has_floor(self) -> bool:
+        """Whether plain NUTS can take over from whatever fails."""
+        return self.needs.way == "auto" and self.fits_in_memory
+
+    def excuse(self, error: Exception) -> str:
+        """Say in words how a part of set-up has failed. With no floor, or for bad data, raise."""
+        if isinstance(error, BadDataError) or not self.has_floor:
+            raise error
+        return "ran out of its budget" if isinstance(error, OverBudget) else f"raised {error!r}"
+
+    @property
+    def passes(self) -> float:
+        """The passes over all rows so far."""
+        return self.model.passes + self.meter.rows / max(self.model.n_rows, 1)

@@ -1,27 +1,32 @@
 """A short Hamiltonian run on a proxy posterior. It finds the anchor, the region and the metric."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from pymc_tall.fit.cost import ROUNDS, WIDE_NUTS_GRADIENTS
 from pymc_tall.fit.jumps import has_jump, has_wall
 from pymc_tall.kernels.density import Density, coefficients_at
 from pymc_tall.kernels.optimise import scales_at
-from pymc_tall.kernels.propose.adaptation import MANY_PARAMETERS, autocorrelations, steps_needed
+from pymc_tall.kernels.propose.adaptation import MANY_PARAMETERS, steps_needed
 from pymc_tall.kernels.propose.discrete import Discrete, Jumps
 from pymc_tall.kernels.propose.metric import LARGEST_BLOCK, DenseMetric, Metric
 from pymc_tall.kernels.propose.moves import CarriedEffects, Funnel, LeapingEffects, Leaps
 from pymc_tall.kernels.propose.nuts import MAX_DEPTH
 from pymc_tall.kernels.propose.proposal import ACROSS_JUMPS, Effort, Hamiltonian, NoUTurn, State
+from pymc_tall.model.base import Parameters
 
 # A pilot only has to be roughly right, so its gradients are rationed. A draw may read this many rows
-# on average, which takes milliseconds.
-_ROWS_A_DRAW = 300_000
-_WINDOW = 80  # draws, which fit a metric's scales to within a tenth
-_FIRST_WINDOW = 10  # a guess needs mending soon
-_SHORT = 20  # gradients a draw. With a perfect metric, hundreds of parameters need 15
+# on average, which takes milliseconds, in up to so many gradients.
+_ROWS_A_DRAW, _MOST_GRADIENTS = 300_000, 127
+SHORT_RUN = 100  # draws, which place a mean to within a third of an sd even if they mix slowly
+WINDOW = 80  # draws, which fit a metric's scales to within a tenth
+FIRST_WINDOW = 10  # a guess needs mending soon
 SLOW = 0.6  # the correlation between draws at which 4 × 1,000 of them have an ESS of 1,000
+_FORGOTTEN = 0.25  # a lower correlation would not show in the ESS
 _KEPT = 2**21  # entries of θ, or 16 MB, where a run need not keep all its draws
+_UNUSUAL = 5  # sds
 
 
 class Pilot(NamedTuple):
@@ -41,12 +46,30 @@ class Pilot(NamedTuple):
     traces: np.ndarray = np.empty((0, 0))  # of the watched parameters
     divergences: int = 0
     n_steps: float = 0.0  # gradients a draw
-    evaluations: int = 0  # of the density, in all runs so far
 
     @property
     def centre(self) -> np.ndarray:
         """The mean of θ."""
         return self.metric.centre_of(self.thetas)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether trajectories alone move all of θ, and forget their start."""
+        has_moves = self.funnel or self.leaps or self.discrete or self.effort.is_discontinuous
+        return not has_moves and slowest(self.traces) < SLOW
+
+    def dispersed(
+        self, density: Density, is_real: np.ndarray, rng: np.random.Generator
+    ) -> np.ndarray:
+        """Return a point of the posterior that is none of the draws."""
+        drawn = rng.choice(self.thetas)
+        noise, angle = self.metric.colour(rng.standard_normal(len(drawn))), 1.0
+        lowest = State.at(density, drawn).logp - _unusual_change(len(drawn))
+        while True:  # a turn by any angle towards fresh noise leaves a Gaussian as it is
+            turn = (math.cos(angle) - 1) * (drawn - self.centre) + math.sin(angle) * noise
+            if State.at(density, theta := drawn + turn * is_real).logp > lowest or not angle:
+                return theta
+            angle /= 2
 
     def proposal(
         self, density: Density, window: int = 0, held: np.ndarray | None = None
@@ -70,6 +93,11 @@ class Pilot(NamedTuple):
         return proposal
 
 
+def _unusual_change(d: int) -> float:
+    """Return a change in the log-density that is beyond chance. Between two draws, its sd is √d."""
+    return _UNUSUAL * (2 + d**0.5)
+
+
 def begin(
     density: Density, theta: np.ndarray, rng: np.random.Generator, discrete: Discrete | None = None
 ) -> Pilot:
@@ -90,19 +118,21 @@ def run(
 ) -> Pilot:
     """Go on from the last draw of ``last``, and keep φ[places] of each new one."""
     density, effort, d = proposal.density, proposal.effort, last.thetas.shape[1]
-    ration = int(np.clip(_ROWS_A_DRAW / (density.n_exact + 1), proposal.fewest_gradients, 127))
-    saved = 30 * ration  # some may be spent early, while the metric is still poor
-    spacing = 1 if isinstance(last.watched, slice) else -(-draws // max(_KEPT // d, 8))
-    state, divergences, n_steps, evaluations = State.at(density, last.thetas[-1]), 0, 0, 0
+    ration = int(
+        np.clip(_ROWS_A_DRAW / (density.n_exact + 1), proposal.fewest_gradients, _MOST_GRADIENTS)
+    )
+    saved = WINDOW // 2 * ration  # some may be spent early, while the metric is still poor
+    spacing = 1 if isinstance(last.watched, slice) else -(-draws // max(_KEPT // d, FIRST_WINDOW))
+    state, divergences, n_steps = State.at(density, last.thetas[-1]), 0, 0
     thetas, phis, traces = [], [], []
     for k in reversed(range(draws)):
         saved += ration
         proposal.effort = effort._replace(
             max_depth=min(effort.max_depth, (saved + 1).bit_length() - 1)
         )
-        state, _, spent, stats = proposal.propose(state, rng)
+        state, _, _, stats = proposal.propose(state, rng)
         saved, n_steps = max(saved - stats["n_steps"], 0), n_steps + stats["n_steps"]
-        divergences, evaluations = divergences + stats["diverging"], evaluations + spent
+        divergences += stats["diverging"]
         if tuning:
             proposal.tune(state, True)
         elif isinstance(places, slice) or len(places):
@@ -119,7 +149,6 @@ def run(
         traces=kept if isinstance(last.watched, slice) else np.array(traces),
         divergences=divergences,
         n_steps=n_steps / draws,
-        evaluations=last.evaluations + evaluations,
     )
 
 
@@ -142,57 +171,74 @@ def extended(density: Density, last: Pilot, draws: int, rng: np.random.Generator
     return new._replace(thetas=thetas, phis=phis, traces=thetas, divergences=divergences)
 
 
-def correlations(pilot: Pilot) -> np.ndarray:
-    """Return each watched parameter's correlation with its next draw."""
-    draws = pilot.traces
-    found = np.where(np.ptp(draws, axis=0) > 0, autocorrelations(draws - draws.mean(axis=0)), 1)
-    return found + (1 + 4 * found) / len(draws)  # the bias of a short series
+def watched_places(parameters: Parameters) -> np.ndarray:
+    """Return the continuous entries of θ whose mixing stands for all: some of each variable's."""
+    each = (
+        np.arange(x.start, x.stop, 1 + (x.stop - x.start) // SHORT_RUN) for x in parameters.slices
+    )
+    places = np.concatenate(list(each))
+    return places[~parameters.is_discrete[places]]
+
+
+def correlations(*chains: np.ndarray) -> np.ndarray:
+    """Return each parameter's correlation with its next draw. It is near 1 if chains disagree."""
+    centre, count = np.vstack(chains).mean(axis=0), sum(map(len, chains))
+    # Half the mean squared step, over the variance, is 1 less the correlation.
+    steps = np.vstack([np.diff(draws, axis=0) for draws in chains])
+    variances = ((np.vstack(chains) - centre) ** 2).sum(axis=0) / (count - 1)
+    return 1 - np.nan_to_num((steps**2).mean(axis=0) / 2 / variances)
+
+
+def slowest(*chains: np.ndarray) -> float:
+    """Return the highest correlation, less what chance adds to the highest of so many estimates."""
+    found, count = correlations(*chains), sum(map(len, chains))
+    highest = found.max(initial=0)
+    # The Fisher transform of each has a variance of about 1 / count.
+    return math.tanh(np.arctanh(highest) - math.sqrt(math.log(1 + len(found)) / count))
 
 
 def run_nuts(
-    density: Density,
-    last: Pilot,
-    draws: int,
-    rng: np.random.Generator,
-    is_rough: bool = False,
-    retries: int = 4,
+    density: Density, last: Pilot, draws: int, rng: np.random.Generator, is_rough: bool = False
 ) -> Pilot:
-    """Tune, then draw; and again, a few times, while the draws are still on their way."""
-    d = last.thetas.shape[1]
-    if not last.effort.jumps:
-        last = last._replace(effort=last.effort._replace(max_depth=MAX_DEPTH))
-    pilot = _tuned(density, last, rng, is_rough)
-    if d > MANY_PARAMETERS and not (is_rough or pilot.effort.jumps or pilot.discrete):
-        pilot = _shortened(density, pilot, rng)
-    pilot = extended(density, pilot, draws, rng)
-    if not last.effort.jumps and _meets_jumps(density, pilot):
-        restart = pilot._replace(thetas=pilot.thetas[-1:], effort=ACROSS_JUMPS)
-        return run_nuts(density, restart, draws, rng, is_rough)
-    start, end = (State.at(density, theta).logp for theta in pilot.thetas[[0, -1]])
-    if retries and end - start > 10 + 5 * d**0.5:  # at rest, it varies by √(d/2)
-        return run_nuts(density, pilot, draws, rng, is_rough, retries - 1)
+    """Tune, then draw; and again while the draws are still on their way."""
+    pilot, d = last, last.thetas.shape[1]
+    for _ in range(ROUNDS // 2):
+        if not (is_discontinuous := pilot.effort.is_discontinuous):
+            pilot = pilot._replace(effort=pilot.effort._replace(max_depth=MAX_DEPTH))
+        pilot = _tuned(density, pilot, rng, is_rough)
+        if d > MANY_PARAMETERS and not (is_rough or is_discontinuous or pilot.discrete):
+            pilot = _shortened(density, pilot, rng)
+        pilot = extended(density, pilot, draws, rng)
+        if not is_discontinuous and _meets_jumps(density, pilot):
+            restart = pilot._replace(thetas=pilot.thetas[-1:], effort=ACROSS_JUMPS)
+            return run_nuts(density, restart, draws, rng, is_rough)
+        start, end = (State.at(density, theta).logp for theta in pilot.thetas[[0, -1]])
+        if not end - start > _unusual_change(d):
+            break
     return pilot
 
 
 def _tuned(density: Density, last: Pilot, rng: np.random.Generator, is_rough: bool) -> Pilot:
     """Fit the metric and the step size, and make a few draws with them."""
-    d, is_new, longest = last.thetas.shape[1], len(last.thetas) == 1, _WINDOW
+    d, is_new, longest = last.thetas.shape[1], len(last.thetas) == 1, WINDOW
     while longest < 2 * d <= 2 * LARGEST_BLOCK:  # a dense metric needs more draws than parameters
         longest *= 2
 
     def windows(start: Pilot, first: int, final: int) -> Pilot:
         """They double from the ``first`` length to the ``final`` one."""
-        tune = 2 * final - first + _WINDOW // 2  # the last few are for the step size alone
+        tune = 2 * final - first + WINDOW // 2  # the last few are for the step size alone
         tuned = run(start.proposal(density, first), start, tune, rng, tuning=True)
-        return rerun(density, tuned, _WINDOW, rng)
+        return rerun(density, tuned, WINDOW, rng)
 
-    if longest <= 2 * _WINDOW:
-        return windows(last, _FIRST_WINDOW if is_new else longest, longest)
+    if longest <= 2 * WINDOW:
+        return windows(last, FIRST_WINDOW if is_new else longest, longest)
     # Long windows take long, so first see whether a rough metric, or the last one, will do.
-    pilot = windows(last, _FIRST_WINDOW, _WINDOW) if is_new else windows(last, 0, 0)
-    if is_rough or (pilot.n_steps < _SHORT and (correlations(pilot) < SLOW).all()):
+    pilot = windows(last, FIRST_WINDOW, WINDOW) if is_new else windows(last, 0, 0)
+    if is_rough or (
+        pilot.n_steps < WIDE_NUTS_GRADIENTS and correlations(pilot.traces).max() < SLOW
+    ):
         return pilot
-    return windows(pilot, 2 * _WINDOW if is_new else longest, longest)
+    return windows(pilot, 2 * WINDOW if is_new else longest, longest)
 
 
 def _shortened(density: Density, pilot: Pilot, rng: np.random.Generator) -> Pilot:
@@ -202,15 +248,13 @@ def _shortened(density: Density, pilot: Pilot, rng: np.random.Generator) -> Pilo
     little of the spread, whereas a trajectory of half the length forgets its start.
     """
     effort = pilot.effort._replace(max_depth=max(round(np.log2(pilot.n_steps + 1)) - 1, 2))
-    other = rerun(density, pilot._replace(effort=effort), _WINDOW, rng)
-    if repeats_needed(other) * other.n_steps <= repeats_needed(pilot) * pilot.n_steps:
-        return other
-    return pilot._replace(evaluations=other.evaluations)
+    other = rerun(density, pilot._replace(effort=effort), WINDOW, rng)
+    return min(other, pilot, key=lambda x: repeats_needed(x) * x.n_steps)
 
 
 def repeats_needed(pilot: Pilot) -> int:
     """Return the transitions after which a draw has forgotten the last."""
-    return steps_needed(pilot.traces, 1, 0.25)  # a lower correlation would not show in the ESS
+    return steps_needed(pilot.traces, 1, _FORGOTTEN)
 
 
 def _meets_jumps(density: Density, pilot: Pilot) -> bool:

@@ -6,8 +6,8 @@ from functools import partial
 import numpy as np
 
 from pymc_tall.fit import cost
-from pymc_tall.fit.job import Job
-from pymc_tall.fit.pilot import SLOW, Pilot, correlations, repeats_needed, rerun
+from pymc_tall.fit.job import FEWEST_DRAWS, Job
+from pymc_tall.fit.pilot import SHORT_RUN, SLOW, WINDOW, Pilot, correlations, repeats_needed, rerun
 from pymc_tall.fit.result import Setup, Unsettled
 from pymc_tall.fit.search.mode import Mode
 from pymc_tall.kernels.propose.moves import Funnel, Leaps
@@ -22,11 +22,12 @@ Rerun = Callable[[Pilot], Pilot]
 def tuned(job: Job, mode: Mode, setup: Setup) -> Setup:
     """Return ``setup`` with the Hamiltonian proposal that its chains should use."""
     pilot, proxy, setup = setup.pilot, setup.proxy, setup._replace(unsettled=_unsettled(mode))
-    if not job.needs.hamiltonian or pilot.discrete:  # then a metric fits one value of them only
+    # With discrete parameters, a metric fits one value of them only.
+    if not job.needs.hamiltonian or pilot.discrete or not len(pilot.traces):
         return setup
     job.report("tuning the proposal")
     is_quick = cost.is_quick(proxy.n_merged, proxy.n_rows)
-    draws = 400 if is_quick else 60  # enough to see one divergence in a hundred, or in twenty
+    draws = FEWEST_DRAWS if is_quick else WINDOW  # to see 1% of them diverge, or 5%
     again: Rerun = partial(
         rerun, setup.density(), draws=draws, rng=job.rng, places=np.empty(0, int)
     )
@@ -34,7 +35,7 @@ def tuned(job: Job, mode: Mode, setup: Setup) -> Setup:
         pilot = again(pilot._replace(leaps=_leaps(job, setup, setup.unsettled)))
     elif is_quick and len(pilot.traces) < draws:
         pilot = again(pilot)
-    if not pilot.effort.jumps and (is_quick or pilot.divergences > draws / 50):
+    if not pilot.effort.is_discontinuous and (is_quick or pilot.divergences > draws / 50):
         # Splines have straightened the funnels that they found, so a divergence is then no sign of one.
         has_funnel = pilot.divergences > 0 and not len(setup.transport.splines)
         pilot = _with_smaller_steps(_with_carried_effects(job, pilot, again, has_funnel), again)
@@ -42,7 +43,6 @@ def tuned(job: Job, mode: Mode, setup: Setup) -> Setup:
         # Repeating NUTS until it has forgotten its start costs less than a test for each repeat.
         repeats = min(repeats_needed(pilot), _MOST_EFFORT)
         pilot = pilot._replace(effort=pilot.effort._replace(repeats=repeats))
-    job.count_sweeps((pilot.evaluations - setup.pilot.evaluations) * proxy.n_merged)
     # The first draws stay, since the trust region was fitted to them.
     return setup._replace(pilot=pilot._replace(thetas=setup.pilot.thetas, phis=setup.pilot.phis))
 
@@ -63,7 +63,7 @@ def _leaps(job: Job, setup: Setup, unsettled: Unsettled) -> Leaps:
     others = rng.choice(setup.pilot.thetas[-1][places], (2, *of_prior.shape))
     steps = np.hstack([of_prior - np.roll(of_prior, 1, axis=1), others[0] - others[1]])
     steps = np.take_along_axis(steps, np.argsort(-abs(steps))[:, : of_prior.shape[1] // 2], 1)
-    affordable = 100 * cost.STEP // cost.of_gradient(setup.proxy.n_merged, job.d)  # a few ms
+    affordable = cost.MOMENT / SHORT_RUN / cost.of_gradient(job.model, setup.proxy.n_merged)
     return Leaps(
         places, steps, int(min(len(places) // 2 + 1, max(affordable, cost.NUTS_GRADIENTS)))
     )
@@ -74,7 +74,7 @@ def _with_carried_effects(job: Job, pilot: Pilot, again: Rerun, has_funnel: bool
     watched, is_lone = np.arange(job.d)[pilot.watched], np.zeros(job.d, bool)
     for block in job.model.parameters.slices:
         is_lone[block] = block.stop - block.start < 3
-    before = correlations(pilot) * is_lone[watched]
+    before = correlations(pilot.traces) * is_lone[watched]
     if is_lone.all() or not is_lone[watched].any() or (before.max() < SLOW and not has_funnel):
         return pilot
     slowest = [k for k in np.argsort(-before)[:3] if is_lone[watched[k]]]
@@ -84,16 +84,18 @@ def _with_carried_effects(job: Job, pilot: Pilot, again: Rerun, has_funnel: bool
         watched[slowest], pilot.traces[:, slowest], effects, pilot.centre, nudges[effects]
     )
     # Long trajectories were for those parameters. The others need no more than 32 steps.
-    short = pilot.effort._replace(turns=1, repeats=1, max_depth=min(pilot.effort.max_depth, 5))
+    short = pilot.effort._replace(repeats=1, max_depth=min(pilot.effort.max_depth, 5))
     other = pilot._replace(effort=short)
     for _ in range(3):  # each run reaches further, and lends its draws to the next
         other = again(other._replace(funnel=funnel))
         funnel = funnel._replace(draws=np.vstack([funnel.draws[::2], other.traces[:, slowest]]))
-        if correlations(other)[slowest].max() < SLOW:
+        if correlations(other.traces)[slowest].max() < SLOW:
             break
     other = other._replace(funnel=funnel)
-    gains = correlations(other)[slowest].sum() < before[slowest].sum() or pilot.divergences > 0
-    return other if gains else pilot._replace(evaluations=other.evaluations)
+    gains = (
+        correlations(other.traces)[slowest].sum() < before[slowest].sum() or pilot.divergences > 0
+    )
+    return other if gains else pilot
 
 
 def _with_smaller_steps(pilot: Pilot, again: Rerun) -> Pilot:

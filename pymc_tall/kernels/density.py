@@ -67,6 +67,7 @@ class Density(structref.StructRefProxy):
 
     boxes: list  # compiled code has only their addresses
     n_exact: int  # the rows that one evaluation reads
+    cost: float  # of one evaluation, on the meter
 
 
 @structref.register

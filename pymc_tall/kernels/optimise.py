@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from pymc_tall._meter import CALL, STEP, spend
 from pymc_tall.kernels.density import Density
 from pymc_tall.kernels.propose.proposal import State
 
@@ -37,6 +38,7 @@ def maximise(
     history: deque[tuple[np.ndarray, np.ndarray, float]] = deque(maxlen=_MEMORY)
     small_gains = 0
     for _ in range(most_steps):
+        spend(STEP + len(history) * (CALL + len(x) / 2))  # the recursion passes over each pair
         direction = _direction(scale * gradient, history)
         slope = direction @ (scale * gradient)
         if not 0 < slope < np.inf:

@@ -7,6 +7,7 @@ from contextlib import contextmanager, nullcontext
 
 import numpy as np
 
+from pymc_tall._meter import STEP, spend
 from pymc_tall.kernels.density import (
     Density,
     add_base,
@@ -46,6 +47,7 @@ class Threaded:
     def __call__(self, theta: np.ndarray, with_value: bool = True) -> tuple[float, np.ndarray]:
         """Return the log density, never NaN, and its gradient. Without its value, it is quicker."""
         self.evaluations += 1
+        spend(STEP + self.density.cost, self.density.n_exact)
         phi, parts = coefficients_at(self.density, theta), self._gradients
         values = np.zeros(len(parts))
 

@@ -22,6 +22,7 @@ from pymc_tall.kernels.transport import UNCHANGED, Transport
 from pymc_tall.model.graph.facts import Graph
 from pymc_tall.model.graph.traversal import ancestors, inputs_read
 from pymc_tall.model.graph.varying import VaryingShape
+from pymc_tall.model.prices import base_cost, density_cost
 
 _LARGEST_CONSTANT = 1  # larger arrays are arguments, so that other data reuses the compiled code
 
@@ -75,7 +76,10 @@ class Base:
         coefficients: Sequence[Variable],
         adjustable: bool = False,
     ) -> None:
-        rebuilder = _Rebuilder(graph, parameters)
+        rebuilder, self.cost = (
+            _Rebuilder(graph, parameters),
+            base_cost(graph, [*parts, *coefficients]),
+        )
         theta = rebuilder.theta
         base = pt.add(np.float64(0), *(rebuilder(part).astype("float64").sum() for part in parts))
         pieces = [rebuilder(piece) for piece in coefficients]
@@ -124,9 +128,11 @@ class Base:
         transport: Transport = UNCHANGED,
     ) -> Density:
         """Return (base + exact rows + polynomial) × power, for use in this process."""
-        return kernel.new_density(
+        density = kernel.new_density(
             self._functions, self._constants, transport, self._d, polynomial, exact, power
         )
+        density.cost = self.cost + density_cost(polynomial, exact, transport)
+        return density
 
     def to_model(self, transport: Transport, w: np.ndarray) -> np.ndarray:
         """Return a chain's θ in the model's own coordinates."""

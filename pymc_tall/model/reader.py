@@ -107,7 +107,10 @@ class ModelReader:
                 try:
                     reading = read_terms(graph, name, array, phi, must_split)
                 except NotTallError as error:
-                    if must_split:
+                    # Few rows join the base, however many steps it takes to compute them.
+                    if not remote and 1 < max(graph.shape(array), default=0) < refusals.FEWEST_ROWS:
+                        reading.long_rows = length
+                    elif must_split:
                         raise self._not_a_sum(name, error) from None
             self._readings.setdefault(name, []).append(reading)
             base += (rest := reading.rest + reading.long_blocks)

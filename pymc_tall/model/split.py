@@ -24,6 +24,11 @@ class Split:
         return sum(term.rows.n for term in self.terms)
 
     @property
+    def row_cost(self) -> float:
+        """What a row adds to a gradient's cost, on average."""
+        return sum(term.cost * term.rows.n for term in self.terms) / max(self.n_rows, 1) or 1.0
+
+    @property
     def passes(self) -> float:
         """The passes over all rows that have been made so far."""
         return sum(term.rows.passes * term.rows.n / self.n_rows for term in self.terms)

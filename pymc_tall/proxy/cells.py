@@ -15,6 +15,7 @@ import numpy as np
 from numpy.polynomial.chebyshev import chebpts1, chebvander
 from scipy.linalg import khatri_rao
 
+from pymc_tall._meter import STEP, spend
 from pymc_tall.formula import expressions as ex
 from pymc_tall.formula.assemble import disassemble
 from pymc_tall.formula.interpolation import Interpolation
@@ -90,6 +91,7 @@ def divide(
     new, exact, spans = [np.arange(data.shape[1])], [np.empty(0, int)], np.ptp(data, axis=1)
     interpolation = interpolation_of(term)
     while new:
+        spend(sum(map(len, new)) + len(new) * (STEP + len(phis) * term.expansion_cost * len(data)))
         cells = Cells.around(term, interpolation, data, new)
         errors = np.mean([cells.errors(phi) for phi in phis], axis=0)
         nodes = cells.nodes.prod(axis=0)

@@ -5,6 +5,7 @@ from functools import cached_property, partial
 
 import numpy as np
 
+from pymc_tall._meter import spend
 from pymc_tall.formula.program import run
 from pymc_tall.kernels.density import ExactRows
 from pymc_tall.kernels.predictors import Batch, predictors
@@ -79,6 +80,11 @@ class Likelihood:
         return batches
 
     @property
+    def expansion_cost(self) -> float:
+        """What it costs to expand all rows."""
+        return sum(term.rows.n * term.expansion_cost for term in self.terms)
+
+    @property
     def is_long(self) -> bool:
         """Whether Newton steps on the ``coarse`` rows are worth taking first."""
         return self._n >= _LONG * self._few
@@ -111,6 +117,7 @@ class Likelihood:
 
     def totals(self, *phis: np.ndarray) -> np.ndarray:
         """Return the log-likelihood at each φ."""
+        spend((1 + len(phis)) * self._n * self._split.row_cost)
         return self.tempering * sum((t.totals(list(phis)) for t in self.terms), np.zeros(len(phis)))
 
     def is_noise(self, phi: np.ndarray) -> bool:
@@ -125,6 +132,7 @@ class Likelihood:
 
     def expansion(self, phi: np.ndarray, left_out: list[np.ndarray] | None = None) -> Expansion:
         """Expand all rows to second order, with kinks smoothed so that they have a curvature."""
+        spend(self.expansion_cost)
         total = Expansion.zero(self.size)
         left_out = left_out or [np.empty(0, int)] * len(self.terms)
         for term, batch, rows in zip(self.terms, self.batches, left_out):

@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 
 from pymc_tall._errors import NotTallError
+from pymc_tall._meter import spend
 from pymc_tall.formula.program import run
 from pymc_tall.kernels.predictors import Batch, predictors
 from pymc_tall.model.terms.term import Term
@@ -82,6 +83,7 @@ def survey(
 
     Rows that read a coefficient which is marked in ``light`` are exact.
     """
+    spend(2 * likelihood.expansion_cost)  # the bounds cost as much again
     terms, size = likelihood.terms, likelihood.size
     bounded = not any(term.formula.unbounded_ops for term in terms)
     read, total, exact, positions, weights = np.zeros(size, bool), Expansion.zero(size), [], [], []

@@ -81,6 +81,7 @@ class TallStep(Step, Preparation):
         self._set_up(model)
         if disperse:
             self.default_tune_steps = int(min(self.default_tune_steps, self._recipe.tuning_draws))
+        self.default_tune_steps = max(self.default_tune_steps, self._recipe.setup.way.warm_up)
         self._new_chain(np.random.default_rng(rng))
 
     @property

@@ -31,7 +31,7 @@ def describe(job: Job, setup: Setup) -> list[tuple[str, str]]:
     small = "".join(f", {name}" for name in split.in_base)
     merged = f", merged into {proxy.n_merged:,}" * (proxy.n_merged < proxy.n_exact)
     kind, bounded = proxy.kind.name, proxy.weighted is not None or proxy.cells
-    why = "" if setup.way.subsamples else job.why_rows_are_few()
+    why, failed = setup.way.reason(job), [f"{name} {how}" for name, how in job.setbacks.items()]
     if proxy.cells:
         cells = counted(sum(len(cells.sizes) for cells in proxy.cells), "cell")
         kind += f", on {cells} with {proxy.n_merged - proxy.n_exact:,} nodes"
@@ -39,6 +39,7 @@ def describe(job: Job, setup: Setup) -> list[tuple[str, str]]:
         *lines,
         ("base", f"priors of {counted(len(split.parameters.initial), 'parameter')}{small}"),
         ("way", f"{setup.way.summary}{f': {why}' if why else ''}"),
+        *[("gave up", "; ".join(failed))] * bool(failed),
         ("proxy", f"{kind}; {counted(split.base.n_coefficients, 'coefficient')}"),
         ("exact rows", f"{proxy.n_exact:,}{merged}" if proxy.n_exact else "none"),
         ("bounds", "by interval arithmetic" if bounded else "none"),
@@ -89,7 +90,7 @@ def little_gain(trial: Trial) -> str | None:
         return None
     if unbounded := [op for term in proxy.terms for op in term.formula.unbounded_ops]:
         cause = f"there is no interval rule for {', '.join(unbounded)}, so the rows have no bounds"
-    elif pilot.effort.jumps:
+    elif pilot.effort.is_discontinuous:
         cause = "the log-density jumps as the parameters change, and gradients do not see a jump"
     elif proxy.n_merged * pilot.n_steps > 0.1 * n:  # a real part of that cost
         cause = f"the proxy fits {proxy.n_exact:,} of the {n:,} rows too poorly to stand for them"

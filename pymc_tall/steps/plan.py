@@ -1,6 +1,14 @@
 """What set-up found, in words."""
 
+import math
 from dataclasses import dataclass
+
+
+def forecast_of(seconds_per_draw: float) -> str:
+    """Say how long sampling will take."""
+    if math.isnan(seconds_per_draw):
+        return "As long as NUTS: each chain warms up by itself"
+    return f"{1000 * seconds_per_draw:,.1f} s for 1,000 draws of one chain"
 
 
 @dataclass(frozen=True)
@@ -18,7 +26,8 @@ class Plan:
     seconds : float
         The time that set-up took.
     rows_per_draw : float
-        The rows that a draw read in a short trial run, on average.
+        The rows that a draw read in a short trial run, on average. NaN if there was none: plain NUTS
+        is not tried when nothing else is left.
     seconds_per_draw : float
         The time that a draw took there, work on the proxy included.
     guarantee : str
@@ -38,11 +47,12 @@ class Plan:
 
     def __repr__(self) -> str:
         share = f" ({self.rows_per_draw / self.rows:.2%} of the rows)" if self.rows else ""
+        tried = f"{self.rows_per_draw:,.0f} rows a draw{share}"
         lines = [
             *self._details,
             ("set-up", f"{self.passes:.1f} passes, {self.seconds:.1f} s"),
-            ("trial run", f"{self.rows_per_draw:,.0f} rows a draw{share}"),
-            ("forecast", f"{1000 * self.seconds_per_draw:,.1f} s for 1,000 draws of one chain"),
+            ("trial run", "none" if math.isnan(self.rows_per_draw) else tried),
+            ("forecast", forecast_of(self.seconds_per_draw)),
             ("guarantee", self.guarantee),
             *self._fine_print,
         ]

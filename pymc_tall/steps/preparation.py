@@ -28,7 +28,7 @@ from pymc_tall.model.reader import ModelReader
 from pymc_tall.model.split import Split
 from pymc_tall.steps import forecast
 from pymc_tall.steps.handover import Handover
-from pymc_tall.steps.plan import Plan
+from pymc_tall.steps.plan import Plan, forecast_of
 from pymc_tall.steps.request import Sizes
 
 
@@ -85,8 +85,9 @@ class Preparation:
             }
             self._sizes = Sizes(split.n_rows, free, reader.row_deterministics(), reader.left_out())
             job = Job(split, self._needs, self._temperature, report, reader.prior_draws)
-            self._search = Search(job)
-            self._search.check()
+            with job.meter.running():
+                self._search = Search(job)
+                self._search.check()
         self._serve_modes(started)
         self._snapshot = snapshot  # last, so that a set-up that fails is tried again
 
@@ -94,7 +95,7 @@ class Preparation:
         """Set up for each mode that the search has."""
         search, job = self._search, self._search.job
         trials: list[Trial] = []
-        with self._working() as job.report:
+        with self._working() as job.report, job.meter.running():
             for mode in search.modes:
                 trial = choose(job, mode, self._try)
                 if not overlaps(trial.recipe.setup, [other.recipe.setup for other in trials]):
@@ -103,17 +104,14 @@ class Preparation:
             setup, setups = self._recipe.setup, [recipe.setup for recipe in self._recipes]
             may_jump = self._held is None and not job.model.parameters.is_discrete.any()
             self._modes = Modes(setups) if len(setups) > 1 and may_jump else None
-            seconds = 1000 * trials[0].seconds_per_draw
-            job.report(f"checking the model. 1,000 draws will take about {seconds:,.1f} s")
+            job.report(f"checking the model. {forecast_of(trials[0].seconds_per_draw)}")
             ends = np.array([setup.to_model(x) for x in setup.pilot.thetas[[0, -1]]])
             passes = self._reader.verify(job.model, ends) + self._reader.passes
             phis = job.model.coefficients(ends)
             separated = setup.proxy.n_merged and is_separated(job.likelihood, phis, job.is_dense)
             for term in job.model.terms:
                 term.rows.end_set_up()
-        self._plan = self._new_plan(
-            trials[0], passes + job.model.passes, time.perf_counter() - started
-        )
+        self._plan = self._new_plan(trials[0], passes + job.passes, time.perf_counter() - started)
         self._handover: Handover | None = None
         said = [*forecast.about_modes(search, len(setups), self._modes), self._warning(trials[0])]
         with recording() as self._warnings:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from pymc_tall._errors import NotTallError
 from pymc_tall.fit import cost
 from pymc_tall.fit.job import Job
 from pymc_tall.fit.pilot import begin, run_nuts
@@ -22,29 +23,30 @@ from pymc_tall.proxy.residuals import Residuals
 
 MOST_COLUMNS = 5  # the nodes of a cell multiply with each column that is not discrete
 _MOST_COEFFICIENTS = 50  # with more, Taylor weights are large for want of rows, not by curvature
+_FEWEST_NODES = 1000  # those of one smooth curve
 _ERROR = 2e-3  # aimed at; five times as much is let pass. Twice this share of the steps cost a pass
 
 
 class OnCells(Way):
     """NUTS on the nodes proposes, and a bound on the interpolation's error decides."""
 
-    name, summary = "cells", "cells: interpolation in the data stands for the rows"
+    name, noun, summary = "cells", "cells", "cells: interpolation in the data stands for the rows"
 
     def attempt(self, job: Job, mode: Mode, rivals: Rivals) -> Iterator[Forecast]:
         if cause := _obstacle(job):
-            yield Forecast(np.inf, obstacle=f"Cells cannot serve this model: {cause}.")
-        fewest = cost.of_step(cost.NUTS_GRADIENTS, 1000, job.d)  # the nodes of one smooth curve
+            raise NotTallError(f"Cells cannot serve this model: {cause}.")
+        model, tried = job.model, 0.0
+        fewest = cost.of_step(model, cost.NUTS_GRADIENTS, _FEWEST_NODES)
         yield Forecast(np.inf if job.why_rows_are_few() else fewest)
-        tried = 0.0
-        while (to_beat := min(rivals.cost, cost.SPLIT_GRADIENTS * job.model.n_rows)) > 1.5 * tried:
-            start = (rivals.setup or at_mode(job, mode, self))._replace(way=self)
-            if setup := _fitted(job, start, to_beat / cost.NUTS_GRADIENTS):
-                yield Forecast(0.0, setup, is_ready=True)
+        while (
+            to_beat := min(rivals.cost, cost.on_all_rows(model, cost.SPLIT_GRADIENTS))
+        ) >= 2 * tried:
+            start = (rivals.setup or at_mode(job, mode, self))._replace(way=self, origin=None)
+            if setup := _fitted(job, start, to_beat / cost.NUTS_GRADIENTS / model.row_cost):
+                yield Forecast(np.inf, setup, is_ready=True)
             # If the other ways turn out to cost more, then more nodes will pay.
             yield Forecast(2 * (tried := to_beat))
-        yield Forecast(
-            np.inf, obstacle="Cells need too many nodes, or meet an edge of the support."
-        )
+        raise NotTallError("Cells need too many nodes, or meet an edge of the support.")
 
     def test(self, own: Test) -> Test:
         return squeeze_test
@@ -70,7 +72,7 @@ def _obstacle(job: Job) -> str:
 def _fitted(job: Job, start: Setup, most_nodes: float) -> Setup | None:
     """Fit cells at a pilot's draws and run a pilot on them, in turn, until they agree."""
     probes, pilot = start.pilot.phis[-1:], None
-    for _ in range(4):  # cells that need more will not settle
+    for _ in range(cost.ROUNDS // 2):
         job.report("dividing the rows into cells")
         if (proxy := _proxy(job, probes, most_nodes)) is None:
             return None
@@ -84,7 +86,7 @@ def _fitted(job: Job, start: Setup, most_nodes: float) -> Setup | None:
             break
     else:
         return None
-    if _has_wall(job, proxy, np.array([start.to_model(theta) for theta in pilot.thetas])):
+    if _has_wall(job, proxy, start._replace(pilot=pilot).draws()):
         return None
     for phi, truth in zip(probes, job.likelihood.totals(*probes[:2])):
         error = truth - proxy.exact_total(phi)

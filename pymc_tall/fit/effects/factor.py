@@ -7,6 +7,7 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.linalg import spilu
 
+from pymc_tall._meter import ENTRIES, spend
 from pymc_tall.kernels.cholesky import Pattern, factorise, fill_in
 
 # Entries of L: few enough to be free; and the most, at which their splines take about a gigabyte.
@@ -27,6 +28,7 @@ class Factor(NamedTuple):
 
     def of(self, q: sparse.csr_array, s: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return L and D for diag(s) Q diag(s), whose diagonal is taken to be 1."""
+        spend(q.nnz + _work(self.columns) / ENTRIES)
         if not len(self.rows.others):
             return np.empty(0), np.ones(len(s))
         q, ranks = q.tocoo(), np.empty(len(s), int)
@@ -84,7 +86,9 @@ def _thinned(
         meetings = counts[[table]].toarray()[0]
         if meetings[table] <= max(_FEW * sizes[table], _FREE_ENTRIES * (most > _NESTED)):
             met, whole = (np.bincount(clusters + 1, x)[1:] for x in (meetings, sizes))
-            each = max(meetings[table] / sizes[table], 1)  # 2, if a group has an intercept and a slope
+            each = max(
+                meetings[table] / sizes[table], 1
+            )  # 2, if a group has an intercept and a slope
             clusters[table] = np.append(met <= most * each * whole, True).argmax()
     kept = (clusters[tables[i]] == clusters[tables[j]]) & (clusters[tables[i]] >= 0)
     blocks = sparse.csr_array((np.ones(kept.sum()), (i[kept], j[kept])), h.shape)
@@ -106,8 +110,12 @@ def _analysed(
     by_rows = sparse.csr_array((np.ones(starts[-1]), others[: starts[-1]], starts), (n, n))
     by_rows.sort_indices()
     rows, columns = (Pattern.of(x.indptr, x.indices) for x in (by_rows, by_rows.tocsc()))
-    work = (np.diff(columns.starts) ** 2.0).sum() / 2
-    return [Factor(kept, order, rows, columns)] if work <= _MOST_WORK else []
+    return [Factor(kept, order, rows, columns)] if _work(columns) <= _MOST_WORK else []
+
+
+def _work(columns: Pattern) -> float:
+    """Return the multiplications of a factorisation."""
+    return (np.diff(columns.starts) ** 2.0).sum() / 2
 
 
 def _least_fill(pattern: sparse.csr_array, is_last: np.ndarray) -> np.ndarray:

@@ -11,6 +11,7 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
+from pymc_tall._meter import CALL, spend
 from pymc_tall.fit.effects.local import find_local
 from pymc_tall.fit.effects.pattern import balanced, colouring, find_pattern, signs
 from pymc_tall.fit.job import Job
@@ -89,6 +90,7 @@ class Structure:
 
     def outputs(self, theta: np.ndarray, v: np.ndarray | None = None) -> np.ndarray:
         """Return φ, and then the gradient of base + v·φ."""
+        spend(2 * (CALL + self._prior.cost))
         has_sums, gradient = len(self.differences.a) > 0, np.full(len(theta), np.nan)
         add_base(
             self._prior,

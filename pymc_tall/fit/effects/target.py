@@ -1,12 +1,13 @@
 """The density to which coordinates are fitted: base + exact rows + polynomial."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from functools import cached_property
 
 import numpy as np
 from scipy import sparse
 
+from pymc_tall._meter import spend
 from pymc_tall.fit.job import Job
 from pymc_tall.kernels.density import Density, Polynomial, add_exact_part, write_proxy
 from pymc_tall.kernels.exact_rows import ExactRows
@@ -38,26 +39,22 @@ class Target:
         """Return it in the given coordinates."""
         return self.model.base.density(self.polynomial, [x for _, x in self.exact], 1.0, transport)
 
-    @contextmanager
-    def threaded(self, transport: Transport) -> Iterator[Threaded]:
-        """Yield it with all threads, and then count the rows that it has read."""
-        with Threaded(self.density(transport)).threads(THREADS) as density:
-            yield density
-        self.job.count_sweeps(density.evaluations * self.n_rows)
+    def threaded(self, transport: Transport) -> AbstractContextManager[Threaded]:
+        """Return a context in which it uses all threads."""
+        return Threaded(self.density(transport)).threads(THREADS)
 
     def logp(self, theta: np.ndarray) -> float:
         """Return its logarithm, in the model's own coordinates."""
-        self.job.count_sweeps(self.n_rows)
         return State.at(self._plain, theta).logp
 
     def gradient(self, phis: Iterable[np.ndarray]) -> np.ndarray:
         """Return the rows' gradient in φ, averaged over some values of φ."""
         gradients = []
         for phi in phis:
+            spend(self._plain.cost, self.n_rows)
             write_proxy(self._plain, phi, gradient := np.zeros(len(phi)))
             add_exact_part(self._plain, phi, gradient, 0, 1, False)
             gradients.append(gradient)
-        self.job.count_sweeps(len(gradients) * self.n_rows)
         return np.nan_to_num(np.mean(gradients, axis=0))
 
     def curvature(self, phis: np.ndarray) -> sparse.csr_array:
@@ -65,9 +62,12 @@ class Target:
         p, shape = self.polynomial, (phis.shape[1],) * 2
         of_proxy = sparse.csr_array((p.curvatures, p.neighbours, p.starts), shape)
         parts = (
-            x for term, rows in self.exact if len(rows.counts) for x in _curvatures(term, rows, phis)
+            x
+            for term, rows in self.exact
+            if len(rows.counts)
+            for x in _curvatures(term, rows, phis)
         )
-        self.job.count_sweeps(self.n_rows)
+        spend(sum(len(rows.counts) * term.expansion_cost for term, rows in self.exact), self.n_rows)
         return sum(parts, sparse.diags_array(p.damping, format="csr") - of_proxy)
 
     @cached_property

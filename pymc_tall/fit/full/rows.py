@@ -4,12 +4,17 @@ from functools import partial
 
 import numpy as np
 
+from pymc_tall._errors import NotTallError
 from pymc_tall.fit.cost import LARGE_GROUP
 from pymc_tall.fit.job import Job
 from pymc_tall.kernels.exact_rows import ExactRows
 from pymc_tall.kernels.predictors import Batch, predictors
 from pymc_tall.model.terms.term import Term
+from pymc_tall.proxy.expansion import Expansion
+from pymc_tall.proxy.kinds import NO_PROXY
 from pymc_tall.proxy.likelihood import within
+from pymc_tall.proxy.proxy import Proxy
+from pymc_tall.proxy.region import Region
 from pymc_tall.proxy.survey import merge
 from pymc_tall.rows.source import Chunk
 
@@ -45,6 +50,16 @@ def gathered(job: Job, positions: list[np.ndarray]) -> list[ExactRows]:
         batch, counts = merge(term.rows.sum(partial(_take, term, rows, ones)))
         exact.append(term.as_exact(batch, job.likelihood.tempering * counts))
     return exact
+
+
+def all_rows(job: Job) -> Proxy:
+    """Return the proxy that stands for no row."""
+    if not job.fits_in_memory:
+        raise NotTallError("Full passes need rows that fit in memory.")
+    terms, size = job.model.terms, len(job.is_dense)
+    positions, nothing = [np.arange(term.rows.n) for term in terms], Expansion.zero(size)
+    exact, region = gathered(job, positions), Region.point(np.zeros(size))
+    return Proxy(terms, job.likelihood.tempering, NO_PROXY, region, nothing, exact, positions)
 
 
 def _take(term: Term, positions: np.ndarray, phi: np.ndarray, chunk: Chunk) -> list[Batch]:

@@ -4,28 +4,28 @@ Each round fits coordinates and a metric, and then climbs the density averaged o
 draws of the effects' noise. That is variational inference with one fixed pair of draws.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
+from pymc_tall.fit.cost import ROUNDS
 from pymc_tall.fit.effects.coordinates import fit_transport
 from pymc_tall.fit.effects.gaussian import Conditional
 from pymc_tall.fit.effects.structure import Structure
 from pymc_tall.fit.effects.target import Target
 from pymc_tall.fit.full.whitening import Gradient, products_at, with_directions, with_shared
+from pymc_tall.fit.search.mode import NO_GAIN
 from pymc_tall.kernels.optimise import guess_scale, maximise, restricted
 from pymc_tall.kernels.propose.sparse_metric import SparseMetric
 from pymc_tall.kernels.threaded import Threaded
 from pymc_tall.kernels.transport import UNCHANGED, Transport, on_floor
 
-_MOST_ROUNDS, _CLIMB_STEPS = 20, 15  # a better metric soon does more than further steps
-_NO_GAIN = 0.05  # in the log-density, which is a third of an sd
+_CLIMB_STEPS = 15  # a better metric soon does more than further steps
 _SETTLED = 2.0  # in sds: a round that moves no shared parameter further is the last
 _VARIABLE = 2.0  # a variable of effects must move this many times less, on average
 _SCALE = 4.0  # and the logarithm of a scale, in its own units
 _DEAREST_NOISE = 5  # in the log-density, for each parameter
-_REACH = 1.5
+_REACH = 1.5  # of a log scale in one round: further away, coordinates that were fitted here mislead
 _FIRST_SD = 0.1  # of an effect, before anything is known
 # Directions may take about as long as the rows, and on small models a fifth of a millisecond.
 _ENTRIES_A_ROW, _FREE_ENTRIES, _FEWEST_DIRECTIONS, _MOST_DIRECTIONS = 2, 200_000, 4, 150
@@ -42,56 +42,54 @@ class Start(NamedTuple):
     metric: SparseMetric | None = None
 
     @classmethod
-    def cold(
-        cls, target: Target, structure: Structure, theta: np.ndarray, rng: np.random.Generator
-    ) -> "Start":
+    def cold(cls, target: Target, structure: Structure, theta: np.ndarray) -> "Start":
         """From a point where the density is finite, fit the model with its effects held still.
 
         A Gaussian for the effects means nothing while the intercept or the noise is far off.
         """
-        shared, sds = structure.shared, np.full(len(theta), _FIRST_SD)
+        shared, sds, rng = structure.shared, np.full(len(theta), _FIRST_SD), target.job.rng
         with target.threaded(UNCHANGED) as density:
             of_shared, theta = restricted(density, theta, shared), theta.copy()
             climbs = ~(structure.is_hyper | structure.is_inside)[shared] & structure.is_effect.any()
             if climbs.any():
                 scale = climbs * guess_scale(of_shared, theta[shared], rng)
-                theta[shared] = maximise(of_shared, theta[shared], scale, _CLIMB_STEPS, _NO_GAIN)[0]
+                theta[shared] = maximise(
+                    of_shared, theta[shared], scale, _CLIMB_STEPS, NO_GAIN / 2
+                )[0]
             sds[shared] = guess_scale(of_shared, theta[shared], rng)
         return cls(theta, theta, sds, np.diag(np.where(structure.is_inside, 1, sds)[shared]))
 
+    @classmethod
+    def among(cls, draws: np.ndarray, structure: Structure) -> "Start":
+        """Begin from draws of the posterior."""
+        sds = np.std([structure.summed(theta) for theta in draws], axis=0)
+        sds = np.where(sds > 0, sds, _FIRST_SD)
+        dense = np.diag(np.where(structure.is_inside, 1, sds)[structure.shared])
+        return cls(np.median(draws, axis=0), draws[-1], sds, dense)
 
-def find_start(
-    target: Target,
-    structure: Structure,
-    start: Start,
-    rng: np.random.Generator,
-    report: Callable[[str], None],
-) -> Start:
+
+def find_start(target: Target, structure: Structure, start: Start) -> Start:
     """Go on from ``start`` until the shared parameters settle."""
-    signs = rng.choice([-1.0, 1.0], len(start.centre)) * structure.is_effect
-    for number in range(_MOST_ROUNDS):
-        report(f"fitting the groups, round {number + 1}")
-        start, moved = _round(target, structure, start, signs, rng)
+    signs = target.job.rng.choice([-1.0, 1.0], len(start.centre)) * structure.is_effect
+    for number in range(2 * ROUNDS):  # a scale may have to fall by many times its reach
+        target.job.report(f"fitting the groups, round {number + 1}")
+        start, moved = _round(target, structure, start, signs, _CLIMB_STEPS, start.metric is None)
         if moved < _SETTLED and number:
             break
     return start
 
 
-def refitted(target: Target, structure: Structure, start: Start, rng: np.random.Generator) -> Start:
-    """Fit the coordinates and the metric again at a centre that is known to be right."""
-    signs = rng.choice([-1.0, 1.0], len(start.centre)) * structure.is_effect
-    return _round(target, structure, start, signs, rng, 0)[0]
+def refitted(target: Target, structure: Structure, start: Start) -> Start:
+    """Fit the coordinates and the metric again, at a centre and a draw that are known to be right."""
+    signs = target.job.rng.choice([-1.0, 1.0], len(start.centre)) * structure.is_effect
+    return _round(target, structure, start, signs, 0, False)[0]._replace(draw=start.draw)
 
 
 def _round(
-    target: Target,
-    structure: Structure,
-    start: Start,
-    signs: np.ndarray,
-    rng: np.random.Generator,
-    steps: int = _CLIMB_STEPS,
+    target: Target, structure: Structure, start: Start, signs: np.ndarray, steps: int, is_cold: bool
 ) -> tuple[Start, float]:
     """Return a better start, and how many sds the parameters moved."""
+    rng = target.job.rng
     shared, sds, transport = structure.shared, start.sds.copy(), UNCHANGED
     precision: Gradient = np.copy
     if structure.variables:
@@ -99,7 +97,8 @@ def _round(
         transport, precision = fit_transport(conditional, start.dense), conditional.product
         sds[conditional.order] = conditional.gaussian.s
     metric = SparseMetric.plain(centre := transport.from_model(start.centre), shared, start.dense)
-    room = max(_ENTRIES_A_ROW * target.n_rows, _FREE_ENTRIES) // len(centre)
+    # Far from the posterior every direction seems to matter, and none will in the next round.
+    room = max(_ENTRIES_A_ROW * target.n_rows, _FREE_ENTRIES) // len(centre) * (not is_cold)
     with target.threaded(transport) as density:
 
         def gradient(theta: np.ndarray) -> np.ndarray:
@@ -119,8 +118,8 @@ def _round(
             value += _restrain(transport, w, slope)
             return value, metric.whiten_gradient(slope)
 
-        metric = with_shared(metric, product, lambda theta: averaged(theta)[1])
-        white = maximise(objective, 0 * centre, np.ones(len(centre)), steps, _NO_GAIN)[0]
+        metric = with_shared(metric, (product, mirrored), lambda theta: averaged(theta)[1])
+        white = maximise(objective, 0 * centre, np.ones(len(centre)), steps, NO_GAIN / 2)[0]
     metric = metric._replace(centre=centre + metric.colour(white))
     sds[shared] = np.where(
         structure.is_inside[shared], sds[shared], np.linalg.norm(metric.dense, axis=1)
@@ -151,11 +150,17 @@ def _restrain(transport: Transport, w: np.ndarray, gradient: np.ndarray) -> floa
         value -= np.log(slopes[place])
         gradient[place] -= bend
     ends = transport.splines[:, 1].cumsum()
-    reach = {int(place): (origin, _REACH / abs(power)) for place, origin, power, _ in transport.floors}
-    for place, mix, knots in zip(transport.splines[:, 0], transport.mixes, np.split(transport.knots, ends)):
+    reach = {
+        int(place): (origin, _REACH / abs(power)) for place, origin, power, _ in transport.floors
+    }
+    for place, mix, knots in zip(
+        transport.splines[:, 0], transport.mixes, np.split(transport.knots, ends)
+    ):
         x, (origin, most) = mix @ theta[hypers], reach.get(place, (0, np.inf))
         width = min(np.diff(knots).max(), most)
-        beyond = (x - np.clip(x, max(knots[0], origin - most), min(knots[-1], origin + most))) / width
+        beyond = (
+            x - np.clip(x, max(knots[0], origin - most), min(knots[-1], origin + most))
+        ) / width
         value -= len(w) * beyond**2 / 2  # no force on a scale is much above d
         gradient[hypers] -= len(w) * beyond / width * mix * slopes[hypers]
     return value

@@ -8,48 +8,46 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from pymc_tall._errors import NotTallError
 from pymc_tall.fit import cost
 from pymc_tall.fit.effects.local import find_local, fit_local
 from pymc_tall.fit.effects.structure import Structure
 from pymc_tall.fit.effects.target import Target
 from pymc_tall.fit.full.pilot import run_split
-from pymc_tall.fit.full.rows import gathered, in_small_groups
-from pymc_tall.fit.full.start import Start, find_start
-from pymc_tall.fit.job import Job
-from pymc_tall.fit.pilot import begin, run_nuts
+from pymc_tall.fit.full.rows import all_rows, gathered, in_small_groups
+from pymc_tall.fit.full.start import Start, find_start, refitted
+from pymc_tall.fit.job import MOST_FOR_NUTS, Job
+from pymc_tall.fit.pilot import SHORT_RUN, begin, run_nuts
 from pymc_tall.fit.result import Forecast, Rivals, Setup, Way
-from pymc_tall.fit.search.identification import check_conditioning
 from pymc_tall.fit.search.mode import Mode
 from pymc_tall.fit.taylor.misfits import light_tailed
 from pymc_tall.kernels.accept.decision import Test
 from pymc_tall.kernels.density import Polynomial
 from pymc_tall.kernels.exact_rows import ExactRows
-from pymc_tall.kernels.propose.proposal import NoUTurn
 from pymc_tall.kernels.transport import UNCHANGED
-from pymc_tall.proxy.expansion import Expansion
-from pymc_tall.proxy.kinds import NO_PROXY, QUADRATIC
-from pymc_tall.proxy.proxy import Proxy
+from pymc_tall.proxy.kinds import QUADRATIC
 from pymc_tall.proxy.region import Region
 from pymc_tall.proxy.survey import survey, widened
 
-# Up to this many parameters, NUTS with a dense metric takes few steps, and copes with any shape.
-_MOST_FOR_NUTS = 60
+_MOST_EXACT = 0.25  # of the rows; beyond it, a proxy for the rest saves less than its test costs
+_NO_DIVISION = "The rows do not divide into small groups and a long rest."
 
 
 class _OnRows(Way):
     subsamples = False
 
+    def first_window(self, setup: Setup) -> int:
+        """Gradients are dear, so chains keep the pilot's metric."""
+        return 0
+
     def tuning_draws(self, setup: Setup) -> float:
         """Set-up has tuned the proposal, unless its pilot mixed slowly and may not have arrived."""
-        pilot = setup.pilot
-        if pilot.effort.repeats > 1 or pilot.effort.turns > 1 or pilot.funnel or pilot.leaps:
-            return math.inf
-        return 200 if pilot.sampler is NoUTurn else 30  # two windows for the steps a draw; or none
+        return setup.pilot.sampler.settling_draws if setup.pilot.is_plain else math.inf
 
 
 def _needs_nuts(job: Job, mode: Mode) -> bool:
     """Split HMC needs one Gaussian that fits the whole mode, and all parameters to be its own."""
-    if job.d <= _MOST_FOR_NUTS or not job.needs.recentre or len(mode.leaping):
+    if job.d <= MOST_FOR_NUTS or not job.needs.recentre or len(mode.leaping):
         return True
     return 2 * int(np.sum(find_local(job))) > job.d  # local scales are far from Gaussian
 
@@ -61,41 +59,38 @@ def _start(mode: Mode) -> np.ndarray:
 class FullPasses(_OnRows):
     """Exact Hamiltonian Monte Carlo on all rows."""
 
-    name, summary = "full", "full passes"
+    name, noun, summary = "full", "full passes", "full passes"
 
     def attempt(self, job: Job, mode: Mode, rivals: Rivals) -> Iterator[Forecast]:
-        if not job.model.n_rows or not job.fits_in_memory:
-            yield Forecast(np.inf, obstacle="Full passes need a sum over rows that fit in memory.")
-        yield Forecast(cost.of_step(cost.SPLIT_GRADIENTS, job.model.n_rows, job.d))
-        model, size = job.model, len(job.is_dense)
-        positions = [np.arange(term.rows.n) for term in model.terms]
-        if with_nuts := _needs_nuts(job, mode):
-            check_conditioning(model, mode.peak, job.is_dense)
-        theta, exact = mode.peak.theta if with_nuts else _start(mode), gathered(job, positions)
-        region, nothing = Region.point(np.zeros(size)), Expansion.zero(size)
-        proxy = Proxy(
-            model.terms, job.likelihood.tempering, NO_PROXY, region, nothing, exact, positions
-        )
-        target, transport = Target(job, exact, proxy.polynomial), UNCHANGED
-        if job.needs.recentre and not len(mode.leaping):
-            structure = Structure(job)
-            start = Start.cold(target, structure, theta, job.rng)
-            if structure.variables or not with_nuts:
-                start = find_start(target, structure, start, job.rng, job.report)
+        model, guide = job.model, rivals.guide
+        if not model.n_rows:
+            raise NotTallError("Full passes need a sum over rows.")
+        yield Forecast(least := cost.on_all_rows(model, cost.SPLIT_GRADIENTS))
+        proxy, with_nuts = all_rows(job), _needs_nuts(job, mode)
+        target, transport = Target(job, proxy.exact, proxy.polynomial), UNCHANGED
+        theta = guide.draws()[-1] if guide else mode.peak.theta if with_nuts else _start(mode)
+        structure = Structure(job) if job.needs.recentre and not len(mode.leaping) else None
+        # With no coordinates to fit, a second try would only be the floor again.
+        if can_refit := bool(structure and (structure.variables or not with_nuts)):
+            assert structure
+            yield Forecast(least, can_refit=True)
+            if guide:
+                start = refitted(target, structure, Start.among(guide.draws(), structure))
+            else:
+                start = find_start(target, structure, Start.cold(target, structure, theta))
             theta, transport = start.draw, start.transport
-            if with_nuts:
-                transport = transport._replace(local=fit_local(job, mode, structure.local))
-        if with_nuts:
-            job.report("running a pilot on all rows")
-            density = target.density(transport)
-            first = begin(
-                density, model.base.from_model(transport, theta), job.rng, mode.climber.discrete
-            )
-            pilot = run_nuts(density, first, 100, job.rng)  # it only supplies starts
-            job.count_sweeps(pilot.evaluations * target.n_rows)
-        else:
-            transport, pilot = run_split(target, structure, start, np.empty(0, int))
-        yield Forecast(0.0, Setup(self, model, proxy, pilot, transport), is_ready=True)
+            if not with_nuts:
+                transport, pilot = run_split(target, structure, start, np.empty(0, int))
+                of_nuts = cost.on_all_rows(model, cost.WIDE_NUTS_GRADIENTS)
+                yield Forecast(of_nuts, Setup(self, model, proxy, pilot, transport), True, True)
+                theta = transport.to_model(pilot.thetas[-1])  # NUTS may do better, in these too
+        if structure and with_nuts:
+            transport = transport._replace(local=fit_local(job, mode, structure.local))
+        job.report("running NUTS on all rows")
+        density, theta = target.density(transport), model.base.from_model(transport, theta)
+        pilot = begin(density, theta, job.rng, mode.climber.discrete)
+        pilot = run_nuts(density, pilot, SHORT_RUN, job.rng)  # it only supplies starts
+        yield Forecast(math.inf, Setup(self, model, proxy, pilot, transport), True, can_refit)
 
     def test(self, own: Test) -> None:
         return None
@@ -104,33 +99,26 @@ class FullPasses(_OnRows):
 class SmallGroups(_OnRows):
     """The rows of small groups are read at every gradient, and a Taylor proxy stands for the rest."""
 
-    name = "groups"
+    name, noun = "groups", "a proxy beside small groups"
     summary = "the rows of small groups at every gradient, and a proxy for the rest"
 
     def attempt(self, job: Job, mode: Mode, rivals: Rivals) -> Iterator[Forecast]:
-        no_gain = Forecast(
-            np.inf, obstacle="The rows do not divide into small groups and a long rest."
-        )
         if _needs_nuts(job, mode) or not job.fits_in_memory:
-            yield no_gain
-        yield Forecast(0.0 if job.why_rows_are_few() else np.inf)
+            raise NotTallError(_NO_DIVISION)
+        yield Forecast(0.0 if job.why_rows_are_few() else math.inf)
         theta, (positions, is_small) = _start(mode), in_small_groups(job)
-        # Beyond a quarter of the rows, a proxy for the rest saves less than its test costs.
-        if sum(map(len, positions)) > job.model.n_rows / 4 or is_small.all():
-            yield no_gain
+        if sum(map(len, positions)) > _MOST_EXACT * job.model.n_rows or is_small.all():
+            raise NotTallError(_NO_DIVISION)
         structure, places = Structure(job), np.flatnonzero(~is_small)
-        if not (settled := _newton(job, structure, theta, gathered(job, positions), positions)):
-            yield no_gain
-            return
-        target, start = settled
+        target, start = _newton(job, structure, theta, gathered(job, positions), positions)
         transport, pilot = run_split(target, structure, start, places)
         job.report("bounding the rows")
         region = Region.around(pilot.phis, job.is_dense[places], job.escape, 1.0)
         region = widened(job.likelihood, region.within(target.polynomial.anchor, places), QUADRATIC)
         proxy = survey(job.likelihood, region, QUADRATIC, positions)
         if light_tailed(proxy, pilot.phis, job.rng, places).any():
-            yield no_gain
-        yield Forecast(0.0, Setup(self, job.model, proxy, pilot, transport), is_ready=True)
+            raise NotTallError("A proxy for the large groups would miss the posterior's tails.")
+        yield Forecast(math.inf, Setup(self, job.model, proxy, pilot, transport), is_ready=True)
 
 
 def _newton(
@@ -139,27 +127,25 @@ def _newton(
     theta: np.ndarray,
     exact: list[ExactRows],
     positions: list[np.ndarray],
-) -> tuple[Target, Start] | None:
+) -> tuple[Target, Start]:
     """Fit the groups beside a subsample of the other rows, and then beside their expansions."""
     model, likelihood = job.model, job.likelihood
     target = Target(job, exact, Polynomial.zero(len(job.is_dense)))
-    for term, rows in zip(model.terms, positions):
-        some = job.rng.integers(term.rows.n, size=4000)  # enough to start Newton's method
-        some = np.setdiff1d(some, rows)
+    for term, rows, few in zip(model.terms, positions, likelihood.batches):
+        some = np.setdiff1d(job.rng.integers(term.rows.n, size=few.columns.shape[1]), rows)
         if len(some):
             counts = np.full(
                 len(some), likelihood.tempering * (term.rows.n - len(rows)) / len(some)
             )
             target.exact.append((term, term.as_exact(term.batch(term.rows.take(some)), counts)))
-    start = Start.cold(target, structure, theta, job.rng)
-    start = find_start(target, structure, start, job.rng, job.report)
-    for _ in range(6):  # Newton's method needs three or four
+    start = find_start(target, structure, Start.cold(target, structure, theta))
+    for _ in range(cost.ROUNDS):
         anchor = model.coefficients(start.centre[None])[0]
         expansion = likelihood.expansion(anchor, positions)
         target = Target(job, exact, expansion.polynomial(anchor))
-        start = find_start(target, structure, start, job.rng, job.report)
+        start = find_start(target, structure, start)
         step = model.coefficients(start.centre[None])[0] - anchor
         one_sd_each = np.count_nonzero(expansion.spread)
         if abs(step @ (expansion.hessian @ step)) < one_sd_each:
             return target, start
-    return None
+    raise NotTallError("No proxy fits the large groups.")

@@ -5,7 +5,6 @@ with the intercept.
 """
 
 from collections.abc import Callable
-from functools import partial
 
 import numpy as np
 from scipy import linalg
@@ -101,10 +100,13 @@ def with_directions(
     return metric._replace(directions=directions[kept], stretches=stretches)
 
 
-def with_shared(metric: SparseMetric, product: Product, averaged: Gradient) -> SparseMetric:
+def with_shared(
+    metric: SparseMetric, pair: tuple[Product, Product], averaged: Gradient
+) -> SparseMetric:
     """Fit the dense matrix, and the effects' responses to it, starting from the matrix in ``metric``.
 
-    ``averaged`` is the gradient near the centre, averaged over the effects' noise.
+    ``averaged`` is the gradient near the centre, averaged over the effects' noise, and ``pair`` has
+    the products at both ends of that noise. With one alone, an intercept would keep their difference.
     """
     g, d = len(metric.shared), len(metric.centre)
     if not g:
@@ -125,7 +127,9 @@ def with_shared(metric: SparseMetric, product: Product, averaged: Gradient) -> S
     rows[:, metric.shared] = 0
     taken, mixes = np.linalg.eigh(whitening.T @ (rows @ rows.T) @ whitening)
     mixes = mixes[:, taken > _FOLLOWED]
-    operator = LinearOperator((d, d), partial(product, metric), dtype=float)
+    operator = LinearOperator(
+        (d, d), lambda x: sum(product(metric, x) for product in pair) / 2, dtype=float
+    )
     responses = (whitening @ mixes).T @ rows
     for row in responses:
         solved = cg(operator, row, rtol=_CG_TOLERANCE, maxiter=_MOST_CG_STEPS)[0]

@@ -74,7 +74,9 @@ class Climber:
 
     def density(self, rows: list) -> Density:
         """Return the posterior of some rows."""
-        return self.job.model.base.density(Polynomial.zero(self.job.likelihood.size), rows)
+        density = self.job.model.base.density(Polynomial.zero(self.job.likelihood.size), rows)
+        density.n_exact = 0  # a subsample's share of a pass is counted once, when it is fetched
+        return density
 
     def on(self, density: Density, rows: int) -> "Climber":
         """Return a climber for a subsample. It holds effects that have under two rows each there."""
@@ -199,6 +201,9 @@ class Mode:
     near: np.ndarray | None = None  # None: it is the only one, and any climb gets there
     # The places of effects that each have several modes of their own.
     leaping: np.ndarray = field(default_factory=lambda: np.empty(0, int))
+    was_chosen: bool = False  # whether climbs have ended at other peaks too
+    has_others: bool = False  # whether some of those have mass
+    is_searched: bool = True  # False: the search has failed, and nothing is known
 
     @cached_property
     def peak(self) -> Peak:

@@ -3,15 +3,18 @@
 This is annealing by the number of rows, as in Chopin (2002), with climbs in place of MCMC.
 """
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
+from pymc_tall._meter import CALL, STEP, Meter, require
 from pymc_tall.fit import cost
 from pymc_tall.fit.job import Job
-from pymc_tall.fit.search.identification import check_proper
+from pymc_tall.fit.pilot import SHORT_RUN
+from pymc_tall.fit.search.identification import check_conditioning, check_proper
 from pymc_tall.fit.search.mode import FEW_ENTRIES, NO_GAIN, Climber, End, Mode
 from pymc_tall.fit.search.scan import is_concave, leaping_effects, scan
 from pymc_tall.kernels.density import Density
@@ -21,7 +24,6 @@ from pymc_tall.kernels.propose.proposal import State
 
 MOST_MODES = 8  # each costs a set-up
 _LOST = 50  # a gap in the log-density that no width makes up for
-_BUDGET = 3e8  # of cost, or a few seconds, for the scans. Climbs get a tenth of it
 _SPIKE = (
     20  # in a log scale, and in a row's log-likelihood: no data resolve a billionth of their range
 )
@@ -47,22 +49,36 @@ class Search:
         self.relabelled = False  # whether the heaviest mode was also found with its labels swapped
         self.has_spike = False  # whether a climb has found the density to be unbounded
         self.has_more = False  # whether there are more than set-up can serve
-        self._leaping, self._spent = np.empty(0, int), 0.0
+        self._leaping, self._saw_others = np.empty(0, int), False
+        self._meter = Meter(cost.search_budget(job.model) if job.has_floor else math.inf)
         self._rungs: list[_Rung] = []
         self._draws = climber.prior_draws(int(np.clip(1e6 / job.d, 4, 32)), 0)
-        starts = [climber.nearby(1e-6, job.rng), *map(climber.start, self._draws[:3])]
+        try:
+            with self._meter.running():
+                self._search()
+        except Exception as error:
+            job.setbacks["the search for modes"] = job.excuse(error)
+            self.modes, self._rungs = [Mode(climber, is_searched=False)], []
+
+    def _search(self) -> None:
+        climber = self._climber
+        starts = [climber.nearby(1e-6, self.job.rng), *map(climber.start, self._draws[:3])]
         if is_concave(climber, starts):
             self.modes = [Mode(climber)]
         else:
             self.modes = self._weighed(self._on_few_rows(starts))
             self.add(self._same_coefficients())
+        # Every way but those for small groups begins at the peak.
+        self._peak = None if self.job.has_small_groups else self.modes[0].peak
 
     def check(self) -> None:
-        """Refuse bad rows, and a posterior that is improper."""
-        climber, near = self._climber, self.modes[0].near
-        is_small = not self.job.why_rows_are_few()  # then the way needs the peak, and its passes
-        theta = self.modes[0].peak.theta if is_small else climber.possible if near is None else near
-        check_proper(self.job.model, self.job.likelihood, theta, climber.subsample)
+        """Refuse bad rows, and a posterior that is improper or too thin for floating point."""
+        job, mode, climber = self.job, self.modes[0], self._climber
+        peak = self._peak if mode.is_searched else None
+        theta = peak.theta if peak else climber.possible if mode.near is None else mode.near
+        check_proper(job.model, job.likelihood, theta, climber.subsample)
+        if peak:
+            check_conditioning(job.model, peak, job.is_dense)
 
     def _rung(self, size: float) -> _Rung:
         rows = self.job.likelihood.subsample(size := int(min(size, self.job.model.n_rows)))
@@ -84,7 +100,7 @@ class Search:
             ends, entries, was_plain = self._scanned(rung, ends, entries)
             is_plain &= was_plain and len(ends) == 1
             is_settled = not entries and (len(ends) == 1 or rung.size > 10**4)
-            if is_settled or rung.size == job.model.n_rows or self._spent > _BUDGET:
+            if is_settled or rung.size == job.model.n_rows or self._meter.spent > cost.PATIENCE:
                 break
             rung = self._rung(4 * rung.size)
             ends = self._survivors(rung, [self._climb(rung, end.theta) for end in ends])
@@ -115,9 +131,8 @@ class Search:
     def _from_many_starts(self, rung: _Rung, starts: list[np.ndarray]) -> list[End]:
         """Climb from the prior, and from where NUTS would start, while that finds more."""
         job, climber = self.job, rung.climber
-        affordable = max(
-            _BUDGET / 10 / (100 * (cost.STEP + cost.of_gradient(rung.size, 20 * job.d))), 2
-        )
+        a_climb = SHORT_RUN * (STEP + rung.density.cost + 20 * job.d)
+        affordable = max(min(cost.MOMENT * job.model.row_cost, cost.PATIENCE / 2) / a_climb, 2)
         ends, seed = [self._climb(rung, starts[0])], 0
         peaks: list[End] = []
         while len(ends) < affordable:
@@ -135,8 +150,8 @@ class Search:
         self, rung: _Rung, ends: list[End], entries: list[int]
     ) -> tuple[list[End], list[int], bool]:
         """Scan from the best end. Return the ends, the entries in doubt, and whether all are plain."""
-        price, in_doubt, is_plain = cost.of_gradient(rung.size, self.job.d), [], True
-        along = partial(scan, rung.climber, rung.density, most=_BUDGET / 3 / price)
+        price, in_doubt, is_plain = CALL + rung.density.cost, [], True
+        along = partial(scan, rung.climber, rung.density, most=cost.PATIENCE / 2 / price)
         for j in entries:
             best = ends[0]
             found = [along(best.theta, j, self._draws[:, j])]
@@ -146,12 +161,11 @@ class Search:
                 other, share = best.theta.copy(), self.job.rng.uniform(0.1, 0.6)
                 other[entries] = np.quantile(self._draws[:, entries], share, axis=0)
                 found.append(along(other, j, self._draws[:, j]))
-            self._spent += price * sum(x.evaluations for x in found)
             climbed = [self._climb(rung, theta) for x in found for theta in x.peaks]
             ends, is_plain = self._survivors(rung, ends + climbed), False
             if found[0].prominence < _LOST or ends[0].value > best.value + 1:
                 in_doubt.append(j)
-            if self._spent > _BUDGET:
+            if self._meter.spent > cost.PATIENCE:
                 break
         return ends, in_doubt, is_plain
 
@@ -159,6 +173,7 @@ class Search:
         """Return one end for each peak that more rows may yet favour, the highest first."""
         best = max(ends, key=lambda end: end.value)
         kinds: list[End] = []
+        self._saw_others |= any(best.value - end.value > 1 for end in ends)
         hopeful = [end for end in ends if end is best or not self._is_lost(rung, end, best)]
         for end in self._distinct(rung.density, hopeful):
             twins = [self._is_relabelled(rung, end, other) for other in kinds]
@@ -185,7 +200,8 @@ class Search:
     def _is_lost(self, rung: _Rung, end: End, best: End) -> bool:
         """Say whether the rows' preference for the best end is beyond luck: five standard errors."""
         changes = self._row_changes(rung, best, end)
-        variance = sum(len(x) * x.var() for x in changes) * (1 - rung.size / self.job.model.n_rows)
+        unseen = 1 - rung.size / max(self.job.model.n_rows, 1)
+        variance = unseen * sum(len(x) * x.var() for x in changes)
         return not best.value - end.value < _LOST / 2 + 5 * variance**0.5
 
     def _row_changes(self, rung: _Rung, a: End, b: End) -> list[np.ndarray]:
@@ -212,7 +228,8 @@ class Search:
         climber, alone = self._climber, len(ends) + len(known) == 1
         if alone:  # a way for many groups does best from the initial point, if that will do
             near = None if self._is_plain and self.job.why_rows_are_few() else ends[0].theta
-            return [Mode(climber, near, self._leaping)]
+            return [Mode(climber, near, self._leaping, self._saw_others)]
+        require(len(ends) * 2 * self.job.likelihood.expansion_cost)  # Newton's method needs two
         modes = [*known, *(Mode(climber, end.theta, self._leaping) for end in ends)]
         masses = np.nan_to_num(list(map(self._log_mass, modes)), nan=-np.inf)
         # A mode with e^-12 of the mass would not show. With scales held, each effect adds doubt.
@@ -221,6 +238,8 @@ class Search:
         for k in np.argsort(-masses, kind="stable"):
             if not kept or (masses[k] > masses.max() - margin and self._is_new(modes[k], kept)):
                 kept.append(modes[k])
+        for mode in kept:
+            mode.was_chosen, mode.has_others = True, len(kept) > 1
         self.has_more |= len(kept) > MOST_MODES
         return kept[:MOST_MODES]
 

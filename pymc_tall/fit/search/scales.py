@@ -31,10 +31,19 @@ def find_scales(model: Split, rng: np.random.Generator) -> np.ndarray:
         slopes = [State.at(prior, x).gradient[part] for x in (theta + step, theta - step)]
         return phis[0] != phi, _bends(phis, phi) or _bends(slopes, gradient[part])
 
+    def sets_a_prior(block: slice) -> bool:
+        """Say whether a variable changes the slopes of another, whose several entries the rows read."""
+        step = np.zeros(len(theta))
+        step[block] = _NUDGE
+        changed = State.at(prior, theta + step).gradient != gradient
+        return any(changed[b].sum() > 1 and moved.any() for b, (_, moved) in zip(blocks, reaches))
+
     is_scale = np.zeros(len(theta), bool)
     reaches = [(block.stop - block.start, response(block)[0]) for block in blocks]
-    for block, (size, _) in zip(blocks, reaches):
-        larger = [(s, moved) for s, moved in reaches if s > size]
+    for block, (size, reach) in zip(blocks, reaches):
+        # A covariance matrix may have more entries than the effects that it is for.
+        least = size if reach.any() or not sets_a_prior(block) else 1
+        larger = [(s, moved) for s, moved in reaches if s > least]
         # One variable may hold the scales of several others, and one scale may serve several.
         entries = [slice(k, k + 1) for k in range(block.start, block.stop)[: _MOST_SCALES + 1]]
         for part in (entries if size <= _MOST_SCALES else [block]) if larger else []:

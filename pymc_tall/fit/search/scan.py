@@ -66,7 +66,6 @@ class Scan(NamedTuple):
     peaks: list[np.ndarray]  # points to climb from
     is_plain: bool  # it is smooth, with one peak, and the rows see the parameter
     prominence: float  # of its highest point over the median
-    evaluations: int
 
 
 def scan(
@@ -109,7 +108,7 @@ def scan(
     best = np.unique(np.concatenate([top[:4] for top in tops]))
     peaks = [] if is_plain else [np.where(np.arange(len(theta)) == j, grid[k], theta) for k in best]
     prominence = values.max() - np.median([known[x][0] for x in even])
-    return Scan(peaks, is_plain, float(np.nan_to_num(prominence)), len(known))
+    return Scan(peaks, is_plain, float(np.nan_to_num(prominence)))
 
 
 def _rows_see(climber: Climber, theta: np.ndarray, j: int, grid: np.ndarray, known: dict) -> bool:

@@ -4,8 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from pymc_tall._errors import NotTallError
+from pymc_tall.fit.cost import ROUNDS
 from pymc_tall.fit.job import FEWEST_DRAWS, Job
-from pymc_tall.fit.pilot import Pilot, begin, extended, run_nuts
+from pymc_tall.fit.pilot import SHORT_RUN, Pilot, begin, extended, run_nuts
 from pymc_tall.fit.result import Setup
 from pymc_tall.fit.search.feasible import feasible
 from pymc_tall.fit.taylor.misfits import gross_misfits
@@ -14,11 +16,10 @@ from pymc_tall.kernels.propose.proposal import State
 from pymc_tall.proxy.region import Region
 from pymc_tall.proxy.survey import merge
 
-_ROUGH_DRAWS = 100  # they place a hyperparameter to within a third of an sd
 _MOST_MISFITS = 2000  # more rows than this are a sign of a poor anchor, not of poor rows
 
 
-class Strayed(Exception):
+class Strayed(NotTallError):
     """Every pilot went where the proxy is wrong."""
 
 
@@ -40,7 +41,7 @@ def explore(
     The proxy is known to be right at the mean of the ``trusted`` pilot: by default, the last.
     """
     trusted = trusted or setup.pilot
-    for _ in range(7):  # by then the damping holds any pilot
+    for _ in range(ROUNDS):  # by then the damping holds any pilot
         job.report("running a pilot on the proxy")
         density, old = setup.density(), setup.pilot
         possible = (theta for theta in old.thetas[::-1] if State.at(density, theta).logp > -np.inf)
@@ -49,16 +50,17 @@ def explore(
             start = setup.from_model(feasible(job.model, job.likelihood, near, job.rng))
         if not np.array_equal(start, old.thetas[-1]):
             old = begin(density, start, job.rng, old.discrete)
-        pilot = run_nuts(
-            density, old, _ROUGH_DRAWS if is_rough else FEWEST_DRAWS, job.rng, is_rough
-        )
+        pilot = run_nuts(density, old, SHORT_RUN if is_rough else FEWEST_DRAWS, job.rng, is_rough)
         new = _with_rare_values(job, setup, pilot)
         error = _error_at(job, setup, new.phis.mean(axis=0), trusted.phis.mean(axis=0))
         if error < gross_error(job) or _climbed(job, setup, old, new):
             return setup._replace(pilot=new), error
         # The proxy is improper, or blind to a wall.
         setup = without_misfits(job, setup, new, error) or _restrained(setup)
-    raise Strayed
+    raise Strayed(
+        "Set-up found no proxy that fits this posterior: every pilot run strayed from the rows' "
+        "likelihood. Check that every parameter has a proper prior, or use ExactMH with its defaults."
+    )
 
 
 def with_all_draws(job: Job, setup: Setup) -> Setup:

@@ -5,6 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from pymc_tall._errors import NotTallError
+from pymc_tall._meter import STEP
 from pymc_tall.fit import cost
 from pymc_tall.fit.effects.coordinates import fit_transport
 from pymc_tall.fit.effects.gaussian import Conditional
@@ -12,9 +14,8 @@ from pymc_tall.fit.effects.local import fit_local
 from pymc_tall.fit.effects.structure import Structure
 from pymc_tall.fit.effects.target import Target
 from pymc_tall.fit.job import Job
-from pymc_tall.fit.pilot import begin
+from pymc_tall.fit.pilot import SHORT_RUN, begin
 from pymc_tall.fit.result import Forecast, Rivals, Setup, Way
-from pymc_tall.fit.search.identification import check_conditioning
 from pymc_tall.fit.search.mode import Mode
 from pymc_tall.fit.taylor import explore as pilots
 from pymc_tall.fit.taylor.explore import (
@@ -41,53 +42,50 @@ _MOST_PARAMETERS = 100_000  # a pilot keeps hundreds of draws of them
 class OnProxy(Way):
     """NUTS on a Taylor expansion proposes, and a test on a few rows decides."""
 
-    name, summary = "proxy", "a proxy, and a few rows a step"
+    name, noun, summary = "proxy", "a proxy", "a proxy, and a few rows a step"
 
     def attempt(self, job: Job, mode: Mode, rivals: Rivals) -> Iterator[Forecast]:
-        n, d = job.model.n_rows, job.d
+        n, d, guide = job.model.n_rows, job.d, rivals.guide
         if d > _MOST_PARAMETERS or n / 2 < job.n_effects > cost.LARGE_GROUP:
             remedy = "Use ConfidenceMH or ExactMH, with their default options"
             if job.needs.way == "auto":
                 remedy = "The rows of data= are too many for that. Put them in the model, in memory"
-            cause = (
-                f"The model has {d:,} parameters for {n:,} rows, so every draw must visit every row"
+            raise NotTallError(
+                f"The model has {d:,} parameters for {n:,} rows, so every draw must visit every "
+                f"row. {remedy}."
             )
-            yield Forecast(np.inf, obstacle=f"{cause}. {remedy}.")
-        yield Forecast(np.inf if job.why_rows_are_few() else 0.0)
-        try:
-            yield Forecast(0.0, setup := at_mode(job, mode, self))
-            setup = move_anchor(
-                job, setup, mode if job.needs.recentre and not len(mode.leaping) else None
-            )
-            if rivals.cost < cost.SPLIT_GRADIENTS * n:  # or else no rough forecast could matter
-                yield _rough_forecast(job, setup, 0, _tested_rows(job, setup))
-            if job.needs.bounds:
-                setup = yield from bound_rows(job, setup)
-                if (light := light_tailed(setup.proxy, setup.pilot.phis, job.rng)).any():
-                    setup = yield from bound_rows(job, setup, light)
-            yield Forecast(0.0, as_needed(job, setup), is_ready=True)
-        except pilots.Strayed:
-            yield Forecast(
-                np.inf,
-                obstacle="Set-up found no proxy that fits this posterior: every pilot run strayed from "
-                "the rows' likelihood. Check that every parameter has a proper prior, or use ExactMH "
-                "with its defaults.",
-            )
+        yield Forecast(np.inf if job.why_rows_are_few() else 0.0, can_refit=True)
+        setup = at_mode(job, mode, self)
+        if guide:
+            anchor = job.model.coefficients(draws := guide.draws()).mean(axis=0)
+            setup = afresh(job, expanded_at(job, setup, anchor), draws[-1])
+        yield Forecast(0.0, setup, can_refit=True)
+        setup = move_anchor(
+            job, setup, mode if job.needs.recentre and not len(mode.leaping) else None
+        )
+        if rivals.cost < cost.on_all_rows(job.model, cost.SPLIT_GRADIENTS):
+            yield _rough_forecast(
+                job, setup, 0, _tested_rows(job, setup)
+            )  # only then can it matter
+        if job.needs.bounds:
+            setup = yield from bound_rows(job, setup)
+            if (light := light_tailed(setup.proxy, setup.pilot.phis, job.rng)).any():
+                setup = yield from bound_rows(job, setup, light)
+        yield Forecast(np.inf, as_needed(job, setup), is_ready=True, can_refit=True)
 
     def power(self, setup: Setup, rng: np.random.Generator) -> float:
         return choose_power(setup, rng)
 
     def tuning_draws(self, setup: Setup) -> float:
         """Set-up has tuned the proposal. One window fits the metric again, and the rest the steps."""
-        pilot = setup.pilot
-        is_plain = not (pilot.funnel or pilot.leaps or pilot.discrete or pilot.effort.jumps)
-        return max(300, 3 * pilot.thetas.shape[1]) + 100 if is_plain else np.inf
+        return self.first_window(setup) + SHORT_RUN if setup.pilot.is_plain else np.inf
 
 
 def _rough_forecast(job: Job, setup: Setup, exact: float, tested: float) -> Forecast:
     """Later stages may do far better, so this alone never hands the job to full passes."""
-    below_full = (cost.SPLIT_GRADIENTS - 1) * job.model.n_rows
-    return Forecast(min(cost.of_step(cost.NUTS_GRADIENTS, exact, job.d, tested), below_full), setup)
+    below_full = cost.on_all_rows(job.model, cost.SPLIT_GRADIENTS - 1)
+    rough = cost.of_step(job.model, cost.NUTS_GRADIENTS, exact, tested)
+    return Forecast(min(rough, below_full), setup)
 
 
 def _tested_rows(job: Job, setup: Setup) -> float:
@@ -101,9 +99,8 @@ def _tested_rows(job: Job, setup: Setup) -> float:
 
 
 def at_mode(job: Job, mode: Mode, way: Way) -> Setup:
-    """Expand the rows at the mode, and refuse a posterior that is too thin for floating point."""
+    """Expand the rows at the mode."""
     model, peak = job.model, mode.peak
-    check_conditioning(model, peak, job.is_dense)
     none, region = [np.empty(0, int) for _ in model.terms], Region.point(peak.anchor)
     proxy = Proxy(
         model.terms, job.likelihood.tempering, QUADRATIC, region, peak.expansion, [], none
@@ -125,7 +122,7 @@ def move_anchor(job: Job, setup: Setup, mode: Mode | None = None) -> Setup:
         setup, error = explore(job, transported(job, setup, structure), is_rough=True)
     else:
         setup, error = explore(job, setup)
-    for _ in range(7):  # a proxy that needs more will not settle
+    for _ in range(cost.ROUNDS):
         pilot, is_off = setup.pilot, abs(error) > pilots.small_error(job)
         if is_off:
             mended = error < pilots.gross_error(job) and without_misfits(job, setup, pilot, error)
@@ -140,7 +137,7 @@ def move_anchor(job: Job, setup: Setup, mode: Mode | None = None) -> Setup:
 
 def transported(job: Job, setup: Setup, structure: Structure) -> Setup:
     """Go to coordinates that straighten the funnels of a hierarchy, around the pilot's draws."""
-    draws = np.array([setup.to_model(theta) for theta in setup.pilot.thetas[::4]])
+    draws = setup.draws(every=4)
     centre, target = (
         np.median(draws, axis=0),
         Target(job, setup.proxy.exact, setup.proxy.polynomial),
@@ -166,18 +163,19 @@ def bound_rows(
     """
     kind = WITH_CUBIC if job.needs.cubic and not job.is_dense.all() else QUADRATIC
     at_first = setup.proxy.exact_positions
-    for number in range(4):  # a proxy that needs more will not settle
+    for number in range(cost.ROUNDS // 2):
         # Exact rows stay exact, so that surveys settle. But the first rests on a pilot that knew
         # none, and a second that found many has just proved wrong and would cost every gradient.
         before, was_damped = setup.proxy.n_merged, setup.proxy.damping
-        forget = number == 1 or (number == 2 and before > cost.of_gradient(0, 0))
+        forget = number == 1 or (number == 2 and before > job.model.base.cost)
         setup = _surveyed(
             job, setup, kind, at_first if forget else setup.proxy.exact_positions, light
         )
         # A damped proxy may have misled the pilot, so then only a second survey is believed.
         if min(before if was_damped else np.inf, setup.proxy.n_merged) > 0.5 * job.model.n_rows:
-            yield Forecast(cost.of_step(cost.NUTS_GRADIENTS, setup.proxy.n_merged, job.d), setup)
-        elif setup.proxy.n_merged > cost.STEP:
+            if job.has_floor:
+                raise NotTallError("Most rows would be exact.")
+        elif setup.proxy.n_merged > STEP:
             yield _rough_forecast(job, setup, setup.proxy.n_merged, 0)
         setup = explore(job, setup)[0]
         if not setup.proxy.damping and setup.proxy.region.holds(setup.pilot.phis):

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from pymc_tall._meter import CALL, STEP, spend
 from pymc_tall.kernels.density import Density, log_density
 from pymc_tall.kernels.propose.adaptation import DualAveraging, MetricWindows
 from pymc_tall.kernels.propose.metric import DenseMetric
@@ -24,6 +25,7 @@ class State(NamedTuple):
     @classmethod
     def at(cls, density: Density, theta: np.ndarray) -> "State":
         """Evaluate ``density``."""
+        spend(CALL + density.cost, density.n_exact)
         gradient = np.zeros(len(theta))
         return cls(theta, log_density(density, theta, gradient), gradient)
 
@@ -62,13 +64,12 @@ class Effort(NamedTuple):
     max_depth: int = MAX_DEPTH  # a trajectory has under 2^max_depth gradients
     caution: float = 1.0  # the step size after tuning, over the one that tuning found
     target: float = TARGET_ACCEPTANCE  # of leapfrog steps, that tuning aims at
-    turns: float = 1.0  # the length of split HMC's trajectories, over the usual
-    jumps: bool = False  # whether the density has them; its gradient then says little of its scale
+    is_discontinuous: bool = False  # the density; its gradient then says little of its scale
 
 
-# No step is small enough to cross a jump without an error in energy, so NUTS would shrink its steps
-# without end. A short line of points, of which half are worth taking, walks across them.
-ACROSS_JUMPS = Effort(max_depth=3, target=0.5, jumps=True)
+# No step is small enough to cross a discontinuity without an error in energy, so NUTS would shrink its
+# steps without end. A short line of points, of which half are worth taking, walks across them.
+ACROSS_JUMPS = Effort(max_depth=3, target=0.5, is_discontinuous=True)
 
 
 class Hamiltonian:
@@ -80,6 +81,7 @@ class Hamiltonian:
 
     name: str
     fewest_gradients: int  # that a draw needs to be worth making
+    settling_draws: int  # in which a chain that begins with a pilot's settings makes them its own
     _gamma = 0.05  # of dual averaging
     metric_at: Callable[[np.ndarray, DenseMetric], DenseMetric] | None = None  # by discrete values
 
@@ -99,6 +101,7 @@ class Hamiltonian:
 
     def propose(self, state: State, rng: np.random.Generator) -> Proposed:
         """Propose a move. The other moves come before and, mirrored, after: that is reversible."""
+        spend(STEP)
         new, n_steps, diverging = state, 0, False
         others = -sum(moves.evaluations for moves in self.moves)
         for moves in self.moves:
@@ -150,10 +153,11 @@ class NoUTurn(Hamiltonian):
     """NUTS, with a ``DenseMetric``."""
 
     name, fewest_gradients = "NUTS", 15
+    settling_draws = 200  # enough to measure how many steps a draw needs
     _windows: MetricWindows | None = None
 
     def learn_metric(self, first_window: int) -> None:
-        self._windows = MetricWindows(self.metric, first_window, self.effort.jumps)
+        self._windows = MetricWindows(self.metric, first_window, self.effort.is_discontinuous)
 
     def _transition(self, state: State, rng: np.random.Generator) -> tuple[State, int, float, bool]:
         # A varied step size keeps trajectories from circling a Gaussian in whole steps.
@@ -162,6 +166,7 @@ class NoUTurn(Hamiltonian):
         *end, steps, self._acceptance, energy, diverged = nuts(
             self.density, metric, size, self.effort.max_depth, *state, rng
         )
+        spend(steps * self.density.cost, steps * self.density.n_exact)
         return State(*end), steps, energy, diverged
 
     def tune(self, state: State, accepted: bool) -> None:

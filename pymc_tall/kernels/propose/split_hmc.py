@@ -46,6 +46,7 @@ class SplitHamiltonian(Hamiltonian):
     """Split HMC, with a ``SparseMetric``. Each transition ends with its own Metropolis test."""
 
     name, fewest_gradients = "split HMC", 100  # a trajectory that is cut short is of little use
+    settling_draws = 30  # one step is a draw, so only its size is left to tune
     _gamma = 0.25  # one trajectory's acceptance is noisier than NUTS's average
     _window: Window | None = None
 
@@ -77,7 +78,7 @@ class SplitHamiltonian(Hamiltonian):
 
     def _transition(self, state: State, rng: np.random.Generator) -> tuple[State, int, float, bool]:
         self._start = self._last = start = self._whitened(state)
-        duration = self.effort.turns * rng.uniform(_SHORTEST, _LONGEST)
+        duration = rng.uniform(_SHORTEST, _LONGEST)
         # Rounding at random lets tuning choose any mean number of steps.
         steps = min(
             max(int(duration / self.step_size + rng.random()), 1), 2**self.effort.max_depth // 3
@@ -115,7 +116,7 @@ class SplitHamiltonian(Hamiltonian):
 
     def tune(self, state: State, accepted: bool) -> None:
         # Beyond one step for the longest trajectory, the step size means nothing.
-        self._averaging.update(self._acceptance, self.effort.turns * _LONGEST)
+        self._averaging.update(self._acceptance, _LONGEST)
         self.step_size = self._averaging.current
         if self._window and self._last:
             self._window.add(*self._last[1:], self._last is not self._start)

@@ -208,15 +208,20 @@ def _written(
     length: int,
     pick: Pick,
     read: Callable[[Pick], np.ndarray],
+    is_in_place: bool = False,
 ) -> tuple[Expr, np.ndarray]:
-    """Return whether a row is written to, and with what, if ``entries`` go to the rows ``targets``."""
+    """Return whether a row is written to, and with what, if ``entries`` go to the rows ``targets``.
+
+    With ``is_in_place``, entry i is for row i or for none. Each row then reads its own, whether or not
+    it is written to. A scan would otherwise read each earlier step anew for each choice of rows.
+    """
     origin = np.full(length, -1)
     origin[targets] = entries
     if np.count_nonzero(origin >= 0) < len(targets) and adds_up(var):
         return ex.ONE, block_totals(s, var, membership(targets, entries, length), pick, read)
     origin = np.asarray(pick.take(origin))
     is_written = s.source(var.owner.inputs[0], origin >= 0, 0, Pick.of(range(len(origin))))
-    return is_written.item(), read(Pick.of(origin.clip(0)))
+    return is_written.item(), read(pick if is_in_place else Pick.of(origin.clip(0)))
 
 
 def _set_cells(
@@ -225,12 +230,13 @@ def _set_cells(
     """Write to single cells of a matrix, as PyMC does to join missing and observed values."""
     y, given = var.owner.inputs[1], np.broadcast_arrays(*index.entries)
     cells = [cell % length for cell, length in zip(given, index.shape)]
-    read = partial(s.rows, y, y.ndim - 1)
+    read, length = partial(s.rows, y, y.ndim - 1), index.shape[axis]
+    is_in_place = np.array_equal(cells[axis], np.arange(length))
     for place in np.ndindex(result.shape):
         is_here = [cell == at for k, (cell, at) in enumerate(zip(cells, place)) if k != axis]
         if len(entries := np.flatnonzero(np.all(is_here, axis=0))):
             targets, old = cells[axis][entries], result.item(place)
-            is_written, value = _written(s, var, targets, entries, index.shape[axis], pick, read)
+            is_written, value = _written(s, var, targets, entries, length, pick, read, is_in_place)
             new = value.item() if var.owner.op.set_instead_of_inc else old + value.item()
             result[place] = ex.choose(is_written, new, old)
     return result

@@ -12,8 +12,9 @@ from pymc_tall.formula.taylor import Formula
 from pymc_tall.kernels.exact_rows import ExactRows, add_rows
 from pymc_tall.kernels.predictors import Batch, Design, predictors
 from pymc_tall.model.checks.causes import Causes
+from pymc_tall.model.prices import row_cost
 from pymc_tall.model.terms.matrix import Matrix
-from pymc_tall.rows.memory import MemoryRows
+from pymc_tall.rows.memory import FETCH_COST, MemoryRows
 from pymc_tall.rows.source import Chunk, Rows
 
 _NO_ARGUMENTS = np.empty((0, 0))
@@ -103,6 +104,16 @@ class Term:
     def comparisons(self, batch: Batch, phi: np.ndarray) -> np.ndarray:
         """Return each comparison that depends on the parameters, as (comparisons, rows)."""
         return run(self.formula.comparisons(), batch.columns, predictors(self.design, batch, phi))
+
+    @property
+    def cost(self) -> float:
+        """What a row adds to a gradient's cost."""
+        return row_cost(self.formula.gradient(), self.design)
+
+    @property
+    def expansion_cost(self) -> float:
+        """What it costs to expand a row. Each predictor adds a gradient's worth of derivatives."""
+        return FETCH_COST * (1 + self.design.n_predictors) * self.cost
 
     @property
     def bytes_in_memory(self) -> int:
