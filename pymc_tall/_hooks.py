@@ -44,7 +44,8 @@ def watch_run() -> None:
 def _watch(run: Hashable, steps: list) -> None:
     with _LOCK:
         _RUNS[run] = steps
-        for name, around in {"init_traces": _begin, "_sample_return": _end}.items():
+        arounds: dict[str, Callable] = {"init_traces": _begin, "_sample_return": _end}
+        for name, around in arounds.items():
             if name not in _WRAPPERS and hasattr(mcmc, name):
                 _WRAPPERS[name] = _wrapped(getattr(mcmc, name), around)
                 setattr(mcmc, name, _WRAPPERS[name])

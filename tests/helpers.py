@@ -13,6 +13,12 @@ import pymc_tall as tall
 from pymc_tall.kernels.propose.proposal import State
 
 Z_LIMIT = 4.0
+# The start of a script. The package's own __init__ would import PyMC, which takes seconds.
+KERNELS_ONLY = f"""
+import sys, types, numpy as np
+sys.modules["pymc_tall"] = package = types.ModuleType("pymc_tall")
+package.__path__ = {list(tall.__path__)}
+"""
 
 
 def slow(*values):

@@ -10,6 +10,7 @@ import pytest
 
 import pymc_tall
 from pymc_tall.kernels import ahead
+from tests.helpers import KERNELS_ONLY
 
 SCRIPT = """
 import numpy as np
@@ -70,13 +71,6 @@ def python(script, *arguments, **env):
     assert done.returncode == 0, done.stderr
     return done.stdout.split()
 
-
-# The package's own __init__ would import PyMC, which takes seconds.
-KERNELS_ONLY = f"""
-import sys, types, numpy as np
-sys.modules["pymc_tall"] = package = types.ModuleType("pymc_tall")
-package.__path__ = {list(pymc_tall.__path__)}
-"""
 
 LINKING = """
 import numba, os, signal

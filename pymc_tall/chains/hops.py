@@ -22,7 +22,7 @@ _APART = 3  # sds, in some parameter: nearer pilots have covered one and the sam
 
 def _spread(setup: Setup) -> tuple[np.ndarray, np.ndarray]:
     """Return the mean and the sd of each parameter, in the model's own coordinates."""
-    draws = setup.draws(1 + len(setup.pilot.thetas) // SHORT_RUN)
+    draws = setup.draws()
     return draws.mean(axis=0), draws.std(axis=0).clip(1e-150)
 
 

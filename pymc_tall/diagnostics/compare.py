@@ -114,7 +114,7 @@ def _errors(x: np.ndarray, reference: np.ndarray, names: np.ndarray, is_referenc
         k = gaps.argmax()
         errors = [mcse(y[k]) for y in (x, reference)]
         columns[f"{method}_error"] = gaps[k]
-        notes[f"{method}_error_mcse"] = np.nan if is_reference else np.hypot(*errors) / sd[k]
+        notes[f"{method}_error_mcse"] = np.nan if is_reference else np.linalg.norm(errors) / sd[k]
         notes[f"{method}_error_in"] = "" if is_reference else str(names[k])
     return columns | notes
 

@@ -9,6 +9,7 @@ from pymc_tall.rows.memory import FETCH_COST
 SPLIT_GRADIENTS, NUTS_GRADIENTS, WIDE_NUTS_GRADIENTS = 4, 10, 20
 # With fewer rows for each effect or each parameter, residuals are too large to subsample.
 LARGE_GROUP, ENOUGH_ROWS = 1000, 100
+UNUSUAL = 5  # sds: what lies further out is not chance
 WANTED_DRAWS = 1000  # the ESS within which more set-up must pay for itself
 
 MOMENT = 3e7  # half a second, which nobody notices
@@ -44,6 +45,11 @@ def on_all_rows(model: Split, gradients: float) -> float:
 def first_budget(model: Split) -> float:
     """Return what a way may spend in its first turn."""
     return max(PATIENCE, on_all_rows(model, _FIRST_TURN))
+
+
+def least_budget(model: Split) -> float:
+    """Return what a way may spend even if the search and the ways before it have used all that."""
+    return max(PATIENCE, on_all_rows(model, _SEARCH))
 
 
 def warm_up(model: Split) -> float:

@@ -10,13 +10,16 @@ import numpy as np
 from pymc_tall._errors import BadDataError
 from pymc_tall._meter import Meter, OverBudget
 from pymc_tall.fit.cost import ENOUGH_ROWS, LARGE_GROUP
+from pymc_tall.fit.probing import FEW_ENTRIES
 from pymc_tall.model.split import Split
 from pymc_tall.proxy.likelihood import Likelihood
 from pymc_tall.rows.memory import MOST_FETCHED, MemoryRows
 
 FEWEST_DRAWS, _MOST_DRAWS = 400, 4000  # of a pilot: they give sds to 4% and to 1%
-# Up to this many parameters, NUTS with a dense metric takes few steps, and copes with any shape.
-MOST_FOR_NUTS = 60
+_FEW_EFFECTS = 50  # fewer cost a proxy little, however small their groups
+DRAWS_TO_WHITEN, DRAWS_TO_CORRELATE = 10, 4  # for each direction: to fit it well, or just to see it
+# Passes for leaving the trust region may cost so many rows a draw, reckoned for at least so many rows.
+_ESCAPE_ROWS, _FEWEST_ROWS = 30, 10_000
 
 
 class Needs(NamedTuple):
@@ -79,25 +82,28 @@ class Job:
 
     @property
     def draws(self) -> int:
-        """A pilot's draws: 10 to whiten each dense coefficient, or 4 to see a few groups correlate."""
+        """A pilot's draws: to whiten the dense coefficients, and to see a few groups correlate."""
         size = len(self.is_dense)
-        wanted = max(10 * self.is_dense.sum(), 4 * size * (size <= FEWEST_DRAWS))
+        wanted = max(
+            DRAWS_TO_WHITEN * self.is_dense.sum(),
+            DRAWS_TO_CORRELATE * size * (size <= FEWEST_DRAWS),
+        )
         return int(np.clip(wanted, FEWEST_DRAWS, _MOST_DRAWS))
 
     @property
     def escape(self) -> float:
-        """The chance that a draw leaves the trust region. Such passes then cost 30 rows a draw."""
-        return 30 / max(self.model.n_rows, 10_000)
+        """The chance that a draw leaves the trust region. Each time, that costs a pass."""
+        return _ESCAPE_ROWS / max(self.model.n_rows, _FEWEST_ROWS)
 
     @property
     def has_small_groups(self) -> bool:
         """Whether split HMC is likely to serve. It needs no mode, and the rows' Hessian may be huge."""
-        return self.d > MOST_FOR_NUTS and bool(self.why_rows_are_few())
+        return self.d > FEW_ENTRIES and bool(self.why_rows_are_few())
 
     def why_rows_are_few(self) -> str:
         """Return why no subsample can pay, if the counts alone show that."""
         n, effects = self.model.n_rows, self.n_effects
-        if n and effects >= 50 and n < LARGE_GROUP * effects:  # fewer effects cost a proxy little
+        if n and effects >= _FEW_EFFECTS and n < LARGE_GROUP * effects:
             return f"{effects:,} effects have only {n:,} rows, or {n / effects:,.1f} for each"
         if 0 < n < ENOUGH_ROWS * self.d:
             return f"the rows are only {n / self.d:,.1f} times as many as the parameters"

@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pymc_tall.fit.cost import ROUNDS, WIDE_NUTS_GRADIENTS
-from pymc_tall.fit.jumps import has_jump, has_wall
+from pymc_tall.fit.cost import ROUNDS, UNUSUAL, WIDE_NUTS_GRADIENTS
+from pymc_tall.fit.discontinuities import has_jump, has_wall
+from pymc_tall.fit.probing import FEW_PROBES, spaced
 from pymc_tall.kernels.density import Density, coefficients_at
-from pymc_tall.kernels.optimise import scales_at
+from pymc_tall.kernels.optimise import SHORTENINGS, scales_at
 from pymc_tall.kernels.propose.adaptation import MANY_PARAMETERS, steps_needed
 from pymc_tall.kernels.propose.discrete import Discrete, Jumps
 from pymc_tall.kernels.propose.metric import LARGEST_BLOCK, DenseMetric, Metric
@@ -25,8 +26,7 @@ WINDOW = 80  # draws, which fit a metric's scales to within a tenth
 FIRST_WINDOW = 10  # a guess needs mending soon
 SLOW = 0.6  # the correlation between draws at which 4 × 1,000 of them have an ESS of 1,000
 _FORGOTTEN = 0.25  # a lower correlation would not show in the ESS
-_KEPT = 2**21  # entries of θ, or 16 MB, where a run need not keep all its draws
-_UNUSUAL = 5  # sds
+KEPT = 2**21  # entries of θ, or 16 MB, where a run need not keep all its draws
 
 
 class Pilot(NamedTuple):
@@ -63,13 +63,15 @@ class Pilot(NamedTuple):
     ) -> np.ndarray:
         """Return a point of the posterior that is none of the draws."""
         drawn = rng.choice(self.thetas)
-        noise, angle = self.metric.colour(rng.standard_normal(len(drawn))), 1.0
-        lowest = State.at(density, drawn).logp - _unusual_change(len(drawn))
-        while True:  # a turn by any angle towards fresh noise leaves a Gaussian as it is
+        noise = self.metric.colour(rng.standard_normal(len(drawn)))
+        lowest = State.at(density, drawn).logp - unusual_change(len(drawn))
+        for (
+            angle
+        ) in SHORTENINGS:  # a turn by any angle towards fresh noise leaves a Gaussian as it is
             turn = (math.cos(angle) - 1) * (drawn - self.centre) + math.sin(angle) * noise
-            if State.at(density, theta := drawn + turn * is_real).logp > lowest or not angle:
+            if State.at(density, theta := drawn + turn * is_real).logp > lowest:
                 return theta
-            angle /= 2
+        return drawn
 
     def proposal(
         self, density: Density, window: int = 0, held: np.ndarray | None = None
@@ -93,9 +95,9 @@ class Pilot(NamedTuple):
         return proposal
 
 
-def _unusual_change(d: int) -> float:
+def unusual_change(d: int) -> float:
     """Return a change in the log-density that is beyond chance. Between two draws, its sd is √d."""
-    return _UNUSUAL * (2 + d**0.5)
+    return UNUSUAL * (2 + d**0.5)
 
 
 def begin(
@@ -122,7 +124,7 @@ def run(
         np.clip(_ROWS_A_DRAW / (density.n_exact + 1), proposal.fewest_gradients, _MOST_GRADIENTS)
     )
     saved = WINDOW // 2 * ration  # some may be spent early, while the metric is still poor
-    spacing = 1 if isinstance(last.watched, slice) else -(-draws // max(_KEPT // d, FIRST_WINDOW))
+    spacing = 1 if isinstance(last.watched, slice) else -(-draws // max(KEPT // d, FIRST_WINDOW))
     state, divergences, n_steps = State.at(density, last.thetas[-1]), 0, 0
     thetas, phis, traces = [], [], []
     for k in reversed(range(draws)):
@@ -213,7 +215,7 @@ def run_nuts(
             restart = pilot._replace(thetas=pilot.thetas[-1:], effort=ACROSS_JUMPS)
             return run_nuts(density, restart, draws, rng, is_rough)
         start, end = (State.at(density, theta).logp for theta in pilot.thetas[[0, -1]])
-        if not end - start > _unusual_change(d):
+        if not end - start > unusual_change(d):
             break
     return pilot
 
@@ -259,10 +261,10 @@ def repeats_needed(pilot: Pilot) -> int:
 
 def _meets_jumps(density: Density, pilot: Pilot) -> bool:
     """Say whether a jump or an edge of the support is why trajectories are long or diverge."""
-    some = pilot.thetas[:: len(pilot.thetas) // 4].copy()
+    some = spaced(pilot.thetas, FEW_PROBES).copy()
     if pilot.discrete:  # NUTS never crosses their jumps
         some[:, pilot.discrete.places] = some[0, pilot.discrete.places]
-    elif pilot.divergences and has_wall(density, pilot.thetas):
+    elif pilot.divergences and has_wall(density, spaced(pilot.thetas, SHORT_RUN)):
         return True
     is_long = pilot.n_steps >= NoUTurn.fewest_gradients
     return is_long and density.n_exact > 0 and has_jump(density, some)

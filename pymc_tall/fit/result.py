@@ -7,16 +7,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pymc_tall.fit.job import FEWEST_DRAWS, Job
+from pymc_tall.fit.job import DRAWS_TO_CORRELATE, FEWEST_DRAWS, Job
 from pymc_tall.fit.pilot import SHORT_RUN, Pilot
+from pymc_tall.fit.probing import spaced
 from pymc_tall.fit.search.mode import Mode
 from pymc_tall.kernels.accept.decision import Test
 from pymc_tall.kernels.density import Density
 from pymc_tall.kernels.transport import UNCHANGED, Transport
 from pymc_tall.model.split import Split
 from pymc_tall.proxy.proxy import Proxy
-
-_DRAWS_A_PARAMETER = 3
 
 
 class Unsettled(NamedTuple):
@@ -54,9 +53,9 @@ class Setup(NamedTuple):
         """Return a chain's θ in the model's own coordinates."""
         return self.model.base.to_model(self.transport, theta)
 
-    def draws(self, every: int = 1) -> np.ndarray:
+    def draws(self, count: int = SHORT_RUN) -> np.ndarray:
         """Return some of the pilot's draws, in the model's own coordinates."""
-        return np.array([self.to_model(theta) for theta in self.pilot.thetas[::-every][::-1]])
+        return np.array([self.to_model(theta) for theta in spaced(self.pilot.thetas, count)])
 
     def from_model(self, theta: np.ndarray) -> np.ndarray:
         """Return the model's θ in a chain's coordinates."""
@@ -115,7 +114,7 @@ class Way:
     def first_window(self, setup: Setup) -> int:
         """Return the tuning draws after which a chain first fits its metric again. 0: it never does."""
         # A shorter one would fit a worse metric than the pilot's, and a dense one needs more draws.
-        return max(FEWEST_DRAWS - SHORT_RUN, _DRAWS_A_PARAMETER * setup.pilot.thetas.shape[1])
+        return max(FEWEST_DRAWS - SHORT_RUN, DRAWS_TO_CORRELATE * setup.pilot.thetas.shape[1])
 
     def tuning_draws(self, setup: Setup) -> float:
         """Return the draws after which a chain that has started in the posterior is tuned."""

@@ -8,6 +8,7 @@ import numpy as np
 from pymc_tall.fit import cost
 from pymc_tall.fit.job import FEWEST_DRAWS, Job
 from pymc_tall.fit.pilot import SHORT_RUN, SLOW, WINDOW, Pilot, correlations, repeats_needed, rerun
+from pymc_tall.fit.probing import FEWEST_EFFECTS, NUDGE, TINY
 from pymc_tall.fit.result import Setup, Unsettled
 from pymc_tall.fit.search.mode import Mode
 from pymc_tall.kernels.propose.moves import Funnel, Leaps
@@ -15,6 +16,9 @@ from pymc_tall.kernels.propose.nuts import MAX_DEPTH
 from pymc_tall.kernels.propose.proposal import NoUTurn
 
 _MOST_EFFORT = 8  # times the gradients, for smaller steps or for repeats: more would seem a hang
+_COMMON = 0.02  # of the draws diverge, if that is worth dear gradients to mend
+_MOST_CARRYING = 3  # parameters; a kernel estimate of more is too rough to propose from
+_SHORT_DEPTH = 5  # of trajectories, for parameters that are not in a funnel: 31 gradients
 
 Rerun = Callable[[Pilot], Pilot]
 
@@ -35,7 +39,7 @@ def tuned(job: Job, mode: Mode, setup: Setup) -> Setup:
         pilot = again(pilot._replace(leaps=_leaps(job, setup, setup.unsettled)))
     elif is_quick and len(pilot.traces) < draws:
         pilot = again(pilot)
-    if not pilot.effort.is_discontinuous and (is_quick or pilot.divergences > draws / 50):
+    if not pilot.effort.is_discontinuous and (is_quick or pilot.divergences > _COMMON * draws):
         # Splines have straightened the funnels that they found, so a divergence is then no sign of one.
         has_funnel = pilot.divergences > 0 and not len(setup.transport.splines)
         pilot = _with_smaller_steps(_with_carried_effects(job, pilot, again, has_funnel), again)
@@ -53,7 +57,7 @@ def _unsettled(mode: Mode) -> Unsettled | None:
     if not len(places):
         return None
     refitted = np.unique(np.concatenate([mode.leaping, *(discrete.linked if discrete else ())]))
-    draws = mode.climber.prior_draws(32, 0)[:, places]
+    draws = mode.climber.draws[:, places]
     return Unsettled(places, draws, refitted[mode.climber.is_free[refitted]])
 
 
@@ -73,20 +77,19 @@ def _with_carried_effects(job: Job, pilot: Pilot, again: Rerun, has_funnel: bool
     """Give the slowest lone parameters moves that carry the effects, if they need them and gain."""
     watched, is_lone = np.arange(job.d)[pilot.watched], np.zeros(job.d, bool)
     for block in job.model.parameters.slices:
-        is_lone[block] = block.stop - block.start < 3
+        is_lone[block] = block.stop - block.start < FEWEST_EFFECTS
     before = correlations(pilot.traces) * is_lone[watched]
     if is_lone.all() or not is_lone[watched].any() or (before.max() < SLOW and not has_funnel):
         return pilot
-    slowest = [k for k in np.argsort(-before)[:3] if is_lone[watched[k]]]
+    slowest = [k for k in np.argsort(-before)[:_MOST_CARRYING] if is_lone[watched[k]]]
     effects, signs = np.flatnonzero(~is_lone), job.rng.choice([-1.0, 1.0], job.d)
-    nudges = signs * abs(pilot.metric.colour(signs)).clip(pilot.thetas.std(axis=0) / 10) + 1e-300
+    nudges = signs * abs(pilot.metric.colour(signs)).clip(NUDGE * pilot.thetas.std(axis=0)) + TINY
     funnel = Funnel(
         watched[slowest], pilot.traces[:, slowest], effects, pilot.centre, nudges[effects]
     )
-    # Long trajectories were for those parameters. The others need no more than 32 steps.
-    short = pilot.effort._replace(repeats=1, max_depth=min(pilot.effort.max_depth, 5))
+    short = pilot.effort._replace(repeats=1, max_depth=min(pilot.effort.max_depth, _SHORT_DEPTH))
     other = pilot._replace(effort=short)
-    for _ in range(3):  # each run reaches further, and lends its draws to the next
+    for _ in range(cost.ROUNDS // 2):  # each run reaches further, and lends its draws to the next
         other = again(other._replace(funnel=funnel))
         funnel = funnel._replace(draws=np.vstack([funnel.draws[::2], other.traces[:, slowest]]))
         if correlations(other.traces)[slowest].max() < SLOW:

@@ -92,7 +92,7 @@ class _Contest(Generic[T]):
         if rival.is_guided or rival.forecast.is_ready:
             return rival.meter.spent + 2 * self._budget
         left = self._budget - (self._job.meter.spent - self._uncounted)
-        return max(rival.meter.spent + left, cost.PATIENCE, self._budget / 4)
+        return max(rival.meter.spent + left, cost.least_budget(self._job.model))
 
     def winner(self) -> T:
         """Give turns to the lowest forecast, while any could pay."""

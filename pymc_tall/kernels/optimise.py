@@ -11,6 +11,8 @@ from pymc_tall.kernels.density import Density
 from pymc_tall.kernels.propose.proposal import State
 
 _MEMORY, _ARMIJO = 20, 1e-4  # the usual values (Nocedal & Wright)
+# Shares of a step, for going as far as is safe. A step of which a millionth is unsafe leads nowhere.
+SHORTENINGS = 0.5 ** np.arange(20)
 
 Objective = Callable[[np.ndarray], tuple[float, np.ndarray]]
 
@@ -27,6 +29,11 @@ def restricted(objective: Objective, x: np.ndarray, places: np.ndarray) -> Objec
     return part
 
 
+def step_cost(d: int) -> float:
+    """Return the work of one step beside its objective. The recursion passes over each kept pair."""
+    return STEP + _MEMORY * (CALL + d) / 2
+
+
 def maximise(
     objective: Objective, x: np.ndarray, scale: np.ndarray, most_steps: int, tolerance: float = 1e-5
 ) -> tuple[np.ndarray, float, bool]:
@@ -38,7 +45,7 @@ def maximise(
     history: deque[tuple[np.ndarray, np.ndarray, float]] = deque(maxlen=_MEMORY)
     small_gains = 0
     for _ in range(most_steps):
-        spend(STEP + len(history) * (CALL + len(x) / 2))  # the recursion passes over each pair
+        spend(step_cost(len(x)))
         direction = _direction(scale * gradient, history)
         slope = direction @ (scale * gradient)
         if not 0 < slope < np.inf:

@@ -102,15 +102,16 @@ class ModelReader:
         for (name, array), length in zip(sums, lengths):
             reading = Reading([array])
             remote = graph.is_remote(array)  # then it is never small, however few its rows
-            if remote or length >= max(refusals.FEWEST_ROWS, min(_FEW_ROWS, n_rows // _MINOR)):
+            if not remote and 1 < max(graph.shape(array), default=0) < refusals.FEWEST_ROWS:
+                reading.long_rows = (
+                    length  # few rows join the base, whatever it takes to compute them
+                )
+            elif remote or length >= max(refusals.FEWEST_ROWS, min(_FEW_ROWS, n_rows // _MINOR)):
                 must_split = remote or length >= max(_FEW_ROWS, n_rows // refusals.TOLERATED)
                 try:
                     reading = read_terms(graph, name, array, phi, must_split)
                 except NotTallError as error:
-                    # Few rows join the base, however many steps it takes to compute them.
-                    if not remote and 1 < max(graph.shape(array), default=0) < refusals.FEWEST_ROWS:
-                        reading.long_rows = length
-                    elif must_split:
+                    if must_split:
                         raise self._not_a_sum(name, error) from None
             self._readings.setdefault(name, []).append(reading)
             base += (rest := reading.rest + reading.long_blocks)

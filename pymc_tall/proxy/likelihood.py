@@ -17,7 +17,7 @@ from pymc_tall.rows.memory import MemoryRows
 from pymc_tall.rows.source import Chunk
 
 # The few rows: enough to find a mode's basin, and few enough for hundreds of evaluations.
-_SUBSAMPLE, _ROWS_A_COEFFICIENT, _ROWS_A_TERM = 4000, 40, 200
+SUBSAMPLE, _ROWS_A_COEFFICIENT, _ROWS_A_TERM = 4000, 40, 200
 _LONG = 24  # times the few rows; on shorter tables, a Newton step on all rows is no dearer
 _FAIR = 0.4  # the few rows' curvature may be off by this share and still speak for all
 _NOISE = 1e-6  # of a row's log-likelihood: over a million rows, such errors may add up to 1
@@ -31,7 +31,7 @@ class Likelihood:
         self.terms, self.tempering, self.size = split.terms, tempering, split.base.n_coefficients
         self._split, self._n = split, split.n_rows
         self._dense = sum(len(term.design.dense) for term in self.terms)
-        self._few = max(_SUBSAMPLE, _ROWS_A_COEFFICIENT * self._dense)
+        self._few = max(SUBSAMPLE, _ROWS_A_COEFFICIENT * self._dense)
 
     @cached_property
     def coarse(self) -> "Likelihood":

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from pymc_tall.chains.hops import Modes
 from pymc_tall.chains.trial import Trial
+from pymc_tall.fit.discontinuities import has_wall
 from pymc_tall.fit.job import Job
 from pymc_tall.fit.result import Setup
 from pymc_tall.fit.search.modes import Search
@@ -90,6 +91,8 @@ def little_gain(trial: Trial) -> str | None:
         return None
     if unbounded := [op for term in proxy.terms for op in term.formula.unbounded_ops]:
         cause = f"there is no interval rule for {', '.join(unbounded)}, so the rows have no bounds"
+    elif pilot.effort.is_discontinuous and has_wall(setup.density(), pilot.thetas):
+        cause = "the posterior lies against an edge of the support, where no proxy fits the rows"
     elif pilot.effort.is_discontinuous:
         cause = "the log-density jumps as the parameters change, and gradients do not see a jump"
     elif proxy.n_merged * pilot.n_steps > 0.1 * n:  # a real part of that cost

@@ -15,9 +15,9 @@ from pymc_tall.chains.hops import Modes, overlaps
 from pymc_tall.chains.recipe import Recipe
 from pymc_tall.chains.trial import Trial, trial_run
 from pymc_tall.fit.job import Job, Needs
+from pymc_tall.fit.probing import FEW_ENTRIES
 from pymc_tall.fit.result import Setup
 from pymc_tall.fit.search.identification import is_separated
-from pymc_tall.fit.search.mode import FEW_ENTRIES
 from pymc_tall.fit.search.modes import Search
 from pymc_tall.fit.ways import choose
 from pymc_tall.kernels.ahead import compile_ahead
@@ -107,8 +107,10 @@ class Preparation:
             job.report(f"checking the model. {forecast_of(trials[0].seconds_per_draw)}")
             ends = np.array([setup.to_model(x) for x in setup.pilot.thetas[[0, -1]]])
             passes = self._reader.verify(job.model, ends) + self._reader.passes
-            phis = job.model.coefficients(ends)
-            separated = setup.proxy.n_merged and is_separated(job.likelihood, phis, job.is_dense)
+            middle = ends.mean(axis=0)
+            separated = setup.proxy.n_merged and is_separated(
+                job.model, job.likelihood, middle, job.is_dense
+            )
             for term in job.model.terms:
                 term.rows.end_set_up()
         self._plan = self._new_plan(trials[0], passes + job.passes, time.perf_counter() - started)

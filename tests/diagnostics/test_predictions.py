@@ -14,8 +14,6 @@ from pymc_tall.diagnostics import simulation
 from tests import helpers
 from tests.diagnostics.test_groups import as_result
 
-pytestmark = pytest.mark.graphs
-
 S, QUIET = 2000, {"progressbar": False}
 rng = np.random.default_rng(0)
 a, b = rng.normal([-1, 0, 1], 0.2, (S, 3)), rng.normal(0.5, 0.1, S)

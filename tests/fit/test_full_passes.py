@@ -34,8 +34,8 @@ def stages():
     job = Job(ModelReader(model).split())
     target = Target(job, gathered(job, [np.arange(len(Y))]), Polynomial.zero(len(job.is_dense)))
     structure = Structure(job)
-    cold = Start.cold(target, structure, job.model.parameters.initial, job.rng)
-    return job, target, structure, find_start(target, structure, cold, job.rng, job.report)
+    cold = Start.cold(target, structure, job.model.parameters.initial)
+    return job, target, structure, find_start(target, structure, cold)
 
 
 def test_the_rows_of_small_groups():
@@ -57,4 +57,4 @@ def test_the_pilot_mixes_in_few_gradients():
     _, target, structure, start = stages()
     pilot = run_split(target, structure, start, np.empty(0, int))[1]
     assert pilot.n_steps < 8
-    assert np.median(correlations(pilot)) < 0.3
+    assert np.median(correlations(pilot.traces)) < 0.3

@@ -11,10 +11,10 @@ from scipy import stats
 import pymc_tall as tall
 from pymc_tall.fit.effects.local import find_local, fit_local
 from pymc_tall.fit.job import Job
+from pymc_tall.fit.result import Setup
 from pymc_tall.fit.search.modes import Search
 from pymc_tall.kernels.propose.proposal import State
 from pymc_tall.kernels.transport import UNCHANGED, Transport
-from pymc_tall.model.base import Base
 from pymc_tall.model.reader import ModelReader
 from tests import helpers
 
@@ -108,13 +108,7 @@ def test_a_horseshoe_matches_quadrature(prior, way, monkeypatch):
     assert not idata.sample_stats["diverging"].any()
     assert idata.sample_stats["n_steps"].mean() < 30  # NUTS takes hundreds
 
-    # The same chains fail if their draws are mapped back half an sd off.
-    placed = Base._placed
-
-    def shifted(self, transport, w):
-        kept, places = placed(self, transport, w), transport.local.places
-        kept[1, places] += kept[3, : len(places)] / 2
-        return kept
-
-    monkeypatch.setattr(Base, "_placed", shifted)
+    # Chains fail whose trajectories follow a flatter density than their tests allow for.
+    density = Setup.density
+    monkeypatch.setattr(Setup, "density", lambda setup, power=1.0: density(setup, 0.7 * power))
     assert worst_z(helpers.sample(model, step, draws=1500)) > helpers.Z_LIMIT

@@ -7,20 +7,31 @@ import pymc as pm
 import pytest
 
 import pymc_tall as tall
-from pymc_tall.fit import ways
+from pymc_tall._meter import spend
+from pymc_tall.chains.trial import trial_run
+from pymc_tall.fit import cost, ways
+from pymc_tall.fit.job import Job, Needs
 from pymc_tall.fit.result import Forecast, Way
 from tests import helpers
 
+UNIT = cost.PATIENCE / 100  # a saving of one for each draw is worth ten budgets
+
 
 class Scripted(Way):
-    def __init__(self, name, forecasts, measured):
-        self.name, self.forecasts, self.measured, self.stages = name, forecasts, measured, 0
+    """It forecasts, and is then measured. With no measure it stalls, until it has a guide."""
+
+    def __init__(self, name, forecasts, measured, guided=None):
+        self.name = self.noun = name
+        self.forecasts, self.measured, self.guided, self.stages = forecasts, measured, guided, 0
 
     def attempt(self, job, mode, rivals):
-        for cost in self.forecasts:
+        measured = self.guided if rivals.guide else self.measured
+        for forecast in self.forecasts:
             self.stages += 1
-            yield Forecast(cost)
-        yield Forecast(0, self, is_ready=True) if self.measured else Forecast(0, obstacle=self.name)
+            yield Forecast(forecast * UNIT, can_refit=self.guided is not None)
+        while not measured:
+            spend(UNIT)
+        yield Forecast(np.inf, SimpleNamespace(name=self.name, cost=measured * UNIT), is_ready=True)
 
 
 @pytest.mark.parametrize(
@@ -29,26 +40,32 @@ class Scripted(Way):
         (([0, 1], 2), ([5, 5], 5), "proxy", 1),  # a way that cannot win is not set up
         (([0, 9], 2), ([5, 5], 6), "other", 2),
         (([0, 9], 10), ([5, 5], 20), "proxy", 2),  # a way that was left is taken up again
-        (([0], None), ([np.inf], 7), "other", 1),
+        (([0], None), ([np.inf], 7), "other", 1),  # one that stalls gives way
+        (([0], None, 2), ([5], 7), "proxy", 1),  # and starts again from the other's draws
+        (([0], None, 0.01), ([0.05], 0.07), "other", 1),  # unless that could not pay
     ],
 )
 def test_the_lowest_forecast_goes_on(proxy, other, winner, stages, monkeypatch):
     both = Scripted("proxy", *proxy), Scripted("other", *other)
     monkeypatch.setattr(ways, "WAYS", both)
     monkeypatch.setattr(ways, "tuned", lambda job, mode, setup: setup)
-    job = SimpleNamespace(needs=SimpleNamespace(way="auto"))
-    chosen = ways.choose(job, None, lambda way: SimpleNamespace(name=way.name, cost=way.measured))
+    model = SimpleNamespace(terms=[], n_rows=0, row_cost=1, base=SimpleNamespace(cost=0))
+    job, mode = Job(model, Needs(way="auto")), SimpleNamespace(is_searched=True, has_others=False)
+    with job.meter.running():
+        chosen = ways.choose(job, mode, lambda setup: SimpleNamespace(**vars(setup), mixes=True))
     assert (chosen.name, both[1].stages) == (winner, stages)
+    assert job.meter.spent == (0 if proxy[1] else cost.PATIENCE)
 
 
 @pytest.mark.parametrize(
-    ("way", "words"), [("proxy", "a proxy"), ("cells", "cells"), ("full", "full passes")]
+    ("way", "words"),
+    [("proxy", "a proxy"), ("cells", "cells"), ("full", "full passes"), ("nuts", "plain NUTS")],
 )
 def test_each_way_can_be_asked_for(way, words):
     model, truth = helpers.normal(helpers.toy_data("gaussian", 5000))
     step = tall.ExactMH(model=model, way=way)
     assert f"way         {words}" in repr(step.plan)
-    assert "s for 1,000 draws" in repr(step.plan)
+    assert ("s for 1,000 draws" in repr(step.plan)) == (way != "nuts")
     assert helpers.worst_z(helpers.sample(model, step), truth) < helpers.Z_LIMIT
 
 
@@ -64,14 +81,15 @@ def test_a_way_that_cannot_serve_says_why():
             tall.ConfidenceMH(way="fast")
 
 
-def test_a_trial_run_that_never_moves_is_not_sound():
-    from pymc_tall.chains.trial import trial_run
-
+@pytest.mark.parametrize(("step_size", "is_sound"), [(1e-15, False), (1e-3, True)])
+def test_a_trial_run_knows_a_chain_that_never_moves_or_only_crawls(step_size, is_sound):
     with pm.Model() as model:
         pm.Normal("y", pm.Flat("mu"), observed=helpers.toy_data("gaussian", 5000))
     recipe = tall.ExactMH(model=model)._recipe
-    assert trial_run(recipe, 1).is_sound
+    assert (good := trial_run(recipe, 1)).mixes
     pilot = recipe.setup.pilot
-    pilot = pilot._replace(step_size=1e-15, effort=pilot.effort._replace(max_depth=2))
+    pilot = pilot._replace(step_size=step_size, effort=pilot.effort._replace(max_depth=2))
     recipe.setup = recipe.setup._replace(pilot=pilot)
-    assert not trial_run(recipe, 1).is_sound
+    bad = trial_run(recipe, 1)
+    assert (bad.is_sound, bad.mixes) == (is_sound, False)
+    assert bad.cost > 100 * good.cost

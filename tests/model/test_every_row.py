@@ -12,8 +12,6 @@ import pymc_tall as tall
 from pymc_tall.model.reader import ModelReader
 from tests import helpers, uncompiled
 
-pytestmark = pytest.mark.graphs
-
 N = 600
 rng = np.random.default_rng(0)
 K, Y, MASK = rng.integers(10, size=N), rng.normal(size=N), rng.random(N) < 0.7

@@ -9,8 +9,6 @@ import pytest
 import pymc_tall as tall
 from tests import helpers, uncompiled
 
-pytestmark = pytest.mark.graphs
-
 N = 3000
 x, y = np.random.default_rng(0).normal(size=(2, N))
 WIDE = np.resize(x, 40_000)

@@ -14,8 +14,6 @@ from pymc_tall.formula.taylor import Formula, argument
 from tests import uncompiled
 from tests.model import ways
 
-pytestmark = pytest.mark.graphs
-
 
 @pytest.mark.parametrize("name", ways.WAYS)
 def test_way_of_writing(name):

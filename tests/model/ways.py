@@ -372,6 +372,19 @@ def scan_with_two_lags():
     normal(level[-1] + errors.mean(axis=0))
 
 
+@way(2)
+def scan_that_sets_an_entry_of_each_row():
+    """Q-learning. If each step read those before it twice over, this would never end."""
+    who, choices = np.arange(N), np.random.default_rng(3).integers(2, size=(25, N))
+
+    def step(choice, q, rate):
+        return q[who, choice].set(q[who, choice] + rate * (X[:, 0] - q[who, choice]))
+
+    k = beta(shape=2)
+    q = scan(step, [pt.as_tensor(choices)], pt.zeros((N, 2)), [pt.sigmoid(k[0])])
+    normal(k[1] * (q[-1, :, 1] - q[-1, :, 0]))
+
+
 @way(4)
 def scan_over_the_rows_without_a_state():
     normal(scan(lambda row, b: pt.tanh(row @ b), [pt.as_tensor(X)], None, [beta()]))

@@ -6,10 +6,11 @@ from types import SimpleNamespace
 import numpy as np
 import pymc as pm
 import pytest
-from scipy import signal, special
+from scipy import linalg, ndimage, signal, special, stats
 
 import pymc_tall as tall
-from pymc_tall.kernels.transport import Transport
+from pymc_tall.kernels.threaded import Threaded
+from pymc_tall.kernels.transport import push_forward
 from tests import helpers
 from tests.fit.test_effects import FIELDS, ONE, OTHER, SIZE
 from tests.helpers import Z_LIMIT, sample, worst_z
@@ -71,12 +72,17 @@ def test_a_field_in_few_gradients(name, n, way):
     assert idata.sample_stats["n_steps"].sum() / effective < 40
 
 
-def test_a_chain_that_is_mapped_back_at_the_wrong_scale_is_caught(monkeypatch):
+def test_a_chain_that_forgets_the_jacobian_of_its_coordinates_is_caught(monkeypatch):
     model, truth = field("walk", 600)
-    step, right = tall.ConfidenceMH(model=model), Transport.to_model
-    monkeypatch.setattr(
-        Transport, "to_model", lambda self, w: right(self, np.r_[w[0], 1.2 * w[1:]])
-    )
+    step, right = tall.ConfidenceMH(model=model), Threaded.__call__
+    transport = step._recipe.setup.transport
+
+    def without_jacobian(density, w, with_value=True):
+        value, gradient = right(density, w, with_value)
+        push_forward(transport, w, pushed := transport.workspace(len(w)))
+        return value - pushed.log_jacobian[0], gradient
+
+    monkeypatch.setattr(Threaded, "__call__", without_jacobian)
     assert worst_z(drawn(model, step)[0], truth) > Z_LIMIT
 
 
@@ -96,23 +102,42 @@ def test_many_short_walks_with_their_own_scales():
     assert min((x.std() / helpers.mcse(x)) ** 2 for x in np.moveaxis(draws, 2, 0)) > 200
 
 
-def assert_mixes_around(model, name, truth):
+def assert_right_in_few_gradients(model, name, truth):
     idata = sample(model, tall.ConfidenceMH(model=model), var_names=[name])
     assert idata.sample_stats["n_steps"].mean() < 10
-    for x, value in zip(np.moveaxis(idata.posterior[name].values, 2, 0), truth):
+    for x in np.moveaxis(idata.posterior[name].values, 2, 0):
         assert (x.std() / helpers.mcse(x)) ** 2 > 200
-        assert abs(x.mean() - value) < Z_LIMIT * x.std()
+    assert worst_z(idata, {name: np.transpose(truth)}) < Z_LIMIT
 
 
 def test_hyperparameters_on_a_ridge():
-    rng = np.random.default_rng(0)
-    time = rng.integers(2000, size=30_000)
-    series = signal.lfilter([0.2], [1, -1.2, 0.35], rng.normal(size=2000))
+    rng, size, each = np.random.default_rng(0), 2000, 15
+    series = signal.lfilter([0.2], [1, -1.2, 0.35], rng.normal(size=size))
+    y = rng.normal(series.repeat(each))
     with pm.Model() as model:
         rho, first = pm.Normal("rho", [0.8, 0], 0.4), pm.Normal.dist(shape=2)
-        u = pm.AR("u", rho, pm.HalfNormal("sd"), init_dist=first, shape=2000)
-        pm.Poisson("y", pm.math.exp(u[time] - 1), observed=rng.poisson(np.exp(series[time] - 1)))
-    assert_mixes_around(model, "rho", [1.2, -0.35])
+        u = pm.AR("u", rho, pm.HalfNormal("sd"), init_dist=first, shape=size)
+        pm.Normal("y", u[np.arange(len(y)) // each], observed=y)
+    sums, is_step = y.reshape(size, each).sum(axis=1), np.arange(size + 2) >= 2
+    is_step[size:] = False
+
+    def logp(one, two, sd):
+        """The series is Gaussian, with a banded precision, so it integrates out."""
+        taps, bands = np.array([1, -one, -two]) / sd, np.zeros((3, size))
+        for k, last in zip(*np.triu_indices(3)):
+            lag = last - k
+            bands[lag] += taps[k] * taps[k + lag] * is_step[k + lag :][:size]
+        bands[0] += each + ~is_step[:size]
+        root = linalg.cholesky_banded(bands, lower=True)
+        fit = sums @ linalg.cho_solve_banded((root, True), sums) / 2 - np.log(root[0]).sum()
+        return fit - (size - 2) * np.log(sd) - ((one - 0.8) ** 2 + two**2) / 0.32 - sd**2 / 2
+
+    axes = np.linspace(0.9, 1.5, 25), np.linspace(0.79, 0.91, 13), np.linspace(0.14, 0.27, 27)
+    one, both, sd = map(np.ravel, np.meshgrid(*axes))
+    logps = np.array(list(map(logp, one, both - one, sd)))
+    assert_right_in_few_gradients(
+        model, "rho", [helpers.moments(x, logps) for x in (one, both - one)]
+    )
 
 
 def test_a_field_in_a_scale_that_starts_far_off():
@@ -123,4 +148,12 @@ def test_a_field_in_a_scale_that_starts_far_off():
         sd, first = pm.HalfNormal("sd", 0.2, shape=1), pm.Normal.dist(0, 3)
         v = pm.GaussianRandomWalk("v", sigma=sd[0], init_dist=first, shape=1000)
         pm.Normal("y", 0, pm.math.exp(v[time]), observed=y)
-    assert_mixes_around(model, "sd", [0.05])
+    grid, sds = np.arange(-9, -1, 0.01), np.linspace(0.025, 0.075, 26)
+    rows = -10 * grid - np.bincount(time, y**2)[:, None] / 2 * np.exp(-2 * grid)
+    logps = stats.norm.logpdf(sds, 0, 0.2)
+    for k, step in enumerate(sds):  # the forward algorithm, on a grid of states
+        state = stats.norm.pdf(grid, 0, 3)
+        for likelihood in special.softmax(rows, axis=1):
+            logps[k] += np.log(total := state @ likelihood)
+            state = ndimage.gaussian_filter1d(state * likelihood / total, step / 0.01, truncate=6)
+    assert_right_in_few_gradients(model, "sd", [helpers.moments(sds, logps)])

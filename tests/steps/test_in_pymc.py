@@ -12,6 +12,7 @@ import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import product
 
 import arviz as az
 import matplotlib
@@ -23,6 +24,13 @@ from pymc.sampling import mcmc
 import pymc_tall as tall
 from pymc_tall.steps import handover
 from tests import helpers
+
+
+@pytest.fixture(scope="module")
+def logistic():
+    """A model and its step, for tests that change neither."""
+    model = helpers.logistic()
+    return model, tall.ConfidenceMH(model=model)
 
 
 def test_arviz_and_prediction_work_unchanged(tmp_path):
@@ -136,13 +144,12 @@ def test_chains_start_apart_unless_asked_not_to():
     assert list(np.isclose(each, start, atol=1e-7).all(axis=1)) == [False, True, False]
 
 
-def test_ctrl_c_keeps_the_draws_so_far():
+def test_ctrl_c_keeps_the_draws_so_far(logistic):
     def interrupt(trace, draw):
         if draw.draw_idx == 250:
             raise KeyboardInterrupt
 
-    model = helpers.logistic()
-    idata = helpers.sample(model, tall.ConfidenceMH(model=model), chains=1, callback=interrupt)
+    idata = helpers.sample(*logistic, chains=1, callback=interrupt)
     assert 50 <= idata.posterior.sizes["draw"] <= 51
 
 
@@ -162,7 +169,6 @@ def test_a_real_ctrl_c_keeps_them_wherever_it_lands():
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
-@pytest.mark.parametrize("options", [{}, {"cores": 2, "mp_ctx": "spawn"}])
 @pytest.mark.parametrize(
     "change",
     [
@@ -171,11 +177,12 @@ def test_a_real_ctrl_c_keeps_them_wherever_it_lands():
         lambda beta: pm.Normal("late", beta[0]),
     ],
 )
-def test_a_step_is_stale_after_the_model_changes(change, options):
+def test_a_step_is_stale_after_the_model_changes(change):
     with helpers.logistic() as model:
         step = tall.ConfidenceMH()
         change(model["beta"])
-    for stale in (lambda: step, lambda: copy.deepcopy(step)):
+    spawned = {"cores": 2, "mp_ctx": "spawn"}
+    for stale, options in product((lambda: step, lambda: copy.deepcopy(step)), ({}, spawned)):
         with pytest.raises(ValueError, match=r"gained or changed \['late'\]"):
             helpers.sample(model, stale(), **options)
 
@@ -183,16 +190,14 @@ def test_a_step_is_stale_after_the_model_changes(change, options):
 @pytest.mark.parametrize(
     "clone", [copy.copy, copy.deepcopy, lambda s: pickle.loads(pickle.dumps(s))]
 )
-def test_a_copied_step_gives_the_same_draws(clone):
-    model = helpers.logistic()
-    step = tall.ConfidenceMH(model=model)
+def test_a_copied_step_gives_the_same_draws(clone, logistic):
+    model, step = logistic
     first, second = (helpers.sample(model, s, draws=20, tune=20) for s in (step, clone(step)))
     np.testing.assert_array_equal(first.posterior["beta"], second.posterior["beta"])
 
 
-def test_a_step_that_was_pickled_without_its_model_says_so():
-    model = helpers.logistic()
-    step = tall.ConfidenceMH(model=model)
+def test_a_step_that_was_pickled_without_its_model_says_so(logistic):
+    step = logistic[1]
     script = "import pickle, sys; pickle.load(sys.stdin.buffer).vars"
     done = subprocess.run(
         [sys.executable, "-c", script], input=pickle.dumps(step), capture_output=True
@@ -208,9 +213,8 @@ def test_a_misspelt_option_names_the_public_class():
             tall.ExactMH(None, 0.1)
 
 
-def test_asking_for_the_log_likelihood_gives_its_size():
-    model = helpers.logistic()
-    step = tall.ConfidenceMH(model=model)
+def test_asking_for_the_log_likelihood_gives_its_size(logistic):
+    model, step = logistic
     with warnings.catch_warnings():
         warnings.simplefilter("error", tall.TallWarning)
         with pytest.raises(tall.TallWarning, match="log_likelihood will take 0.6 GB.*loo"):

@@ -1,6 +1,7 @@
 """What a result says about how it was made, and what users see on the way."""
 
 import logging
+import warnings
 from types import SimpleNamespace
 
 import arviz as az
@@ -71,3 +72,25 @@ def test_separation_warns(partly):
         b = pm.Normal("b", 0, 10, shape=2)
         pm.Bernoulli("y", logit_p=b[0] + b[1] * x, observed=y)
         tall.ConfidenceMH()
+
+
+def test_censored_times_with_no_predictor_are_not_separated():
+    rng = np.random.default_rng(0)
+    times, ends = rng.weibull(1.5, 4000), rng.uniform(0, 1, 4000)
+    with pm.Model(), warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*separation")
+        shape = pm.math.exp(pm.Normal("log_shape"))
+        scale = pm.math.exp(pm.Normal("mu", 0, 100) / shape)
+        pm.Weibull("died", shape, scale, observed=times[times < ends])
+        pm.Potential("lived", -((ends[times >= ends] / scale) ** shape))
+        assert tall.ConfidenceMH(way="full").plan.exact_rows == 4000
+
+
+@pytest.mark.slow
+def test_a_posterior_against_an_edge_of_the_support_is_not_blamed_on_a_jump():
+    rng = np.random.default_rng(0)
+    x = rng.uniform(0, 1, 5000)
+    with pm.Model(), pytest.warns(tall.TallWarning, match="edge of the support"):  # noqa: PT031
+        p = pm.math.exp(pm.Normal("a", -1) + pm.Normal("b") * x)
+        pm.Bernoulli("y", p, observed=rng.random(5000) < np.exp(1.2 * x - 1))
+        tall.ConfidenceMH(way="proxy", steps_per_draw=100)

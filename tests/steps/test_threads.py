@@ -10,9 +10,11 @@ import pytest
 
 import pymc_tall as tall
 from pymc_tall.rows import memory
-from tests.helpers import sample
+from tests.helpers import KERNELS_ONLY, sample
 
-CAPPED = """
+CAPPED = (
+    KERNELS_ONLY
+    + """
 import threading, time, dask.array as da, numpy as np
 from pymc_tall.rows.memory import MemoryRows
 from pymc_tall.rows.remote import DaskRows
@@ -25,6 +27,7 @@ x = np.zeros((64, 1))
 for rows in MemoryRows([x], 64, 4), DaskRows([da.from_array(x, 4)], 64, 4, ["x"]):
     print(len(set(rows.sum(who))))
 """
+)
 
 
 @pytest.mark.parametrize("cap", ["1", "3"])

@@ -8,6 +8,7 @@ from pymc_tall._errors import NotTallError
 from pymc_tall.fit import cost
 from pymc_tall.fit.job import Job
 from pymc_tall.fit.pilot import begin, run_nuts
+from pymc_tall.fit.probing import FEW_ENTRIES, spaced
 from pymc_tall.fit.result import Forecast, Rivals, Setup, Way
 from pymc_tall.fit.search.mode import Mode
 from pymc_tall.fit.taylor.way import at_mode
@@ -22,9 +23,11 @@ from pymc_tall.proxy.region import Region
 from pymc_tall.proxy.residuals import Residuals
 
 MOST_COLUMNS = 5  # the nodes of a cell multiply with each column that is not discrete
-_MOST_COEFFICIENTS = 50  # with more, Taylor weights are large for want of rows, not by curvature
 _FEWEST_NODES = 1000  # those of one smooth curve
-_ERROR = 2e-3  # aimed at; five times as much is let pass. Twice this share of the steps cost a pass
+_ERROR = 2e-3  # aimed at. Twice this share of the steps cost a pass
+_LEEWAY = 5  # times that error is let pass, at draws to which the cells were not fitted
+_PROBES = 20  # draws, at which the error is averaged
+_CAREFUL = Effort(target=0.95)  # at the usual target, NUTS diverges where a ridge bends
 
 
 class OnCells(Way):
@@ -59,7 +62,8 @@ def _obstacle(job: Job) -> str:
     terms = job.model.terms
     obstacles = {
         "its rows do not fit in memory": not job.fits_in_memory,
-        f"it has over {_MOST_COEFFICIENTS} coefficients": len(job.is_dense) > _MOST_COEFFICIENTS,
+        # With more, Taylor weights are large for want of rows, not by curvature.
+        f"it has over {FEW_ENTRIES} coefficients": len(job.is_dense) > FEW_ENTRIES,
         # A pilot may never see their rare values.
         "it has discrete parameters": job.model.parameters.is_discrete.any(),
         f"each term must have 1 to {MOST_COLUMNS} columns": not terms
@@ -78,15 +82,14 @@ def _fitted(job: Job, start: Setup, most_nodes: float) -> Setup | None:
             return None
         job.report("running a pilot on the cells")
         density = start._replace(proxy=proxy).density()
-        careful = Effort(target=0.95)  # at the usual target, NUTS diverges where a ridge bends
-        pilot = pilot or begin(density, start.pilot.thetas[-1], job.rng)._replace(effort=careful)
+        pilot = pilot or begin(density, start.pilot.thetas[-1], job.rng)._replace(effort=_CAREFUL)
         pilot = run_nuts(density, pilot, job.draws, job.rng)
         probes = _probes(pilot.phis)
-        if np.mean([proxy.error_bound(phi) for phi in probes]) < 5 * _ERROR:
+        if np.mean([proxy.error_bound(phi) for phi in probes]) < _LEEWAY * _ERROR:
             break
     else:
         return None
-    if _has_wall(job, proxy, start._replace(pilot=pilot).draws()):
+    if _has_wall(job, proxy, start._replace(pilot=pilot).draws(job.draws)):
         return None
     for phi, truth in zip(probes, job.likelihood.totals(*probes[:2])):
         error = truth - proxy.exact_total(phi)
@@ -96,8 +99,8 @@ def _fitted(job: Job, start: Setup, most_nodes: float) -> Setup | None:
 
 def _probes(phis: np.ndarray) -> np.ndarray:
     """Return some of the draws, and those at the ends of each coefficient's range."""
-    spaced = np.arange(20) * len(phis) // 20
-    return phis[np.unique([*spaced, *phis.argmin(axis=0), *phis.argmax(axis=0)])]
+    some = spaced(np.arange(len(phis)), _PROBES)
+    return phis[np.unique([*some, *phis.argmin(axis=0), *phis.argmax(axis=0)])]
 
 
 def _proxy(job: Job, probes: np.ndarray, most_nodes: float) -> Proxy | None:

@@ -1,26 +1,35 @@
 """Fit a ``Transport``: compute the effects' Gaussian at some values of each hyperparameter."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
 from scipy.interpolate import CubicSpline
 from scipy.sparse.linalg import lsqr
 
+from pymc_tall.fit.cost import UNUSUAL
 from pymc_tall.fit.effects.gaussian import Conditional, Gaussian
-from pymc_tall.kernels.transport import Floor, Transport
+from pymc_tall.fit.probing import FEW_PROBES, ROUNDING, TINY
+from pymc_tall.kernels.transport import UNCHANGED, Floor, Transport
 
 _SHIFT = 0.2  # of a hyperparameter, in its sds, to measure what it does
-# A precision changes by about e^0.6 between knots, and they reach out 5 sds, or a factor of e^1.5.
-_SPACING, _SDS, _REACH, _MOST_KNOTS = 0.6, 5, 1.5, 16
+# A precision changes by about e^0.6 between knots, and they reach out a factor of e^1.5 at least.
+_SPACING, REACH, _MOST_KNOTS = 0.6, 1.5, 16
+_CLOSER = (
+    4  # times, at most, where the posterior is narrow; and each gap may be so many times the last
+)
 # A scale that is within 8 sds of 0 may go far down on the log scale, so its knots reach e^-8 of it.
 _DEEPEST = 8
 _RIDGE = 5  # times its variance given the other hyperparameters, as at a correlation of 0.9
-_ROUNDING = 1e-5  # relative, of a slope
+_UNFELT = 1e-7  # a relative change in all precisions, for which a hyperparameter gets no spline
+_ONE_WAY = 0.9  # of the precisions' squared changes have one sign, if a hyperparameter is a scale
+_ITERATIONS = (
+    100  # for the prior mean. What they leave is smooth, and the rows decide it at any scale
+)
 _NEGLIGIBLE = 0.01  # the squared error in w, summed over all effects, for which no spline is kept
 # A floor's corner is this share of the scale, and this share of its sd. A sharper one shortens steps.
 _CORNER, _CORNER_IN_SDS = 0.25, 0.5
-_HIGHEST_CORNER = 100.0  # by then w is log τ wherever chains go
+_FARTHEST = 100.0  # sds, or times the scale: no chain goes so far, so no knot or corner need
 
 
 class _Axis(NamedTuple):
@@ -33,7 +42,11 @@ class _Axis(NamedTuple):
     rate: float = 0.0
     is_in_rows: bool = False  # whether it changes the rows' part, as if non-centred, or the prior's
     power: float = 0.0  # the scale that it stands for is exp(power × distance); 0 if there is none
-    may_vanish: bool = False  # whether that scale may be near 0
+
+    @property
+    def may_vanish(self) -> bool:
+        """Whether that scale may be near 0."""
+        return _DEEPEST * abs(self.power) * self.sd > 1
 
 
 def fit_transport(conditional: Conditional, root: np.ndarray | None = None) -> Transport:
@@ -52,7 +65,8 @@ def fit_transport(conditional: Conditional, root: np.ndarray | None = None) -> T
     origin = _fixed_point(conditional, [a for a in axes if structure.is_hyper[a.place]])[
         conditional.order
     ]
-    numbers, splines, floors, mixes = at_centre.numbers(origin), [], [], []
+    numbers, floors, mixes = at_centre.numbers(origin), [], []
+    splines: dict[str, Any] = {"splines": [], "knots": [], "changed": [], "tables": []}
     for axis in axes:
         found = _along(conditional, axis, -1) | {0.0: at_centre} | _along(conditional, axis, 1)
         if len(knots := np.array(sorted(found))) > 1:
@@ -64,40 +78,42 @@ def fit_transport(conditional: Conditional, root: np.ndarray | None = None) -> T
             to_slopes = CubicSpline(knots, np.eye(len(knots)))(knots, 1).astype(np.float32)
             table = np.stack([values := values[:, changed], to_slopes @ values], axis=1).ravel()
             mixes.append(mix := to_distances[places.searchsorted(axis.place)])
-            splines.append(
-                (
-                    [axis.place, len(knots), len(changed)],
-                    mix @ centre[places] + knots,
-                    changed,
-                    table,
-                )
+            own = (
+                [axis.place, len(knots), len(changed)],
+                mix @ centre[places] + knots,
+                changed,
+                table,
             )
+            for parts, part in zip(splines.values(), own):
+                parts.append(part)
     means = [(x.start, x.stop, centre[x].mean()) for x in structure.constrained]
-    heads, knots, changed, tables = map(
-        np.concatenate, zip(map(np.ravel, Transport()[4:8]), *splines)
-    )
+    tables: dict[str, Any] = {
+        name: np.concatenate([empty.ravel(), *parts], dtype=empty.dtype).reshape(
+            -1, *empty.shape[1:]
+        )
+        for name, parts in (splines | {"floors": floors, "means": means}).items()
+        for empty in [getattr(UNCHANGED, name)]
+    }
     return Transport(
         conditional.order.astype(np.uint32),
         at_centre.columns,
         origin,
         numbers,
-        heads.reshape(-1, 3),
-        knots,
-        changed,
-        tables,
-        places.astype(np.uint32),
-        np.array(mixes).reshape(len(mixes), len(places)),
-        np.array(floors, float).reshape(-1, 4),
-        np.array(means, float).reshape(-1, 3),
-        structure.differences,
-        float(np.log(abs(structure.differences.a)).sum()),
+        hypers=places.astype(np.uint32),
+        mixes=np.array(mixes).reshape(len(mixes), len(places)),
+        differences=structure.differences,
+        log_volume=float(np.log(abs(structure.differences.a)).sum()),
+        **tables,
     )
 
 
 def _sensitivities(gaussian: Gaussian, origin: np.ndarray) -> np.ndarray:
     """Return about how far an error of 1 in each of the numbers would move w."""
     b = gaussian.numbers(origin)[-len(origin) :]
-    (starts, below), noise = gaussian.columns, np.random.default_rng(0).normal(size=(4, len(b)))
+    (starts, below), noise = (
+        gaussian.columns,
+        np.random.default_rng(0).normal(size=(FEW_PROBES, len(b))),
+    )
     spread = np.max([abs(gaussian.colour(x)) for x in noise], axis=0)
     solved = (abs(gaussian.mean - origin) + spread) / gaussian.s
     of_entries = solved[below] / np.repeat(gaussian.d, np.diff(starts))
@@ -112,7 +128,7 @@ def _worth_keeping(changes: np.ndarray, sds: np.ndarray, weights: np.ndarray) ->
     ) ** 2
     ordered = np.sort(squares)
     least = ordered[min(ordered.cumsum().searchsorted(_NEGLIGIBLE), len(ordered) - 1)]
-    return np.flatnonzero(squares >= max(least, 1e-300)).astype(np.uint32)
+    return np.flatnonzero(squares >= max(least, TINY)).astype(np.uint32)
 
 
 def _lines(conditional: Conditional, places: np.ndarray, root: np.ndarray | None) -> list[_Axis]:
@@ -135,13 +151,13 @@ def _lines(conditional: Conditional, places: np.ndarray, root: np.ndarray | None
 
 
 def _axis(conditional: Conditional, line: _Axis, here: np.ndarray) -> _Axis | None:
-    shift, whole = _SHIFT * line.sd, abs(here).sum(axis=0).clip(1e-300)
+    shift, whole = _SHIFT * line.sd, abs(here).sum(axis=0).clip(TINY)
     up, down = (
         (conditional.diagonals(conditional.centre + x * line.direction) - here) / whole
         for x in (shift, -shift)
     )
     of_parts, rise = ((up - down) ** 2).sum(axis=1), (up - down).sum(axis=0) / 2
-    if not _ROUNDING / 100 < abs(up).max() + abs(down).max() < np.inf:
+    if not _UNFELT < abs(up).max() + abs(down).max() < np.inf:
         return None
     # The ratio of two successive changes is exp(rate × shift). No rate is below a relative change,
     # or below the root of a relative bend, which is all that there is at a minimum.
@@ -151,27 +167,27 @@ def _axis(conditional: Conditional, line: _Axis, here: np.ndarray) -> _Axis | No
     sizes = np.maximum(abs(up - down), abs(up + down) ** 0.5) / 2
     own = (
         np.maximum(
-            abs(up - down) / (shares := abs(here) / whole + _ROUNDING),
+            abs(up - down) / (shares := abs(here) / whole + ROUNDING),
             (abs(up + down) / shares) ** 0.5,
         )
         / 2
     )
     least = np.arcsinh(np.average(own, weights=np.minimum(sizes, 1) ** 2))
-    is_one_way = abs(rise @ abs(rise)) > 0.9 * (rise @ rise)
+    is_one_way = abs(rise @ abs(rise)) > _ONE_WAY * (rise @ rise)
     rate = np.copysign(max(abs(rate) * is_one_way, least), rise @ abs(rise)) / shift
     is_in_rows = bool(of_parts[0] > of_parts[1])
     # A floor would bend a ridge.
     power = float(rate / 2 if is_in_rows else -rate / 2) * bool(is_one_way and not line.is_on_ridge)
-    return _Axis(*line[:4], float(rate), is_in_rows, power, _DEEPEST * abs(power) * line.sd > 1)
+    return line._replace(rate=float(rate), is_in_rows=is_in_rows, power=power)
 
 
 def _along(conditional: Conditional, axis: _Axis, sign: int) -> dict[float, Gaussian]:
     """Return the Gaussian at each knot on one side of the centre, as far as there is one."""
     sd, usual = axis.sd, _SPACING / abs(axis.rate)
-    usual, last = min(usual, 100 * sd), conditional.gaussian
+    usual, last = min(usual, _FARTHEST * sd), conditional.gaussian
     found: dict[float, Gaussian] = {}
-    distance, spacing = 0.0, np.clip(2 * sd, usual / 5, usual)  # close where the posterior is
-    reach = max(_SDS * sd, _REACH / _SPACING * usual)
+    distance, spacing = 0.0, np.clip(2 * sd, usual / _CLOSER, usual)  # close where the posterior is
+    reach = max(UNUSUAL * sd, REACH / _SPACING * usual)
     reach = _DEEPEST / abs(axis.power) if axis.may_vanish and sign * axis.power < 0 else reach
     while len(found) < _MOST_KNOTS and distance < reach:
         distance += spacing
@@ -179,7 +195,9 @@ def _along(conditional: Conditional, axis: _Axis, sign: int) -> dict[float, Gaus
         if not (new := conditional.at(theta, last.mean)):
             break
         found[sign * distance] = last = new
-        spacing = min(4 * spacing, max(usual, 0.3 * distance))  # far out, all is nearly straight
+        spacing = min(
+            _CLOSER * spacing, max(usual, distance / _CLOSER)
+        )  # far out, all is nearly straight
     return found
 
 
@@ -197,18 +215,17 @@ def _fixed_point(conditional: Conditional, axes: list[_Axis]) -> np.ndarray:
         shift = min(_SHIFT / abs(axis.rate), axis.sd)
         ends = [conditional.centre + x * axis.direction for x in (shift, -shift)]
         up, down = (sparse.vstack([j, -prior], "csr") for j, prior in map(conditional.slopes, ends))
-        difference = (up - down) * (abs(up - down) > _ROUNDING * (abs(up) + abs(down)))
+        difference = (up - down) * (abs(up - down) > ROUNDING * (abs(up) + abs(down)))
         is_changed = np.diff(difference.indptr) > 0
         scaled = weights * axis.sd / shift
         change = structure.outputs(ends[0]) - structure.outputs(ends[1])
         matrices.append((sparse.diags_array(scaled) @ difference)[is_changed])
         changes.append((scaled * np.r_[change[:size], change[size:][places]])[is_changed])
-    if axes:  # what few iterations leave is smooth, and is decided by the rows at any scale
+    if axes:
         matrix = sparse.vstack(matrices, "csr")
         norms = np.nan_to_num(matrix.power(2).sum(axis=0) ** -0.5, posinf=0)
-        solved = lsqr(
-            matrix @ sparse.diags_array(norms), np.concatenate(changes), 1e-4, iter_lim=100
-        )[0]
+        scaled = matrix @ sparse.diags_array(norms)
+        solved = lsqr(scaled, np.concatenate(changes), ROUNDING, iter_lim=_ITERATIONS)[0]
         origin[places] -= np.nan_to_num(norms * solved)
     return origin
 
@@ -218,10 +235,8 @@ def _floor(conditional: Conditional, axis: _Axis, found: dict[float, Gaussian]) 
     near = min((x for x in found if x), key=abs)
     growth = (found[0.0].d * found[0.0].s / (found[near].d * found[near].s)) ** 2 - 1
     parts = (growth / np.expm1(axis.rate * near)).clip(0, 1)  # of each precision, that it changes
-    if not axis.power or not (parts > _ROUNDING).any():
+    if not axis.power or not (parts > ROUNDING).any():
         return []
-    of_prior = (1 - parts if axis.is_in_rows else parts)[parts > _ROUNDING].mean()
+    of_prior = (1 - parts if axis.is_in_rows else parts)[parts > ROUNDING].mean()
     corner = max(_CORNER / of_prior**2, _CORNER_IN_SDS * abs(axis.power) * axis.sd)
-    return [
-        Floor(axis.place, conditional.centre[axis.place], axis.power, min(corner, _HIGHEST_CORNER))
-    ]
+    return [Floor(axis.place, conditional.centre[axis.place], axis.power, min(corner, _FARTHEST))]

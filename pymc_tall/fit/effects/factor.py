@@ -16,6 +16,9 @@ _MOST_WORK = 2e10  # multiplications in a factorisation, which take half a minut
 # A table of coefficients is nested with others if each of those meets about one of its entries.
 # Beside a field it may be a few, as for the intercept and some slopes.
 _NESTED, _FEW = 1.5, 8
+_DOMINANT = 1e3  # a diagonal so many times the rest of its row is never pivoted away
+_MAP = 4  # times n log₂ n entries: twice what the factor of a map has
+_DENSE_ROW = 10  # times √n entries make a row dense, as in the minimum-degree code AMD
 
 
 class Factor(NamedTuple):
@@ -56,11 +59,11 @@ def factors(
 
     diagonal = sparse.eye_array(len(tables), format="csr")
     for needed in analysed(diagonal, _MOST_ENTRIES):
-        # The rows' ties may double the work that the prior's need. A map's take about 2 n log₂ n.
+        # The rows' ties may double the work that the prior's need.
         room = max(2 * len(needed.rows.others) + _FEW * n, _FREE_ENTRIES)
         for most in (np.inf, _FEW, _NESTED) if is_tied else (_NESTED,):
             kept = _thinned(curvature, np.diff(jacobian.indptr) > 0, tables, most)
-            room = max(room, 4 * n * np.log2(n) * (most == _NESTED))
+            room = max(room, _MAP * n * np.log2(n) * (most == _NESTED))
             if len(tables) < kept.nnz <= len(tables) + 2 * room:
                 yield from analysed(kept, room)
         yield needed
@@ -121,11 +124,11 @@ def _work(columns: Pattern) -> float:
 def _least_fill(pattern: sparse.csr_array, is_last: np.ndarray) -> np.ndarray:
     """Return a minimum-degree order. Dense rows would slow its search, so they come last."""
     degrees = np.diff(pattern.indptr)
-    is_last = is_last | (degrees > 10 * len(degrees) ** 0.5)
+    is_last = is_last | (degrees > _DENSE_ROW * len(degrees) ** 0.5)
     first, rest = np.flatnonzero(~is_last), np.flatnonzero(is_last)
     part = _ones(pattern[first][:, first])
     if part.nnz > len(first):  # SuperLU orders it, and then drops all that it would compute
-        dominant = sparse.csc_array(part + sparse.diags_array(1e3 * (1.0 + degrees[first])))
+        dominant = sparse.csc_array(part + sparse.diags_array(_DOMINANT * (1.0 + degrees[first])))
         options = {"permc_spec": "MMD_AT_PLUS_A", "options": {"SymmetricMode": True}}
         first = first[np.argsort(spilu(dominant, drop_tol=1, fill_factor=1, **options).perm_c)]
     return np.concatenate([first, rest[np.argsort(degrees[rest], kind="stable")]])

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
+from pymc_tall.fit.cost import ROUNDS
 from pymc_tall.fit.effects.factor import factors
 from pymc_tall.fit.effects.structure import Structure
 from pymc_tall.fit.effects.target import Target
@@ -18,6 +19,7 @@ _WORTHWHILE = 0.4
 # An effect's curvature at one point may be 0 or negative, so it is held above this share of the sum
 # of its parts' sizes; and its sd may grow by this factor from one estimate to the next.
 _LEAST_CURVATURE, _MOST_GROWTH = 0.25, 30
+_CLOSE = 0.1  # sds in each effect, at which Newton's method stops
 _LEAST_PIVOT = 1e-13  # below it there is only rounding
 
 
@@ -156,7 +158,7 @@ class Conditional:
             curvature = self._target.curvature(phis) * self._factor.kept
         (jacobian, prior), u, phi = self.slopes(theta), theta.copy(), outputs(theta)[:size]
         of_prior = self._of_prior(theta) - self._ignored
-        for step in range(5):
+        for step in range(ROUNDS // 2):
             if not (gaussian := self._gaussian(jacobian.T @ (curvature @ jacobian), prior)):
                 return None
             of_rows = (slope - curvature @ (phi - anchor)) @ jacobian
@@ -167,7 +169,7 @@ class Conditional:
                 towards = gaussian.colour(gaussian.whiten_gradient(1.0 * ones))
                 u[self.order] -= towards * (u - theta)[where].sum() / towards[ones].sum()
             error = phi + jacobian @ (u[places] - before) - (phi := outputs(u)[:size])
-            if error @ (curvature @ error) < 1 + 0.01 * len(places):  # a tenth of an sd in each
+            if error @ (curvature @ error) < 1 + _CLOSE**2 * len(places):
                 return self._finished(gaussian, theta, u)
             if not step and start is not None:
                 u[self.order] = start

@@ -6,13 +6,10 @@ import numpy as np
 from scipy import sparse
 
 from pymc_tall.fit.job import Job
-from pymc_tall.fit.search.mode import FEW_ENTRIES, Mode
+from pymc_tall.fit.probing import FEW_ENTRIES, FEWEST_EFFECTS, NUDGE, ROUNDING
+from pymc_tall.fit.search.mode import Mode
 from pymc_tall.kernels.density import add_base, coefficients_at
 from pymc_tall.kernels.local_scales import LocalScales
-
-_FEWEST = 3  # fewer coefficients are no harder than any curved posterior
-_NUDGE = 0.3  # on the unconstrained scale: far above rounding, and far from overflow
-_ROUNDING = 1e-4  # relative, since models may be in single precision
 
 
 class Local(NamedTuple):
@@ -28,9 +25,11 @@ def find_local(job: Job) -> Local:
     They are those in which F of ``kernels/local_scales.py`` is a sum of squares, one for each entry.
     """
     parameters, prior, rng = job.model.parameters, job.model.base.prior, np.random.default_rng(0)
-    found, theta = Local(*np.zeros((2, job.d), bool)), rng.normal(parameters.initial, _NUDGE)
+    found, theta = Local(*np.zeros((2, job.d), bool)), rng.normal(parameters.initial, NUDGE)
     blocks = [
-        marks for name in parameters.blocks if (marks := parameters.marks([name])).sum() >= _FEWEST
+        marks
+        for name in parameters.blocks
+        if (marks := parameters.marks([name])).sum() >= FEWEST_EFFECTS
     ]
 
     def gradient(theta: np.ndarray, is_own: np.ndarray, u: np.ndarray | float) -> np.ndarray:
@@ -46,12 +45,12 @@ def find_local(job: Job) -> Local:
         moved = coefficients_at(prior, theta + block * u) != coefficients_at(prior, theta)
         q, at_0 = precisions(theta, joined), gradient(theta, joined, 0.0)
         error = abs(gradient(theta, joined, u) - at_0 + q * u[joined])
-        if not (moved.any() and job.is_dense[moved].all() and (error < _ROUNDING * q).all()):
+        if not (moved.any() and job.is_dense[moved].all() and (error < ROUNDING * q).all()):
             continue
         for other in blocks:  # splines serve a few scales that many effects share
             if other.sum() >= min(block.sum() - 1, FEW_ENTRIES + 1) and not joined[other].any():
-                change = precisions(theta + _NUDGE * other * u, joined) - q
-                if (abs(change) > _ROUNDING * q)[block[joined]].any():
+                change = precisions(theta + NUDGE * other * u, joined) - q
+                if (abs(change) > ROUNDING * q)[block[joined]].any():
                     found = Local(joined, found.is_scale | other)
     return found
 

@@ -10,11 +10,18 @@ import numpy as np
 from scipy import sparse
 
 from pymc_tall._jit import jit
+from pymc_tall.fit.probing import FEW_PROBES
 
 MOST_COLOURS = 128  # each costs two evaluations, whenever the slopes are measured
 _PARTS = 4  # of a block, at the next level: as cheap as halving, in half the levels
+_FAINT, _STRONG = 1e-6, 0.1  # of an output's usual change: just above rounding, and a real part
+_COVERED = 0.9  # of the outputs must be in a pattern
 # (whether moves are balanced, the share of an output's usual change that counts, the repeats)
-_ATTEMPTS = (False, 1e-6, 1), (True, 1e-6, 1), (True, 0.1, 3)
+_ATTEMPTS = (
+    (False, _FAINT, 1),
+    (True, _FAINT, 1),
+    (True, _STRONG, FEW_PROBES),
+)
 
 Response = Callable[[np.ndarray], np.ndarray]  # a move of the inputs → the change in the outputs
 
@@ -44,7 +51,7 @@ def find_pattern(
 
         usual = np.maximum(*(change(np.ones(count, bool)) for _ in range(2)))
         pattern = _refined(change, count, np.flatnonzero(usual), share * usual)
-        if len(np.unique(pattern.row)) >= 0.9 * np.count_nonzero(usual):
+        if len(np.unique(pattern.row)) >= _COVERED * np.count_nonzero(usual):
             break
     return pattern, balances
 

@@ -15,15 +15,14 @@ from pymc_tall._meter import CALL, spend
 from pymc_tall.fit.effects.local import find_local
 from pymc_tall.fit.effects.pattern import balanced, colouring, find_pattern, signs
 from pymc_tall.fit.job import Job
+from pymc_tall.fit.probing import FEW_ENTRIES, FEWEST_EFFECTS, NUDGE, ROUNDING, TINY
 from pymc_tall.kernels.density import add_base, coefficients_at
 from pymc_tall.kernels.transport import Differences, differenced, summed
 
-_FEWEST_EFFECTS = 3  # fewer say nothing of their scale
-_FEW = 64  # entries of a variable that can each have a spline, or a dense row in the factor
 _MOST_SHARED = 1000  # entries of one variable; each costs a pass, and a row of a dense matrix
-_NUDGE = 0.1  # small on the unconstrained scale, yet far above rounding
-_ROUNDING = 1e-5  # relative, since models may be in single precision
 _LONG = 16  # effects that their prior ties together; fewer are one group's correlated slopes
+_WORTHWHILE = 3  # times fewer coefficients, that an entry must move in other coordinates
+_BOTH_ROLES = 0.05  # of the rows: so many read an effect that others read in another role
 _STIFF = 10  # times the curvature of other moves: a mean is then constrained
 
 
@@ -48,7 +47,7 @@ class Structure:
         job.report("finding the random effects")
         parameters, self._rng, self._size = job.model.parameters, job.rng, len(job.is_dense)
         self._prior, self.differences = job.model.base.prior, Differences()
-        self._theta = parameters.initial + job.rng.normal(0, _NUDGE, job.d)
+        self._theta = parameters.initial + job.rng.normal(0, NUDGE, job.d)
         self._sizes, self._at_theta = np.zeros(job.d, int), self.outputs(self._theta)
         self.is_effect, self.is_hyper = np.zeros((2, job.d), bool)
         self.variables: list[slice] = []  # of effects
@@ -58,7 +57,7 @@ class Structure:
         pairs = (
             pair for batch in job.likelihood.batches for pair in combinations(batch.indices, 2)
         )
-        self.is_tied = any(np.isin(*pair).mean() > 0.05 for pair in pairs)
+        self.is_tied = any(np.isin(*pair).mean() > _BOTH_ROLES for pair in pairs)
         self._probes: list[_Probe] = []
         self.local = find_local(job)  # those have coordinates of their own
         is_apart = parameters.is_discrete | np.any(self.local, axis=0)
@@ -70,7 +69,7 @@ class Structure:
         real = [(where, shape) for where, shape, _ in blocks if self._sizes[where].any()]
         for where, shape in real:
             self._classify(where, shape, [other for other, _ in real], job.is_dense)
-        self.is_small = (self._sizes > 0) & (self._sizes <= _FEW)
+        self.is_small = (self._sizes > 0) & (self._sizes <= FEW_ENTRIES)
         self.is_inside = self.is_effect.copy()  # whether the factor has it
         for where in self.variables:
             self._add_probes(where)
@@ -104,7 +103,7 @@ class Structure:
     def _move(self, where: slice, values: np.ndarray | None = None) -> np.ndarray:
         move = np.zeros(len(self._theta))
         move[where] = self._rng.uniform(-1, 1, len(move[where])) if values is None else values
-        return _NUDGE * move
+        return NUDGE * move
 
     def _response(self, move: np.ndarray) -> np.ndarray:
         return np.nan_to_num(self.outputs(self._theta + move) - self._at_theta)
@@ -112,17 +111,19 @@ class Structure:
     def _interact(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         """Mark the outputs whose response to one move is changed by another."""
         both, *each = map(self._response, (a + b, a, b))
-        return abs(both - sum(each)) > _ROUNDING * (abs(both) + abs(self._at_theta) + abs(each[0]))
+        return abs(both - sum(each)) > ROUNDING * (abs(both) + abs(self._at_theta) + abs(each[0]))
 
     def _classify(
         self, where: slice, shape: tuple, others: list[slice], is_dense: np.ndarray
     ) -> None:
         """A hyperparameter changes the slopes of a larger variable's effects."""
         size, move = where.stop - where.start, self._move(where)
-        if size < _FEWEST_EFFECTS or self.is_hyper[where].any():
+        if size < FEWEST_EFFECTS or self.is_hyper[where].any():
             return
         own = np.concatenate([np.ones(self._size, bool), move != 0])
-        smaller = (other for other in others if other.stop - other.start < min(size, _FEW + 1))
+        smaller = (
+            other for other in others if other.stop - other.start < min(size, FEW_ENTRIES + 1)
+        )
         hypers = [x for x in smaller if (self._interact(move, self._move(x)) & own).any()]
         is_read_by_all = 2 * np.count_nonzero(self._response(move)[: self._size][is_dense]) >= size
         if hypers or not is_read_by_all or size > _MOST_SHARED:
@@ -147,9 +148,9 @@ class Structure:
 
         def spread(steps: Differences, place: int) -> float:
             """Return about how many coefficients one entry moves."""
-            move = _NUDGE * (np.arange(len(self._theta)) == place)
+            move = NUDGE * (np.arange(len(self._theta)) == place)
             moved = self._response(differenced(steps, move) if len(steps.a) else move)[: self._size]
-            return abs(moved).sum() ** 2 / (moved @ moved + 1e-300)
+            return abs(moved).sum() ** 2 / (moved @ moved + TINY)
 
         for axis in np.flatnonzero(np.array(places.shape) >= _LONG / 2):
             lines = np.moveaxis(places, axis, 0).reshape(places.shape[axis], -1)
@@ -157,10 +158,12 @@ class Structure:
             targets, sources = (
                 x[::-1].ravel().astype(np.uint32) for x in (lines, np.roll(lines, 1, 0))
             )
-            if (before := spread(Differences(), place := lines[1, lines.shape[1] // 2])) < 4:
+            if (
+                before := spread(Differences(), place := lines[1, lines.shape[1] // 2])
+            ) <= _WORTHWHILE:
                 continue
             # The sum at a line's end has the weight of each increment, such as the root of a time step.
-            ends = self._response(_NUDGE * np.isin(np.arange(len(self._theta)), lines[-1]))
+            ends = self._response(NUDGE * np.isin(np.arange(len(self._theta)), lines[-1]))
             weights = self.outputs(self._theta, 1.0 * (ends[: self._size] != 0)) - self._at_theta
             plain, weighted = (
                 Differences(targets, sources, a, -a * (sources < targets))
@@ -172,7 +175,7 @@ class Structure:
             best = min(
                 plain, _joined(plain, plain), weighted, key=lambda x: round(spread(x, place), 2)
             )
-            if spread(best, place) < before / 3:
+            if spread(best, place) < before / _WORTHWHILE:
                 self._theta = summed(best, self._theta, False)
                 self.differences, self.is_tied = _joined(best, self.differences), True
                 self._at_theta = self.outputs(self._theta)

@@ -17,10 +17,10 @@ from pymc_tall.kernels.threaded import Threaded
 from pymc_tall.kernels.transport import UNCHANGED, Transport
 from pymc_tall.model.terms.term import Term
 from pymc_tall.proxy.expansion import hessian
-from pymc_tall.proxy.likelihood import kink_widths, smooth_derivatives
+from pymc_tall.proxy.likelihood import SUBSAMPLE, kink_widths, smooth_derivatives
 from pymc_tall.rows.memory import THREADS
 
-_CHUNK, _FEW_ROWS = 2**17, 4000  # at a time, to keep temporaries small; and to look for kinks
+_CHUNK = 2**17  # rows at a time, to keep temporaries small
 
 
 class Target:
@@ -78,7 +78,7 @@ class Target:
 def _curvatures(term: Term, rows: ExactRows, phis: np.ndarray) -> Iterator[sparse.csr_array]:
     """Yield minus the Hessian of each chunk of rows, clipped so that each row bends down."""
     n, pairs = len(rows.counts), term.formula.pairs
-    widths = kink_widths(term, rows.batch.select(np.arange(0, n, 1 + n // _FEW_ROWS)), phis[0])
+    widths = kink_widths(term, rows.batch.select(np.arange(0, n, 1 + n // SUBSAMPLE)), phis[0])
     for start in range(0, n, _CHUNK):
         batch = rows.batch.select(np.arange(start, min(start + _CHUNK, n)))
         etas = (predictors(term.design, batch, phi) for phi in phis)

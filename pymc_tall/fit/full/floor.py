@@ -13,6 +13,7 @@ from pymc_tall.fit.result import Forecast, Origin, Rivals, Setup, Way
 from pymc_tall.fit.search.mode import Mode
 from pymc_tall.kernels.accept.decision import Test
 from pymc_tall.kernels.density import Density
+from pymc_tall.kernels.optimise import SHORTENINGS
 from pymc_tall.kernels.propose.proposal import State
 
 
@@ -58,8 +59,8 @@ def _origin(job: Job, mode: Mode) -> Origin:
 def _jittered(density: Density, origin: Origin, rng: np.random.Generator) -> np.ndarray:
     """Move each entry by up to 1, as PyMC does; or by less, until the density there is usable."""
     jitter = origin.is_jittered * rng.uniform(-1, 1, len(origin.theta))
-    while True:
-        state = State.at(density, origin.theta + jitter)
-        if np.isfinite(state.logp + state.gradient @ state.gradient) or not jitter.any():
+    for share in SHORTENINGS:
+        state = State.at(density, origin.theta + share * jitter)
+        if np.isfinite(state.logp + state.gradient @ state.gradient):
             return state.theta
-        jitter /= 2
+    return origin.theta

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pymc_tall.fit.cost import ROUNDS
+from pymc_tall.fit.cost import ROUNDS, UNUSUAL
 from pymc_tall.fit.effects.structure import Structure
 from pymc_tall.fit.effects.target import Target
 from pymc_tall.fit.full.start import Start, refitted
@@ -15,7 +15,6 @@ from pymc_tall.rows.memory import THREADS
 
 _STEP_SIZE, _TARGET = 0.7, 0.8  # two or three steps to a trajectory, at first; and Stan's target
 _WINDOW = 25  # draws. With their gradients, so few are enough to fit a near-Gaussian
-_ASTRAY = 6  # sds, by which the draws' mean may differ from the centre of the coordinates
 
 
 def run_split(
@@ -35,7 +34,7 @@ def run_split(
         pilot = _window(target, density, pilot, FIRST_WINDOW, fits=False)
         pilot = _window(target, density, pilot, _WINDOW)
         moves = np.linalg.solve(metric.dense, (pilot.centre - metric.centre)[metric.shared])
-        if not np.any(abs(moves) > _ASTRAY):
+        if not np.any(abs(moves) > UNUSUAL):
             break
         # The start was biased, as under a prior that ties effects to their neighbours.
         draw = transport.to_model(pilot.thetas[-1])

@@ -9,13 +9,13 @@ from typing import NamedTuple
 import numpy as np
 
 from pymc_tall.fit.cost import ROUNDS
-from pymc_tall.fit.effects.coordinates import fit_transport
+from pymc_tall.fit.effects.coordinates import REACH, fit_transport
 from pymc_tall.fit.effects.gaussian import Conditional
 from pymc_tall.fit.effects.structure import Structure
 from pymc_tall.fit.effects.target import Target
 from pymc_tall.fit.full.whitening import Gradient, products_at, with_directions, with_shared
 from pymc_tall.fit.search.mode import NO_GAIN
-from pymc_tall.kernels.optimise import guess_scale, maximise, restricted
+from pymc_tall.kernels.optimise import SHORTENINGS, guess_scale, maximise, restricted
 from pymc_tall.kernels.propose.sparse_metric import SparseMetric
 from pymc_tall.kernels.threaded import Threaded
 from pymc_tall.kernels.transport import UNCHANGED, Transport, on_floor
@@ -25,7 +25,6 @@ _SETTLED = 2.0  # in sds: a round that moves no shared parameter further is the 
 _VARIABLE = 2.0  # a variable of effects must move this many times less, on average
 _SCALE = 4.0  # and the logarithm of a scale, in its own units
 _DEAREST_NOISE = 5  # in the log-density, for each parameter
-_REACH = 1.5  # of a log scale in one round: further away, coordinates that were fitted here mislead
 _FIRST_SD = 0.1  # of an effect, before anything is known
 # Directions may take about as long as the rows, and on small models a fifth of a millisecond.
 _ENTRIES_A_ROW, _FREE_ENTRIES, _FEWEST_DIRECTIONS, _MOST_DIRECTIONS = 2, 200_000, 4, 150
@@ -141,7 +140,8 @@ def _round(
 def _restrain(transport: Transport, w: np.ndarray, gradient: np.ndarray) -> float:
     """Return what makes a climb seek the mode in log τ, and between the knots; add its gradient.
 
-    In w the density of a tiny τ is flat, so a climb would never leave it.
+    In w the density of a tiny τ is flat, so a climb would never leave it. And a scale may not go far
+    in one round, even where it has knots: they were fitted while all else was still wrong.
     """
     value, theta, slopes, hypers = 0.0, w.copy(), np.ones(len(w)), transport.hypers
     for floor in transport.floors:
@@ -151,7 +151,7 @@ def _restrain(transport: Transport, w: np.ndarray, gradient: np.ndarray) -> floa
         gradient[place] -= bend
     ends = transport.splines[:, 1].cumsum()
     reach = {
-        int(place): (origin, _REACH / abs(power)) for place, origin, power, _ in transport.floors
+        int(place): (origin, REACH / abs(power)) for place, origin, power, _ in transport.floors
     }
     for place, mix, knots in zip(
         transport.splines[:, 0], transport.mixes, np.split(transport.knots, ends)
@@ -169,6 +169,7 @@ def _restrain(transport: Transport, w: np.ndarray, gradient: np.ndarray) -> floa
 def _possible(density: Threaded, centre: np.ndarray, noise: np.ndarray) -> np.ndarray:
     """Shrink the noise until it costs the density no more than a few times the d/2 of a Gaussian."""
     least = density(centre)[0] - _DEAREST_NOISE * len(centre)
-    while noise.any() and sum(density(centre + sign * noise)[0] for sign in (1, -1)) / 2 <= least:
-        noise = np.nan_to_num(noise) / 2 * (np.abs(noise).max() > 1e-9)
-    return noise
+    for share in SHORTENINGS:
+        if sum(density(centre + x * noise)[0] for x in (share, -share)) / 2 > least:
+            return share * noise
+    return np.zeros(len(noise))

@@ -16,8 +16,9 @@ from pymc_tall.fit.effects.target import Target
 from pymc_tall.fit.full.pilot import run_split
 from pymc_tall.fit.full.rows import all_rows, gathered, in_small_groups
 from pymc_tall.fit.full.start import Start, find_start, refitted
-from pymc_tall.fit.job import MOST_FOR_NUTS, Job
+from pymc_tall.fit.job import Job
 from pymc_tall.fit.pilot import SHORT_RUN, begin, run_nuts
+from pymc_tall.fit.probing import FEW_ENTRIES
 from pymc_tall.fit.result import Forecast, Rivals, Setup, Way
 from pymc_tall.fit.search.mode import Mode
 from pymc_tall.fit.taylor.misfits import light_tailed
@@ -46,8 +47,11 @@ class _OnRows(Way):
 
 
 def _needs_nuts(job: Job, mode: Mode) -> bool:
-    """Split HMC needs one Gaussian that fits the whole mode, and all parameters to be its own."""
-    if job.d <= MOST_FOR_NUTS or not job.needs.recentre or len(mode.leaping):
+    """Split HMC needs one Gaussian that fits the whole mode, and all parameters to be its own.
+
+    Among few parameters, NUTS with a dense metric takes few steps, and copes with any shape.
+    """
+    if job.d <= FEW_ENTRIES or not job.needs.recentre or len(mode.leaping):
         return True
     return 2 * int(np.sum(find_local(job))) > job.d  # local scales are far from Gaussian
 

@@ -1,7 +1,7 @@
 """Fit a ``SparseMetric`` to what the transport has left, from differences of the true gradient.
 
-Lanczos's directions undo the trade between the means of crossed factors, and the responses that
-with the intercept.
+Lanczos's directions undo the trade between the means of crossed factors, and the responses undo
+their trade with the intercept.
 """
 
 from collections.abc import Callable
@@ -10,23 +10,22 @@ import numpy as np
 from scipy import linalg
 from scipy.sparse.linalg import LinearOperator, cg
 
+from pymc_tall.fit.probing import ROUNDING, TINY
 from pymc_tall.kernels.propose.sparse_metric import SparseMetric
 
 Gradient = Callable[[np.ndarray], np.ndarray]
 Product = Callable[..., np.ndarray]  # (metric, x) → the effects' whitened precision times x
 
 _BAND = (0.6, 1.6)  # eigenvalues in it cost the integrator less than a direction would
-_LANCZOS_LOOK = 12  # steps between looks at the eigenvalues
+_STEPS_A_DIRECTION = 3  # of Lanczos's. Beyond that, most steps only find the bulk
+_LANCZOS_LOOK = 12  # steps, which resolve a spectrum that is mostly in that band; so too for CG
 _LANCZOS_ENTRIES = 2**25  # of its vectors, or 270 MB
-_SMALLEST_EIGENVALUE = 1e-5  # below it, differences of gradients are noise
 _STEP = 0.05  # of a difference, in sds
 _FAR, _BENT = 0.02, 0.3  # a step of this many sds in all effects changes a smooth curvature less
 _FEW_EFFECTS = 200  # in a direction; the skews of more would cancel
 _FOLLOWED = 0.03  # of a shared direction's precision: effects that take less away need not follow
-_MOST_CG_STEPS, _CG_TOLERANCE = 12, 2e-3  # its square is small beside what an intercept keeps
-_MOST_GROWTH = (
-    1000  # of a shared direction in one fit, or its inverse: one point's curvature can be wild
-)
+_CG_TOLERANCE = 2e-3  # its square is small beside what an intercept keeps
+_MOST_GROWTH = 1000  # of a shared direction's sd in one fit: one point's curvature can be wild
 
 
 def differences(gradient: Gradient, theta: np.ndarray) -> Product:
@@ -34,7 +33,7 @@ def differences(gradient: Gradient, theta: np.ndarray) -> Product:
     at_theta = gradient(theta)
 
     def product(metric: SparseMetric, x: np.ndarray, size: float = _STEP) -> np.ndarray:
-        step = size / max(float(np.linalg.norm(x)), 1e-100)
+        step = size / max(float(np.linalg.norm(x)), TINY)
         change = metric.whiten_gradient(at_theta - gradient(theta + metric.colour(step * x)))
         return np.nan_to_num(change / step * (metric.scale > 0), posinf=0, neginf=0)
 
@@ -73,12 +72,17 @@ def with_directions(
 ) -> SparseMetric:
     """Add up to ``most`` eigenvectors of the effects' precision that are far from 1, by Lanczos."""
     d = len(metric.centre)
-    steps = min(max(min(3 * most, _LANCZOS_ENTRIES // d), _LANCZOS_LOOK), d - len(metric.shared))
+    steps = min(
+        max(min(_STEPS_A_DIRECTION * most, _LANCZOS_ENTRIES // d), _LANCZOS_LOOK),
+        d - len(metric.shared),
+    )
     if not steps:
         return metric
     vectors, projected, new = np.empty((steps, d)), np.zeros((steps, steps)), np.zeros(d)
     for k in range(steps):
-        new += 1e-6 * (rng.random(d) - 0.5) * metric.scale  # a start, also where a subspace closes
+        new += (
+            ROUNDING * (rng.random(d) - 0.5) * metric.scale
+        )  # a start, also where a subspace closes
         for _ in range(2):  # once is not enough in floating point
             new -= vectors[:k] @ new @ vectors[:k]
         vectors[k] = new / np.linalg.norm(new)
@@ -87,16 +91,16 @@ def with_directions(
         if (k + 1) % _LANCZOS_LOOK == 0 or k + 1 == steps:
             values, mixes = np.linalg.eigh(projected[: k + 1, : k + 1])
             outside = np.flatnonzero((values < _BAND[0]) | (values > _BAND[1]))
-            if 3 * len(outside) <= k + 1:  # most steps now find the bulk
+            if _STEPS_A_DIRECTION * len(outside) <= k + 1:
                 break
-    values = np.abs(values[outside]).clip(_SMALLEST_EIGENVALUE)
+    values = np.abs(values[outside]).clip(ROUNDING)
     best = np.argsort(-np.abs(np.log(values)))[:most]
     directions, values = mixes[:, outside[best]].T @ vectors[: k + 1], values[best]
     # A skewed effect's own curvature is high on one side of its centre, and low on the other.
-    for j in np.flatnonzero((directions**4).sum(axis=1) > 1 / _FEW_EFFECTS):
+    for j in np.flatnonzero(np.linalg.norm(directions**2, axis=1) ** -2 < _FEW_EFFECTS):
         values[j] = np.sqrt(values[j] * abs(directions[j] @ mirrored(metric, directions[j])))
     kept = (values < _BAND[0]) | (values > _BAND[1])
-    stretches = values[kept].clip(_SMALLEST_EIGENVALUE) ** -0.5
+    stretches = values[kept].clip(ROUNDING) ** -0.5
     return metric._replace(directions=directions[kept], stretches=stretches)
 
 
@@ -132,7 +136,7 @@ def with_shared(
     )
     responses = (whitening @ mixes).T @ rows
     for row in responses:
-        solved = cg(operator, row, rtol=_CG_TOLERANCE, maxiter=_MOST_CG_STEPS)[0]
+        solved = cg(operator, row, rtol=_CG_TOLERANCE, maxiter=_LANCZOS_LOOK)[0]
         # Where the precision is not positive, conjugate gradients can end anywhere.
         row[:] = -metric.colour(solved if 0 < solved @ row < 2 else 0 * row)
     dense = metric.dense @ whitening

@@ -3,6 +3,7 @@
 import numpy as np
 from scipy import sparse
 
+from pymc_tall.fit.probing import with_entry
 from pymc_tall.fit.search.mode import Peak
 from pymc_tall.kernels.density import Density, add_base, coefficients_at
 from pymc_tall.kernels.propose.proposal import State
@@ -14,7 +15,12 @@ _MOST_SUSPECTS = 200  # each costs a part of a pass
 # A Hessian with a unit diagonal is known to about 1e-15. This far along an eigenvector, that error
 # reaches 0.1 in the log-density; so something must stop the posterior before.
 _REACH = 1e7
-_GROWTH, _CERTAIN = 1e6, 1e-9  # of separating coefficients, and the log-probability that it leaves
+_CERTAIN = (
+    1e-9  # the log-probability that is left once separating coefficients have grown by that reach
+)
+_INVOLVED = (
+    1e-3  # of the largest move along such a direction: a variable that moves so much is named
+)
 _FEW_SEPARATED = 0.01  # of the rows: a rare category may well have no events
 
 
@@ -24,8 +30,7 @@ def check_proper(split: Split, likelihood: Likelihood, theta: np.ndarray, few: D
     suspects: list[tuple[str, np.ndarray]] = []
 
     def keeps_up(density: Density, where: slice | int, far: float) -> bool:
-        moved = theta.copy()
-        moved[where] = far
+        moved = with_entry(theta, where, far)
         return State.at(density, moved).logp > State.at(density, theta).logp - 1
 
     for name, (block, shape, _) in split.parameters.blocks.items():
@@ -34,8 +39,7 @@ def check_proper(split: Split, likelihood: Likelihood, theta: np.ndarray, few: D
         for far in filter(lambda far: keeps_up(prior, block, far), (_FAR, -_FAR)):  # noqa: B023
             for k, index in enumerate(np.ndindex(shape), block.start):
                 if len(suspects) < _MOST_SUSPECTS and keeps_up(few, k, far):
-                    point = np.where(np.arange(len(theta)) == k, far, theta)
-                    suspects.append((f"{name}{list(index) or ''}", point))
+                    suspects.append((f"{name}{list(index) or ''}", with_entry(theta, k, far)))
     if suspects:
         names, points = zip(*suspects)
         here, *there = likelihood.totals(*(coefficients_at(prior, x) for x in (theta, *points)))
@@ -55,16 +59,18 @@ def check_conditioning(split: Split, mode: Peak, is_dense: np.ndarray) -> None:
     for vector in vectors.T[np.abs(values) < _REACH**-2]:
         h, (with_rows, without) = np.zeros(len(is_dense)), np.zeros((2, len(mode.theta)))
         h[places] = _REACH * scale * vector
-        add_base(prior, mode.theta, 1e9 * h / np.abs(h).max(), with_rows)  # dwarfs the base
+        add_base(prior, mode.theta, _REACH * h, with_rows)  # which dwarfs the base
         add_base(prior, mode.theta, 0 * h, without)
-        in_theta = (with_rows - without) * np.abs(h).max() / 1e9
+        in_theta = (with_rows - without) / _REACH
         step = in_theta * (h @ h) / (in_theta @ in_theta)  # in θ; it moves φ by h where φ is linear
         ends = [State.at(prior, mode.theta + sign * step).logp for sign in (1, -1, 0)]
         if ends[0] + ends[1] - 2 * ends[2] > -1:
             moves = np.abs(step)
             blocks = split.parameters.blocks.items()
             names = [
-                name for name, (where, _, _) in blocks if moves[where].max() > 1e-3 * moves.max()
+                name
+                for name, (where, _, _) in blocks
+                if moves[where].max() > _INVOLVED * moves.max()
             ]
             raise ValueError(
                 f"The design is too ill-conditioned for floating point: the columns that {names} "
@@ -74,18 +80,23 @@ def check_conditioning(split: Split, mode: Peak, is_dense: np.ndarray) -> None:
             )
 
 
-def is_separated(likelihood: Likelihood, phis: np.ndarray, is_dense: np.ndarray) -> bool:
-    """Say whether many rows become certain, and none less likely, as some coefficients grow."""
-    size = phis.shape[1]
-    alone = (np.arange(size) == j for j in np.flatnonzero(is_dense)[:_MOST_SUSPECTS])
-    pairs = list(zip(likelihood.terms, likelihood.batches))
+def is_separated(
+    split: Split, likelihood: Likelihood, theta: np.ndarray, is_dense: np.ndarray
+) -> bool:
+    """Say whether many rows become certain, and none less likely, as some parameters grow."""
+    prior, pairs = split.base.prior, list(zip(likelihood.terms, likelihood.batches))
+    with_rows, without = np.zeros((2, len(theta)))
+    add_base(prior, theta, np.random.default_rng(0).random(len(is_dense)) * is_dense, with_rows)
+    add_base(prior, theta, np.zeros(len(is_dense)), without)
+    places = np.flatnonzero(with_rows != without)  # those that every row of a term feels
+    variables = [places[(x.start <= places) & (places < x.stop)] for x in split.parameters.slices]
 
     def rows(phi: np.ndarray) -> np.ndarray:
         return np.concatenate([term.log_likelihood(batch, phi) for term, batch in pairs])
 
-    before = rows(phi := phis.mean(axis=0))
-    for grows in (True, *alone):
-        after = rows(far := np.where(grows, _GROWTH * phi, phi))
+    before = rows(phi := coefficients_at(prior, theta))
+    for grows in (places, *filter(len, variables), *places[:_MOST_SUSPECTS]):
+        after = rows(far := coefficients_at(prior, with_entry(theta, grows, _REACH * theta[grows])))
         changed = after[after != before]
         if len(changed) > _FEW_SEPARATED * len(after) and (np.abs(changed) < _CERTAIN).all():
             here, there = likelihood.totals(phi, far)

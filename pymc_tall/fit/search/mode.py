@@ -11,19 +11,28 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pymc_tall.fit.cost import ROUNDS
 from pymc_tall.fit.job import Job
+from pymc_tall.fit.pilot import KEPT
+from pymc_tall.fit.probing import FEW_ENTRIES, FEW_PROBES, NUDGE, ROUNDING
 from pymc_tall.fit.search.feasible import feasible
 from pymc_tall.fit.search.scales import collapsing, find_scales
 from pymc_tall.kernels.density import Density, Polynomial, coefficients_at
-from pymc_tall.kernels.optimise import Objective, maximise, scales_at
+from pymc_tall.kernels.optimise import SHORTENINGS, Objective, maximise, scales_at
 from pymc_tall.kernels.propose.discrete import Discrete, Jumps
 from pymc_tall.kernels.propose.proposal import State
 from pymc_tall.proxy.expansion import Expansion
 from pymc_tall.proxy.likelihood import Likelihood
 
-_DAMPINGS = (0, 1e-3, 1e-2, 0.1, 1, 10, 100, 1e4)  # in units of the rows' curvature
-FEW_ENTRIES = 64  # a longer variable holds effects
+_DAMPINGS = 0, *10.0 ** np.arange(-3, 5)  # of the rows' curvature: from hardly felt to overwhelming
 NO_GAIN = 0.1  # in the log-density: half an sd from the mode, which is near enough
+_TRUSTED = (
+    0.1  # a Newton step must gain this share of its promise; and so many sds off, it is the last
+)
+_OVERFLOWING = 100  # times the initial point's log-density: from further down, no climb returns
+_CLIMB_STEPS = 60  # after which the parameters' scales have changed, and are measured again
+_PRIOR_DRAWS = 32  # they give its sds to within an eighth
+_FAR = 3  # on the unconstrained scale: over a shorter move, no number's size changes much
 
 
 class End(NamedTuple):
@@ -56,13 +65,9 @@ class Climber:
         self.subsample = self.density(job.likelihood.subsample())
         self.is_scale = find_scales(job.model, job.rng) & ~parameters.is_discrete
         if job.n_effects:
-            few = [
-                j
-                for b in parameters.slices
-                if b.stop - b.start <= FEW_ENTRIES
-                for j in range(b.start, b.stop)
-            ]
-            self.is_scale |= collapsing(self.subsample, self.initial, np.array(few))
+            each = (range(b.start, b.stop) for b in parameters.slices)
+            few = [j for places in each if len(places) <= FEW_ENTRIES for j in places]
+            self.is_scale |= collapsing(self.subsample, self.initial, few)
         self.is_free, self.discrete = ~self.is_scale & ~parameters.is_discrete, None
         for block in parameters.slices:  # effects that could fit every row would send σ to 0
             self.is_free[block] &= 2 * (block.stop - block.start) <= max(
@@ -80,7 +85,7 @@ class Climber:
 
     def on(self, density: Density, rows: int) -> "Climber":
         """Return a climber for a subsample. It holds effects that have under two rows each there."""
-        new, theta = copy(self), self.nearby(0.1, self.job.rng)
+        new, theta = copy(self), self.nearby(NUDGE, self.job.rng)
         is_read = State.at(density, theta).gradient != State.at(self.prior, theta).gradient
         new.is_free, read = self.is_free.copy(), 0
         for block in sorted(
@@ -100,13 +105,18 @@ class Climber:
         draws = self.job.prior_draws(count, seed) if self.job.prior_draws else around
         return np.where(np.isfinite(draws), draws, around)
 
+    @cached_property
+    def draws(self) -> np.ndarray:
+        """Enough draws from the prior to show its range, if memory allows."""
+        return self.prior_draws(min(max(KEPT // self.job.d, FEW_PROBES), _PRIOR_DRAWS), 0)
+
     def start(self, towards: np.ndarray) -> np.ndarray:
         """Return a point on the way from the initial one, drawn in where the rows overflow."""
         middle = State.at(self.subsample, self.initial).logp
-        for shrink in (1, 0.3, 0.1, 1e-2, 1e-3, 1e-5):
+        for shrink in SHORTENINGS:
             theta = self.initial + shrink * (towards - self.initial) * self.is_free
             value = State.at(self.subsample, theta).logp
-            if value > -np.inf and not value < middle - 100 * abs(middle):
+            if value > -np.inf and not value < middle - _OVERFLOWING * abs(middle):
                 return theta
         return self.possible
 
@@ -121,10 +131,10 @@ class Climber:
 
     def _with_likely_values(self, discrete: Discrete) -> np.ndarray:
         """Return a point whose discrete values suit the few rows."""
-        theta = self.climb(self.subsample, self.nearby(1e-6, self.job.rng)).theta
+        theta = self.climb(self.subsample, self.nearby(ROUNDING, self.job.rng)).theta
         jumps = Jumps(self.subsample, discrete, theta, np.zeros(len(theta), bool))
         state = State.at(self.subsample, theta)
-        for _ in range(20):  # each value then has had many chances
+        for _ in range(2 * ROUNDS):
             state = jumps.sweep(state, self.job.rng)
         return state.theta
 
@@ -132,13 +142,13 @@ class Climber:
         """Guess the sd of each parameter that climbs."""
         return scales_at(density, theta, self._discrete, self.job.rng) * self.is_free
 
-    def climb(self, density: Density, theta: np.ndarray, tolerance: float = 1e-5) -> End:
+    def climb(self, density: Density, theta: np.ndarray, tolerance: float = ROUNDING) -> End:
         """Climb from θ, and wrap any angle to within half a turn of 0."""
         if self.job.likelihood.is_noise(self.phi(theta)):
             return End(theta, -np.inf, False)
-        for _ in range(3):  # scales change on the way up, so measure them again every 60 steps
+        for _ in range(ROUNDS // 2):
             scale, objective = self.scales(density, theta), self._believed(density, theta)
-            theta, value, converged = maximise(objective, theta, scale, 60, tolerance)
+            theta, value, converged = maximise(objective, theta, scale, _CLIMB_STEPS, tolerance)
             if converged:
                 break
         turns = np.round(theta / (2 * np.pi)) * self.job.model.parameters.is_angle
@@ -154,7 +164,7 @@ class Climber:
         def at(theta: np.ndarray) -> tuple[float, np.ndarray]:
             nonlocal sound
             value, gradient = State.at(density, theta)[1:]
-            if value > -np.inf and abs(theta - sound).max() > 3:  # nearer, no size changes much
+            if value > -np.inf and abs(theta - sound).max() > _FAR:
                 if self.job.likelihood.is_noise(self.phi(theta)):
                     return -np.inf, gradient
                 sound = theta
@@ -169,21 +179,23 @@ class Climber:
             theta = feasible(self.job.model, self.job.likelihood, theta, self.job.rng)
             expansion = likelihood.expansion(self.phi(theta))
         level = 0
-        for _ in range(12):  # each costs two passes; the pilots finish the job
+        for _ in range(2 * ROUNDS):  # each costs two passes; the pilots finish the job
             peak = Peak(theta, self.phi(theta), expansion)
             start = State.at(self.prior, theta).logp
             for level in range(max(level - 1, 0), len(_DAMPINGS)):  # noqa: B020
                 damping = _DAMPINGS[level]
                 density = self.job.model.base.density(expansion.polynomial(peak.anchor, damping))
                 theta, value, _ = self.climb(density, peak.theta)
-                if (promised := value - start) < NO_GAIN / (10 if damping else 1):
+                if (promised := value - start) < NO_GAIN * (_TRUSTED if damping else 1):
                     return peak
                 # An error of ε after a step of ρ sds leaves the mode about 3ε/ρ sds away.
-                phi, close = self.phi(theta), 0.0 if damping else 0.1 * np.sqrt(2 * promised)
+                phi, close = self.phi(theta), 0.0 if damping else _TRUSTED * np.sqrt(2 * promised)
                 if close and likelihood.likely_error(expansion, peak.anchor, phi) < close:
                     return peak._replace(theta=theta)
                 rows = likelihood.totals(phi)[0] - expansion.value
-                if (gained := State.at(self.prior, theta).logp - start + rows) > promised / 10:
+                if (
+                    gained := State.at(self.prior, theta).logp - start + rows
+                ) > _TRUSTED * promised:
                     break
             else:
                 return peak
@@ -212,7 +224,9 @@ class Mode:
         climber.job.report("finding the mode")
         theta = self.near
         if theta is None:
-            theta = climber.climb(climber.subsample, climber.nearby(1e-6, climber.job.rng)).theta
+            theta = climber.climb(
+                climber.subsample, climber.nearby(ROUNDING, climber.job.rng)
+            ).theta
         if likelihood.is_long:
             theta = climber.newton(likelihood.coarse, theta).theta
         return climber.newton(likelihood, theta)

@@ -10,25 +10,33 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pymc_tall._meter import CALL, STEP, Meter, require
+from pymc_tall._meter import CALL, Meter, require
 from pymc_tall.fit import cost
 from pymc_tall.fit.job import Job
 from pymc_tall.fit.pilot import SHORT_RUN
+from pymc_tall.fit.probing import FEW_ENTRIES, FEW_PROBES, ROUNDING
 from pymc_tall.fit.search.identification import check_conditioning, check_proper
-from pymc_tall.fit.search.mode import FEW_ENTRIES, NO_GAIN, Climber, End, Mode
+from pymc_tall.fit.search.mode import NO_GAIN, Climber, End, Mode
 from pymc_tall.fit.search.scan import is_concave, leaping_effects, scan
 from pymc_tall.kernels.density import Density
 from pymc_tall.kernels.laplace import laplace
-from pymc_tall.kernels.optimise import objective_of
+from pymc_tall.kernels.optimise import objective_of, step_cost
 from pymc_tall.kernels.propose.proposal import State
 
 MOST_MODES = 8  # each costs a set-up
 _LOST = 50  # a gap in the log-density that no width makes up for
-_SPIKE = (
-    20  # in a log scale, and in a row's log-likelihood: no data resolve a billionth of their range
-)
-_MANY_SCANS = 8  # fewer cost little, and they see narrower features than a test of concavity
-_ALONG = 0, 0.03, 0.1, 0.3, 0.5, 0.7, 0.9, 0.97, 1  # where a valley is looked for, between two ends
+_UNSEEN = 12  # a mode with e^-12 of the mass would not show in the draws
+_SPIKE = 20  # in a log scale or a row's log-likelihood: no data resolve a billionth of their range
+_FIRST_ROWS, _GROWTH, _SETTLING_ROWS = 500, 4, 10_000  # the last tell apart what any number would
+_ROWS_TO_PIN = 10  # down each dense coefficient
+_LOW = 0.1  # a quantile of the rows that is clear of any spike, and of outliers
+_STARTS = 8  # in a batch. So many scans cost little too, and see more than a test of concavity
+_NEARBY = 4  # one start in so many is near the initial point, and the others come from the prior
+_SWAPPED = 0.05  # of their distance, by which two values that have changed places may differ
+_ROUGH = NO_GAIN / 100  # a gain in the log-density at which a climb on few rows stops
+# Where a valley is looked for between two ends: most closely near them, since a peak may be narrow.
+_VALLEY_POINTS = 9
+_ALONG = (1 - np.cos(np.linspace(0, np.pi, _VALLEY_POINTS))) / 2
 
 
 class _Rung(NamedTuple):
@@ -52,7 +60,7 @@ class Search:
         self._leaping, self._saw_others = np.empty(0, int), False
         self._meter = Meter(cost.search_budget(job.model) if job.has_floor else math.inf)
         self._rungs: list[_Rung] = []
-        self._draws = climber.prior_draws(int(np.clip(1e6 / job.d, 4, 32)), 0)
+        self._draws = climber.draws
         try:
             with self._meter.running():
                 self._search()
@@ -62,7 +70,10 @@ class Search:
 
     def _search(self) -> None:
         climber = self._climber
-        starts = [climber.nearby(1e-6, self.job.rng), *map(climber.start, self._draws[:3])]
+        starts = [
+            climber.nearby(ROUNDING, self.job.rng),
+            *map(climber.start, self._draws[: FEW_PROBES - 1]),
+        ]
         if is_concave(climber, starts):
             self.modes = [Mode(climber)]
         else:
@@ -89,7 +100,7 @@ class Search:
     def _on_few_rows(self, starts: list[np.ndarray]) -> list[End]:
         """Return the ends that are not lost, once more rows would change nothing."""
         job, climber = self.job, self._climber
-        rung = self._rung(max(500, 10 * job.is_dense.sum()))  # enough to pin the dense ones down
+        rung = self._rung(max(_FIRST_ROWS, _ROWS_TO_PIN * job.is_dense.sum()))
         ends = self._from_many_starts(rung, starts)
         self._leaping = leaping_effects(climber, ends[0].theta, self._draws)
         blocks = (b for b in job.model.parameters.slices if b.stop - b.start <= FEW_ENTRIES)
@@ -99,22 +110,22 @@ class Search:
         while True:
             ends, entries, was_plain = self._scanned(rung, ends, entries)
             is_plain &= was_plain and len(ends) == 1
-            is_settled = not entries and (len(ends) == 1 or rung.size > 10**4)
+            is_settled = not entries and (len(ends) == 1 or rung.size > _SETTLING_ROWS)
             if is_settled or rung.size == job.model.n_rows or self._meter.spent > cost.PATIENCE:
                 break
-            rung = self._rung(4 * rung.size)
+            rung = self._rung(_GROWTH * rung.size)
             ends = self._survivors(rung, [self._climb(rung, end.theta) for end in ends])
         self._is_plain = is_plain and not len(self._leaping)
         return ends
 
     def _is_concave_in(self, block: slice, theta: np.ndarray) -> bool:
         """Say whether a variable, such as the weights of a basis, can do without its many scans."""
-        points = np.tile(theta, (4, 1))
-        points[1:, block] = self._draws[:3, block]
-        return block.stop - block.start >= _MANY_SCANS and is_concave(self._climber, list(points))
+        points = np.tile(theta, (FEW_PROBES, 1))
+        points[1:, block] = self._draws[: FEW_PROBES - 1, block]
+        return block.stop - block.start >= _STARTS and is_concave(self._climber, list(points))
 
     def _climb(self, rung: _Rung, theta: np.ndarray) -> End:
-        end = rung.climber.climb(rung.density, theta, NO_GAIN / 100)
+        end = rung.climber.climb(rung.density, theta, _ROUGH)
         if not self._is_spike(rung, end.theta):
             return end
         self.has_spike = True
@@ -126,18 +137,18 @@ class Search:
             return False
         pairs, phi = zip(self.job.model.terms, rung.rows), self._climber.phi(theta)
         values = (term.log_likelihood(rows.batch, phi) for term, rows in pairs)
-        return any(x.max() > _SPIKE + 2 * abs(np.quantile(x, 0.1)) for x in values)
+        return any(x.max() > _SPIKE + 2 * abs(np.quantile(x, _LOW)) for x in values)
 
     def _from_many_starts(self, rung: _Rung, starts: list[np.ndarray]) -> list[End]:
         """Climb from the prior, and from where NUTS would start, while that finds more."""
         job, climber = self.job, rung.climber
-        a_climb = SHORT_RUN * (STEP + rung.density.cost + 20 * job.d)
+        a_climb = SHORT_RUN * (rung.density.cost + step_cost(job.d))
         affordable = max(min(cost.MOMENT * job.model.row_cost, cost.PATIENCE / 2) / a_climb, 2)
         ends, seed = [self._climb(rung, starts[0])], 0
         peaks: list[End] = []
         while len(ends) < affordable:
-            count, seed = int(min(max(len(ends), 8), affordable + 1 - len(ends))), seed + 1
-            more = [climber.nearby(1, job.rng) for _ in range(count // 4)]
+            count, seed = int(min(max(len(ends), _STARTS), affordable + 1 - len(ends))), seed + 1
+            more = [climber.nearby(1, job.rng) for _ in range(count // _NEARBY)]
             for draw in climber.prior_draws(-(-(count - len(more)) // 2), seed):
                 more += [climber.start(draw), climber.start(2 * climber.initial - draw)]
             ends += [self._climb(rung, theta) for theta in more]
@@ -158,7 +169,7 @@ class Search:
             if found[0].is_plain:
                 continue
             if found[0].prominence < _LOST:  # a climb may have widened or flattened the feature
-                other, share = best.theta.copy(), self.job.rng.uniform(0.1, 0.6)
+                other, share = best.theta.copy(), self.job.rng.uniform(0, 0.5)
                 other[entries] = np.quantile(self._draws[:, entries], share, axis=0)
                 found.append(along(other, j, self._draws[:, j]))
             climbed = [self._climb(rung, theta) for x in found for theta in x.peaks]
@@ -202,7 +213,7 @@ class Search:
         changes = self._row_changes(rung, best, end)
         unseen = 1 - rung.size / max(self.job.model.n_rows, 1)
         variance = unseen * sum(len(x) * x.var() for x in changes)
-        return not best.value - end.value < _LOST / 2 + 5 * variance**0.5
+        return not best.value - end.value < _LOST / 2 + cost.UNUSUAL * variance**0.5
 
     def _row_changes(self, rung: _Rung, a: End, b: End) -> list[np.ndarray]:
         old, new = self._climber.phi(a.theta), self._climber.phi(b.theta)
@@ -216,10 +227,12 @@ class Search:
         """Say whether two ends differ by swapped values, which prior and rows cannot tell apart."""
         apart = abs(a.theta - b.theta)
         changed = np.argsort(-apart)[:FEW_ENTRIES]
-        is_swapped = abs(a.theta[changed, None] - b.theta[changed]) < 0.05 * apart[changed, None]
+        is_swapped = (
+            abs(a.theta[changed, None] - b.theta[changed]) < _SWAPPED * apart[changed, None]
+        )
         return (
             abs(a.value - b.value) < NO_GAIN
-            and is_swapped[apart[changed] > 0.05 * apart.max()].any(axis=1).sum() > 1
+            and is_swapped[apart[changed] > _SWAPPED * apart.max()].any(axis=1).sum() > 1
             and sum(x @ x for x in self._row_changes(rung, a, b)) < 1  # as within one posterior sd
         )
 
@@ -232,8 +245,8 @@ class Search:
         require(len(ends) * 2 * self.job.likelihood.expansion_cost)  # Newton's method needs two
         modes = [*known, *(Mode(climber, end.theta, self._leaping) for end in ends)]
         masses = np.nan_to_num(list(map(self._log_mass, modes)), nan=-np.inf)
-        # A mode with e^-12 of the mass would not show. With scales held, each effect adds doubt.
-        margin = 12 + climber.is_scale.any() * self.job.n_effects / 2
+        # With scales held, each effect adds doubt.
+        margin = _UNSEEN + climber.is_scale.any() * self.job.n_effects / 2
         kept: list[Mode] = []
         for k in np.argsort(-masses, kind="stable"):
             if not kept or (masses[k] > masses.max() - margin and self._is_new(modes[k], kept)):
@@ -264,7 +277,7 @@ class Search:
         """Return Laplace's approximation, up to a constant; or the height, where that is dear."""
         density, peak, climber = self._expanded(mode), mode.peak, self._climber
         height = peak.expansion.value + State.at(density, peak.theta).logp
-        if not 0 < len(places := np.flatnonzero(climber.is_free)) <= 100:
+        if not 0 < len(places := np.flatnonzero(climber.is_free)) <= 2 * FEW_ENTRIES:
             return height
         # An expansion may rise without end, so nothing here may climb on it.
         fit = laplace(objective_of(density), peak.theta, places, climber.is_scale, may_climb=False)
@@ -278,8 +291,7 @@ class Search:
         density, hessian = self._expanded(self.modes[0]), peak.expansion.hessian
         mirrored = 2 * climber.initial - peak.theta
         ends = [
-            climber.climb(density, climber.start(x), NO_GAIN / 100)
-            for x in (mirrored, *self._draws[:2])
+            climber.climb(density, climber.start(x), _ROUGH) for x in (mirrored, *self._draws[:2])
         ]
         own = End(peak.theta, State.at(density, peak.theta).logp, True)
         steps = ((end, climber.phi(end.theta) - climber.phi(peak.theta)) for end in ends)

@@ -4,13 +4,13 @@ from itertools import product
 
 import numpy as np
 
+from pymc_tall.fit.probing import FEW_ENTRIES, NUDGE, bends, with_entry
 from pymc_tall.kernels.density import Density, coefficients_at
 from pymc_tall.kernels.propose.proposal import State
 from pymc_tall.model.split import Split
 
-_MOST_SCALES = 50  # in one variable; each is probed by itself
-_NUDGE = 0.1  # small on the unconstrained scale, yet far above rounding
-_EXACT = 1e-4  # a change that is undone to this fraction is undone; models may be float32
+_FAR = 50  # on the log scale: so far out, a density that has a maximum is falling
+_EXPONENTIAL = 10  # a change in log φ over that distance again, which no power of θ would give
 
 
 def find_scales(model: Split, rng: np.random.Generator) -> np.ndarray:
@@ -20,21 +20,23 @@ def find_scales(model: Split, rng: np.random.Generator) -> np.ndarray:
     has any. Maximising sends a scale to 0 in a centred model, and far too high in a non-centred one.
     """
     prior, blocks, initial = model.base.prior, model.parameters.slices, model.parameters.initial
-    theta = initial + rng.normal(0, _NUDGE, len(initial))
+    theta = initial + rng.normal(0, NUDGE, len(initial))
     phi, gradient = coefficients_at(prior, theta), State.at(prior, theta).gradient
 
     def response(part: slice) -> tuple[np.ndarray, bool]:
         """Return the coefficients that some entries of θ move, and whether they enter curved."""
         step = np.zeros(len(theta))
-        step[part] = rng.uniform(_NUDGE / 2, _NUDGE, len(step[part]))
+        step[part] = rng.uniform(NUDGE / 2, NUDGE, len(step[part]))
         phis = [coefficients_at(prior, x) for x in (theta + step, theta - step)]
         slopes = [State.at(prior, x).gradient[part] for x in (theta + step, theta - step)]
-        return phis[0] != phi, _bends(phis, phi) or _bends(slopes, gradient[part])
+        return phis[0] != phi, bends(phis[0], phi, phis[1]) or bends(
+            slopes[0], gradient[part], slopes[1]
+        )
 
     def sets_a_prior(block: slice) -> bool:
         """Say whether a variable changes the slopes of another, whose several entries the rows read."""
         step = np.zeros(len(theta))
-        step[block] = _NUDGE
+        step[block] = NUDGE
         changed = State.at(prior, theta + step).gradient != gradient
         return any(changed[b].sum() > 1 and moved.any() for b, (_, moved) in zip(blocks, reaches))
 
@@ -45,8 +47,8 @@ def find_scales(model: Split, rng: np.random.Generator) -> np.ndarray:
         least = size if reach.any() or not sets_a_prior(block) else 1
         larger = [(s, moved) for s, moved in reaches if s > least]
         # One variable may hold the scales of several others, and one scale may serve several.
-        entries = [slice(k, k + 1) for k in range(block.start, block.stop)[: _MOST_SCALES + 1]]
-        for part in (entries if size <= _MOST_SCALES else [block]) if larger else []:
+        entries = [slice(k, k + 1) for k in range(block.start, block.stop)[: FEW_ENTRIES + 1]]
+        for part in (entries if size <= FEW_ENTRIES else [block]) if larger else []:
             moved, curved = response(part)
             # A variable can stand in for a scale only if it has an entry for each φ that both move.
             mimics = [m for s, m in larger if s + 1 >= (m & moved).sum()]
@@ -54,22 +56,16 @@ def find_scales(model: Split, rng: np.random.Generator) -> np.ndarray:
     return is_scale
 
 
-def _bends(ends: list[np.ndarray], middle: np.ndarray) -> bool:
-    """Say whether three evenly spaced values leave a straight line by more than rounding."""
-    return bool(np.any(np.abs(ends[0] + ends[1] - 2 * middle) > 1e-3 * np.abs(ends[0] - ends[1])))
-
-
-def collapsing(density: Density, theta: np.ndarray, places: np.ndarray) -> np.ndarray:
+def collapsing(density: Density, theta: np.ndarray, places: list[int]) -> np.ndarray:
     """Mark those ``places`` along whose logarithm the density rises without end.
 
     So does the scale of a prior that is written as a Potential over rows, while its effects are equal.
     """
     found = np.zeros(len(theta), bool)
     for j, sign in product(places, (-1, 1)):
-        ends = [theta + sign * far * (np.arange(len(theta)) == j) for far in (50, 100)]
+        ends = [with_entry(theta, j, theta[j] + sign * far) for far in (_FAR, 2 * _FAR)]
         near, far = (coefficients_at(density, x) for x in ends)
-        is_logarithm = np.nan_to_num(abs(np.log(far / near))).max() > 10
-        found[j] |= (
-            is_logarithm and State.at(density, ends[1]).logp > State.at(density, ends[0]).logp + 50
-        )
+        is_logarithm = np.nan_to_num(abs(np.log(far / near))).max() > _EXPONENTIAL
+        near, far = (State.at(density, x).logp for x in ends)
+        found[j] |= is_logarithm and far > near + _FAR
     return found

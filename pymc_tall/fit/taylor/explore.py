@@ -8,6 +8,7 @@ from pymc_tall._errors import NotTallError
 from pymc_tall.fit.cost import ROUNDS
 from pymc_tall.fit.job import FEWEST_DRAWS, Job
 from pymc_tall.fit.pilot import SHORT_RUN, Pilot, begin, extended, run_nuts
+from pymc_tall.fit.probing import FEW_PROBES, spaced
 from pymc_tall.fit.result import Setup
 from pymc_tall.fit.search.feasible import feasible
 from pymc_tall.fit.taylor.misfits import gross_misfits
@@ -16,6 +17,9 @@ from pymc_tall.kernels.propose.proposal import State
 from pymc_tall.proxy.region import Region
 from pymc_tall.proxy.survey import merge
 
+_NEAR = 0.2  # sds in each coefficient: as near as a pilot's mean comes to the true one
+_GROSS = 10  # in the log-density, for each coefficient and for ten more
+_STIFFER = 100  # times, for each damping: from hardly felt to overwhelming in three steps
 _MOST_MISFITS = 2000  # more rows than this are a sign of a poor anchor, not of poor rows
 
 
@@ -25,12 +29,12 @@ class Strayed(NotTallError):
 
 def small_error(job: Job) -> float:
     """Return an error in the log-density, spread over the coefficients, that hardly moves any."""
-    return 1 + 0.02 * len(job.is_dense)
+    return 1 + _NEAR**2 / 2 * len(job.is_dense)
 
 
 def gross_error(job: Job) -> float:
     """Return an error that no posterior near the proxy's could give."""
-    return 100 + 10 * len(job.is_dense)
+    return _GROSS * (_GROSS + len(job.is_dense))
 
 
 def explore(
@@ -101,7 +105,7 @@ def expanded_at(job: Job, setup: Setup, anchor: np.ndarray) -> Setup:
 
 def without_misfits(job: Job, setup: Setup, pilot: Pilot, error: float) -> Setup | None:
     """Before a survey, make the rows exact that are to blame for an error, if they are few."""
-    proxy, some = setup.proxy, pilot.phis[:: len(pilot.phis) // 4]
+    proxy, some = setup.proxy, spaced(pilot.phis, FEW_PROBES)
     if not job.needs.bounds or proxy.region.limits.any():
         return None
     misfits = gross_misfits(job.likelihood, proxy.region.anchor, some, error)
@@ -122,15 +126,14 @@ def _restrained(setup: Setup) -> Setup:
     if precision.any():
         proxy = replace(proxy, region=replace(proxy.region, least_precision=0 * precision))
     else:
-        # From hardly felt to overwhelming in three steps.
-        proxy = replace(proxy, damping=max(100 * proxy.damping, 0.01))
+        proxy = replace(proxy, damping=max(_STIFFER * proxy.damping, 1 / _STIFFER))
     return setup._replace(proxy=proxy)
 
 
 def _error_at(job: Job, setup: Setup, phi: np.ndarray, trusted: np.ndarray) -> float:
-    """Return the proxy less the truth at φ. Within a fifth of an sd of a trusted point, 0."""
+    """Return the proxy less the truth at φ. Near a trusted point, 0."""
     proxy, step = setup.proxy, phi - trusted
-    is_near = abs(step @ (proxy.expansion.hessian @ step)) < 1 + 0.05 * len(phi)
+    is_near = abs(step @ (proxy.expansion.hessian @ step)) < 1 + _NEAR**2 * len(phi)
     rise = abs(step @ proxy.expansion.gradient)  # along a line, which has no curvature
     if is_near and rise < gross_error(job):
         return 0.0

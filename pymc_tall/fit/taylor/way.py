@@ -13,8 +13,9 @@ from pymc_tall.fit.effects.gaussian import Conditional
 from pymc_tall.fit.effects.local import fit_local
 from pymc_tall.fit.effects.structure import Structure
 from pymc_tall.fit.effects.target import Target
-from pymc_tall.fit.job import Job
+from pymc_tall.fit.job import DRAWS_TO_CORRELATE, Job
 from pymc_tall.fit.pilot import SHORT_RUN, begin
+from pymc_tall.fit.probing import NUDGE
 from pymc_tall.fit.result import Forecast, Rivals, Setup, Way
 from pymc_tall.fit.search.mode import Mode
 from pymc_tall.fit.taylor import explore as pilots
@@ -137,17 +138,19 @@ def move_anchor(job: Job, setup: Setup, mode: Mode | None = None) -> Setup:
 
 def transported(job: Job, setup: Setup, structure: Structure) -> Setup:
     """Go to coordinates that straighten the funnels of a hierarchy, around the pilot's draws."""
-    draws = setup.draws(every=4)
+    draws = setup.draws()
     centre, target = (
         np.median(draws, axis=0),
         Target(job, setup.proxy.exact, setup.proxy.polynomial),
     )
-    sds = np.where(structure.is_hyper, 0.5, 0.1)  # guesses; for a scale, on the log scale
+    sds = np.where(structure.is_hyper, 0.5, NUDGE)  # guesses; for a scale, on the log scale
     root = None
     if len(draws) > 1:
         spread = np.std([structure.summed(theta) for theta in draws], axis=0)
         sds = np.where(spread > 0, spread, sds)
-        if len(draws) > 4 * structure.is_hyper.sum():  # or else chance would make ridges
+        if (
+            len(draws) > DRAWS_TO_CORRELATE * structure.is_hyper.sum()
+        ):  # or else chance would make ridges
             root = (draws - draws.mean(axis=0)).T[structure.shared] / len(draws) ** 0.5
     transport = fit_transport(Conditional(target, structure, centre, centre, sds), root)
     transport = transport._replace(local=setup.transport.local)

@@ -1,0 +1,33 @@
+"""Find where the log-density jumps or ends, which gradients do not see."""
+
+import numpy as np
+
+from pymc_tall.kernels.density import Density
+from pymc_tall.kernels.propose.proposal import State
+
+SMALLEST_JUMP = 1e-2  # in the log-density: it would change a probability by 1%
+_AT_A_WALL = 0.03  # of mirrored draws. For an exponential, the share is e^-2
+_PIECES = 8  # of a line, so many times over: a smooth density is straight on what is left
+
+
+def has_jump(density: Density, thetas: np.ndarray) -> bool:
+    """Say whether the density jumps between any two consecutive ``thetas``."""
+    for start, end in zip(thetas, thetas[1:]):
+        for _ in range(_PIECES):  # close in on the piece that the gradient explains least
+            states = [State.at(density, theta) for theta in np.linspace(start, end, _PIECES + 1)]
+            worst = max(zip(states, states[1:]), key=lambda ends: unexplained(*ends))
+            start, end = worst[0].theta, worst[1].theta
+        if unexplained(*worst) > SMALLEST_JUMP:
+            return True
+    return False
+
+
+def unexplained(a: State, b: State) -> float:
+    """Return the change in the log-density between two near points that their slopes leave out."""
+    return abs(b.logp - a.logp - (a.gradient + b.gradient) @ (b.theta - a.theta) / 2)
+
+
+def has_wall(density: Density, draws: np.ndarray) -> bool:
+    """Say whether an edge of the support cuts through the draws' bulk: their mirror images cross it."""
+    mirrored = 2 * draws.mean(axis=0) - draws
+    return bool(np.mean([State.at(density, x).logp == -np.inf for x in mirrored]) > _AT_A_WALL)
