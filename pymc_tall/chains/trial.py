@@ -10,10 +10,11 @@ from numba.core.event import install_timer
 from pymc_tall._meter import Meter, spend
 from pymc_tall.chains.recipe import Chain, Recipe
 from pymc_tall.fit import cost
-from pymc_tall.fit.pilot import SHORT_RUN, slowest, watched_places
+from pymc_tall.fit.pilot import SHORT_RUN, correlations, slowest, watched_places
 
 _PASSES = 4  # by tests. A trial that has paid for so many knows that a draw costs much of a pass
 _FEWEST_EFFECTIVE = 8  # with fewer effective draws, the correlation time is only a lower limit
+_ENOUGH_EFFECTIVE = 20  # they give it to within a third
 _UNSEEN = 10  # times that limit: a guess at how slow such a chain really is
 _UNSOUND = 1e12  # times its cost: any sound way is better, and any way is better than none
 _STILL = 1e-10  # relative: a chain that stays so near its start has not moved
@@ -46,6 +47,7 @@ class _Run:
         self._watched, self._model = watched_places(setup.model.parameters), setup.model
         self.traces = [[chain.theta[self._watched]] for chain in self.chains]
         self.meter, self.count, self.rows, self.accepted, self.tested = Meter(), 0, 0, 0.0, 0
+        self.passes = 0  # the steps whose test has taken one
 
     def advance(self) -> None:
         """Take a step of the chain whose turn it is."""
@@ -60,6 +62,7 @@ class _Run:
             in_passes = min(stats["full_passes"] * self._model.n_rows, tested)
             spend(cost.of_test(self._model, in_passes, tested - in_passes))
         trace.append(chain.theta[self._watched])
+        self.passes += in_passes > 0
         self.count, self.tested = self.count + 1, self.tested + tested
         self.rows, self.accepted = self.rows + stats["rows_read"], self.accepted + stats["accepted"]
 
@@ -67,12 +70,22 @@ class _Run:
         """Say whether any parameter has left its start."""
         return any((np.ptp(x, axis=0) > _STILL * (1 + abs(x[0]))).any() for x in self.traces)
 
-    def correlation_time(self) -> float:
-        """Return the steps that make an independent draw of the slowest parameter, taken as AR(1)."""
+    def correlation_time(self, is_cautious: bool = False) -> float:
+        """Return the steps that make an independent draw of the slowest parameter, taken as AR(1).
+
+        The cautious estimate allows nothing for chance.
+        """
         if not self._is_free or self.count < 2 * _FEWEST_EFFECTIVE:
             return 1 / max(self.accepted / self.count, 0.5)
-        correlation = min(max(slowest(*map(np.array, self.traces)), 0.0), 1 - 1 / self.count)
+        traces = list(map(np.array, self.traces))
+        found = correlations(*traces).max() if is_cautious else slowest(*traces)
+        correlation = min(max(found, 0.0), 1 - 1 / self.count)
         return (1 + correlation) / (1 - correlation)
+
+    def is_telling(self) -> bool:
+        """Say whether the run is long enough. A few passes in it may be all its cost, and mere luck."""
+        has_luck = 0 < self.passes < self.count / _FEWEST_EFFECTIVE
+        return not has_luck and self.count >= _ENOUGH_EFFECTIVE * self.correlation_time(True)
 
 
 def trial_run(recipe: Recipe, steps_per_draw: int | None) -> Trial:
@@ -88,7 +101,7 @@ def trial_run(recipe: Recipe, steps_per_draw: int | None) -> Trial:
     with install_timer("numba:compiler_lock", compiling.append):
         while run.count < wanted and run.meter.spent < budget and run.tested < most_tested:
             run.advance()
-            if run.count == wanted < _FEWEST_EFFECTIVE * run.correlation_time() and steps == 1:
+            if run.count == wanted and steps == 1 and not run.is_telling():
                 wanted *= 2
     count, accepted, time_needed = run.count, run.accepted / run.count, run.correlation_time()
     seconds = (time.perf_counter() - started - sum(compiling)) / count

@@ -46,8 +46,8 @@ def field(name, n):
     return model, {"tau": helpers.moments(taus, logp), "f": (means, (squares - means**2) ** 0.5)}
 
 
-def drawn(model, step):
-    idata = sample(model, step, var_names=["tau", "f"], draws=700)
+def drawn(model, step, **options):
+    idata = sample(model, step, var_names=["tau", "f"], draws=700, **options)
     posterior = {"tau": idata.posterior["tau"], "f": idata.posterior["f"][..., ::30]}
     return SimpleNamespace(posterior=posterior), idata
 
@@ -83,7 +83,7 @@ def test_a_chain_that_forgets_the_jacobian_of_its_coordinates_is_caught(monkeypa
         return value - pushed.log_jacobian[0], gradient
 
     monkeypatch.setattr(Threaded, "__call__", without_jacobian)
-    assert worst_z(drawn(model, step)[0], truth) > Z_LIMIT
+    assert worst_z(drawn(model, step, tune=0)[0], truth) > Z_LIMIT
 
 
 def test_many_short_walks_with_their_own_scales():

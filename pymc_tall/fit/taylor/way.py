@@ -55,12 +55,13 @@ class OnProxy(Way):
                 f"The model has {d:,} parameters for {n:,} rows, so every draw must visit every "
                 f"row. {remedy}."
             )
-        yield Forecast(np.inf if job.why_rows_are_few() else 0.0, can_refit=True)
+        least = cost.of_step(job.model, cost.NUTS_GRADIENTS, 0) if guide else 0.0
+        yield Forecast(np.inf if job.why_rows_are_few() else least, can_refit=True)
         setup = at_mode(job, mode, self)
         if guide:
             anchor = job.model.coefficients(draws := guide.draws()).mean(axis=0)
             setup = afresh(job, expanded_at(job, setup, anchor), draws[-1])
-        yield Forecast(0.0, setup, can_refit=True)
+        yield Forecast(least, setup, can_refit=True)
         setup = move_anchor(
             job, setup, mode if job.needs.recentre and not len(mode.leaping) else None
         )
