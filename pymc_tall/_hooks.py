@@ -44,8 +44,7 @@ def watch_run() -> None:
 def _watch(run: Hashable, steps: list) -> None:
     with _LOCK:
         _RUNS[run] = steps
-        arounds: dict[str, Callable] = {"init_traces": _begin, "_sample_return": _end}
-        for name, around in arounds.items():
+        for name, around in [("init_traces", _begin), ("_sample_return", _end)]:
             if name not in _WRAPPERS and hasattr(mcmc, name):
                 _WRAPPERS[name] = _wrapped(getattr(mcmc, name), around)
                 setattr(mcmc, name, _WRAPPERS[name])
@@ -68,7 +67,7 @@ def _forget(run: Hashable) -> None:
                 _WRAPPERS.pop(name, None)
 
 
-def _begin(init_traces: Callable, **given: Any) -> Any:
+def _begin(init_traces: Callable, /, **given: Any) -> Any:
     try:
         steps = flatten_steps(given["step"]) if "step" in given else []
         if not (ours := [step for step in steps if hasattr(step, "_begin_run")]):
@@ -87,7 +86,7 @@ def _begin(init_traces: Callable, **given: Any) -> Any:
         _forget(threading.current_thread())
 
 
-def _end(sample_return: Callable, **given: Any) -> Any:
+def _end(sample_return: Callable, /, **given: Any) -> Any:
     traces = getattr(given.get("traces"), "straces", given.get("traces"))
     if not traces or (steps := _RUNS.get(id(traces[0]))) is None:
         return sample_return(**given)

@@ -136,9 +136,9 @@ class MetropolisRecipe(Recipe):
         self.setup, self.method, self.tuned, self.held = setup, method, method.scale is None, held
         self._power, pilot = 1.0, setup.pilot
         if method.proposal == "hmc":
-            # With leaps or carried moves, each step is several times dearer.
+            # With jumps of effects or carried moves, each step is several times dearer.
             self.most_steps = max(
-                setup.way.most_steps // (3 if pilot.leaps or pilot.funnel else 1), 1
+                setup.way.most_steps // (3 if pilot.bimodal or pilot.funnel else 1), 1
             )
             self._power = setup.way.power(setup, rng)
             self.tuning_draws = setup.way.tuning_draws(setup) if held is None else math.inf
@@ -208,7 +208,7 @@ class MetropolisRecipe(Recipe):
             f"with {pilot.effort.caution:g} of its step size to avoid divergences": pilot.effort.caution
             < 1,
             f"tempered by {self._power:.3f} to cover the tails": self._power < 0.9995,
-            "and jumps between the modes of single effects": pilot.leaps,
+            "and jumps between the modes of single effects": pilot.bimodal,
             "and joint moves of each scale and its effects": pilot.funnel,
         }
         return [("proposal", ", ".join(part for part, applies in parts.items() if applies))]

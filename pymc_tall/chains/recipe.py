@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from pymc_tall.fit.result import Setup
-from pymc_tall.kernels.optimise import guess_scale, maximise, objective_of, restricted
+from pymc_tall.kernels.optimise import climb, objective_of
 from pymc_tall.kernels.propose.proposal import State
 from pymc_tall.rows.memory import THREADS
 
@@ -55,10 +55,7 @@ class Recipe:
         (places, draws, refitted), own = setup.unsettled, theta.copy()
         own[places] = draws[rng.integers(len(draws), size=len(places)), np.arange(len(places))]
         if len(refitted):
-            part = restricted(objective_of(density), own, refitted)
-            own[refitted] = maximise(
-                part, own[refitted], guess_scale(part, own[refitted], rng), 60
-            )[0]
+            own = climb(objective_of(density), own, refitted, rng)[0]
         if (state := State.at(density, own)).logp == -math.inf:
             return theta
         proposal = pilot.proposal(density)

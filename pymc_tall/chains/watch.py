@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from pymc.stats.convergence import SamplerWarning, WarningType
 
-from pymc_tall.chains.hops import Hops
+from pymc_tall.chains.mode_jumps import ModeJumps
 
 _SHORT_HALT, _LONG_HALT = 25, 100  # in draws: one that needs explaining, and one that nothing does
 _BY_CHANCE = 1e-12  # the chance of a halt, below which it is not luck
@@ -36,7 +36,7 @@ class Watch:
         return SamplerWarning(WarningType.BAD_PARAMS, message, "warn")
 
     def warning(
-        self, moved: bool, stats: dict[str, Any], hops: Hops | None
+        self, moved: bool, stats: dict[str, Any], jumps: ModeJumps | None
     ) -> SamplerWarning | None:
         """Take in a kept draw. Each warning comes once, as PyMC logs it with every draw."""
         self._draws, self._moves = self._draws + 1, self._moves + moved
@@ -45,15 +45,15 @@ class Watch:
             self._stuck(),
             stats.get("warning"),
             self._diverged(stats),
-            self._confined(hops),
+            self._confined(jumps),
         ):
             if warning and warning.kind not in self._said:
                 self._said.add(warning.kind)
                 return warning
         return None
 
-    def _confined(self, hops: Hops | None) -> SamplerWarning | None:
-        if hops is None or hops.expected < 50 or hops.made > hops.expected / 50:
+    def _confined(self, jumps: ModeJumps | None) -> SamplerWarning | None:
+        if jumps is None or jumps.expected < 50 or jumps.made > jumps.expected / 50:
             return None
         message = (
             f"{self._name}: a chain can hardly jump between the modes, so the shares of the draws are "

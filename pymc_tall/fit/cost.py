@@ -13,10 +13,11 @@ UNUSUAL = 5  # sds: what lies further out is not chance
 WANTED_DRAWS = 1000  # the ESS within which more set-up must pay for itself
 
 MOMENT = 3e7  # half a second, which nobody notices
-PATIENCE = 4e8  # six seconds, which anybody will wait
+PATIENCE = 3e8  # under five seconds, which anybody will wait
+SCANS = 4e8  # for the search on few rows. A mode that it misses costs more than time
 # In gradients on all rows. A way's first budget is a quarter of the least that NUTS spends on a fit,
-# and about twice what a plain hierarchy needs. The search must leave most of that to the ways.
-_FIRST_TURN, _SEARCH, _TRIAL = 2500, 800, 300
+# and about twice what a plain hierarchy needs. A way that comes late still gets a third of it.
+_FIRST_TURN, _LATE_TURN, _TRIAL = 2500, 800, 300
 # A loop that refines a guess settles in two or three rounds, or else hardly ever. On a small model,
 # its budget alone would let it go on for thousands.
 ROUNDS = 8
@@ -49,7 +50,7 @@ def first_budget(model: Split) -> float:
 
 def least_budget(model: Split) -> float:
     """Return what a way may spend even if the search and the ways before it have used all that."""
-    return max(PATIENCE, on_all_rows(model, _SEARCH))
+    return max(PATIENCE, on_all_rows(model, _LATE_TURN))
 
 
 def warm_up(model: Split) -> float:
@@ -58,8 +59,8 @@ def warm_up(model: Split) -> float:
 
 
 def search_budget(model: Split) -> float:
-    """Return what the search for modes may spend. On few rows, it stops by itself at half of that."""
-    return max(2 * PATIENCE, on_all_rows(model, _SEARCH))
+    """Return what the search for modes may spend."""
+    return max(2 * SCANS, first_budget(model))
 
 
 def trial_budget(model: Split, rows: float) -> float:

@@ -10,7 +10,7 @@ _AT_A_WALL = 0.03  # of mirrored draws. For an exponential, the share is e^-2
 _PIECES = 8  # of a line, so many times over: a smooth density is straight on what is left
 
 
-def has_jump(density: Density, thetas: np.ndarray) -> bool:
+def has_discontinuity(density: Density, thetas: np.ndarray) -> bool:
     """Say whether the density jumps between any two consecutive ``thetas``."""
     for start, end in zip(thetas, thetas[1:]):
         for _ in range(_PIECES):  # close in on the piece that the gradient explains least

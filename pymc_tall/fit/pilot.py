@@ -6,16 +6,22 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pymc_tall.fit.cost import ROUNDS, UNUSUAL, WIDE_NUTS_GRADIENTS
-from pymc_tall.fit.discontinuities import has_jump, has_wall
+from pymc_tall.fit.discontinuities import has_discontinuity, has_wall
 from pymc_tall.fit.probing import FEW_PROBES, spaced
 from pymc_tall.kernels.density import Density, coefficients_at
 from pymc_tall.kernels.optimise import SHORTENINGS, scales_at
 from pymc_tall.kernels.propose.adaptation import MANY_PARAMETERS, steps_needed
-from pymc_tall.kernels.propose.discrete import Discrete, Jumps
+from pymc_tall.kernels.propose.discrete import Discrete, Flips
 from pymc_tall.kernels.propose.metric import LARGEST_BLOCK, DenseMetric, Metric
-from pymc_tall.kernels.propose.moves import CarriedEffects, Funnel, LeapingEffects, Leaps
+from pymc_tall.kernels.propose.moves import Bimodal, CarriedEffects, EffectJumps, Funnel
 from pymc_tall.kernels.propose.nuts import MAX_DEPTH
-from pymc_tall.kernels.propose.proposal import ACROSS_JUMPS, Effort, Hamiltonian, NoUTurn, State
+from pymc_tall.kernels.propose.proposal import (
+    ACROSS_DISCONTINUITIES,
+    Effort,
+    Hamiltonian,
+    NoUTurn,
+    State,
+)
 from pymc_tall.model.base import Parameters
 
 # A pilot only has to be roughly right, so its gradients are rationed. A draw may read this many rows
@@ -39,7 +45,7 @@ class Pilot(NamedTuple):
     sampler: type[Hamiltonian] = NoUTurn
     effort: Effort = Effort()
     discrete: Discrete | None = None
-    leaps: Leaps | None = None
+    bimodal: Bimodal | None = None
     funnel: Funnel | None = None
     watched: np.ndarray | slice = slice(None)  # the parameters whose every draw is kept
     # What the last run saw.
@@ -55,7 +61,7 @@ class Pilot(NamedTuple):
     @property
     def is_plain(self) -> bool:
         """Whether trajectories alone move all of θ, and forget their start."""
-        has_moves = self.funnel or self.leaps or self.discrete or self.effort.is_discontinuous
+        has_moves = self.funnel or self.bimodal or self.discrete or self.effort.is_discontinuous
         return not has_moves and slowest(self.traces) < SLOW
 
     def dispersed(
@@ -85,12 +91,12 @@ class Pilot(NamedTuple):
             proposal.metric, window = proposal.metric.holding(held), 0
         else:
             held = np.zeros(self.thetas.shape[1], bool)
-            proposal.moves += [LeapingEffects(density, self.leaps)] if self.leaps else []
+            proposal.moves += [EffectJumps(density, self.bimodal)] if self.bimodal else []
             proposal.moves += [CarriedEffects(density, self.funnel)] if self.funnel else []
         if self.discrete:
-            proposal.moves.append(jumps := Jumps(density, self.discrete, self.thetas[-1], held))
-            proposal.metric_at, window = jumps.metric, 0 if jumps.carries_all else window
-        if window and not self.leaps:  # it would span the effects' modes, and fit none of them
+            proposal.moves.append(flips := Flips(density, self.discrete, self.thetas[-1], held))
+            proposal.metric_at, window = flips.metric, 0 if flips.carries_all else window
+        if window and not self.bimodal:  # it would span the effects' modes, and fit none of them
             proposal.learn_metric(window)
         return proposal
 
@@ -211,8 +217,8 @@ def run_nuts(
         if d > MANY_PARAMETERS and not (is_rough or is_discontinuous or pilot.discrete):
             pilot = _shortened(density, pilot, rng)
         pilot = extended(density, pilot, draws, rng)
-        if not is_discontinuous and _meets_jumps(density, pilot):
-            restart = pilot._replace(thetas=pilot.thetas[-1:], effort=ACROSS_JUMPS)
+        if not is_discontinuous and _meets_discontinuity(density, pilot):
+            restart = pilot._replace(thetas=pilot.thetas[-1:], effort=ACROSS_DISCONTINUITIES)
             return run_nuts(density, restart, draws, rng, is_rough)
         start, end = (State.at(density, theta).logp for theta in pilot.thetas[[0, -1]])
         if not end - start > unusual_change(d):
@@ -259,7 +265,7 @@ def repeats_needed(pilot: Pilot) -> int:
     return steps_needed(pilot.traces, 1, _FORGOTTEN)
 
 
-def _meets_jumps(density: Density, pilot: Pilot) -> bool:
+def _meets_discontinuity(density: Density, pilot: Pilot) -> bool:
     """Say whether a jump or an edge of the support is why trajectories are long or diverge."""
     some = spaced(pilot.thetas, FEW_PROBES).copy()
     if pilot.discrete:  # NUTS never crosses their jumps
@@ -267,4 +273,4 @@ def _meets_jumps(density: Density, pilot: Pilot) -> bool:
     elif pilot.divergences and has_wall(density, spaced(pilot.thetas, SHORT_RUN)):
         return True
     is_long = pilot.n_steps >= NoUTurn.fewest_gradients
-    return is_long and density.n_exact > 0 and has_jump(density, some)
+    return is_long and density.n_exact > 0 and has_discontinuity(density, some)

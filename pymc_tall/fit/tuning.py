@@ -11,9 +11,8 @@ from pymc_tall.fit.pilot import SHORT_RUN, SLOW, WINDOW, Pilot, correlations, re
 from pymc_tall.fit.probing import FEWEST_EFFECTS, NUDGE, TINY
 from pymc_tall.fit.result import Setup, Unsettled
 from pymc_tall.fit.search.mode import Mode
-from pymc_tall.kernels.propose.moves import Funnel, Leaps
+from pymc_tall.kernels.propose.moves import Bimodal, Funnel
 from pymc_tall.kernels.propose.nuts import MAX_DEPTH
-from pymc_tall.kernels.propose.proposal import NoUTurn
 
 _MOST_EFFORT = 8  # times the gradients, for smaller steps or for repeats: more would seem a hang
 _COMMON = 0.02  # of the draws diverge, if that is worth dear gradients to mend
@@ -36,14 +35,14 @@ def tuned(job: Job, mode: Mode, setup: Setup) -> Setup:
         rerun, setup.density(), draws=draws, rng=job.rng, places=np.empty(0, int)
     )
     if setup.unsettled:
-        pilot = again(pilot._replace(leaps=_leaps(job, setup, setup.unsettled)))
+        pilot = again(pilot._replace(bimodal=_bimodal(job, setup, setup.unsettled)))
     elif is_quick and len(pilot.traces) < draws:
         pilot = again(pilot)
     if not pilot.effort.is_discontinuous and (is_quick or pilot.divergences > _COMMON * draws):
         # Splines have straightened the funnels that they found, so a divergence is then no sign of one.
         has_funnel = pilot.divergences > 0 and not len(setup.transport.splines)
         pilot = _with_smaller_steps(_with_carried_effects(job, pilot, again, has_funnel), again)
-    if pilot.sampler is NoUTurn and proxy.n_merged < proxy.n_rows:
+    if setup.way.subsamples and proxy.n_merged < proxy.n_rows:
         # Repeating NUTS until it has forgotten its start costs less than a test for each repeat.
         repeats = min(repeats_needed(pilot), _MOST_EFFORT)
         pilot = pilot._replace(effort=pilot.effort._replace(repeats=repeats))
@@ -53,22 +52,22 @@ def tuned(job: Job, mode: Mode, setup: Setup) -> Setup:
 
 def _unsettled(mode: Mode) -> Unsettled | None:
     discrete = mode.climber.discrete
-    places = np.concatenate([mode.leaping, discrete.places if discrete else mode.leaping[:0]])
+    places = np.concatenate([mode.bimodal, discrete.places if discrete else mode.bimodal[:0]])
     if not len(places):
         return None
-    refitted = np.unique(np.concatenate([mode.leaping, *(discrete.linked if discrete else ())]))
+    refitted = np.unique(np.concatenate([mode.bimodal, *(discrete.linked if discrete else ())]))
     draws = mode.climber.draws[:, places]
     return Unsettled(places, draws, refitted[mode.climber.is_free[refitted]])
 
 
-def _leaps(job: Job, setup: Setup, unsettled: Unsettled) -> Leaps:
+def _bimodal(job: Job, setup: Setup, unsettled: Unsettled) -> Bimodal:
     """An effect's steps are the longer differences between prior draws, and between other effects."""
     places, of_prior, rng = unsettled.places, unsettled.draws.T, job.rng
     others = rng.choice(setup.pilot.thetas[-1][places], (2, *of_prior.shape))
     steps = np.hstack([of_prior - np.roll(of_prior, 1, axis=1), others[0] - others[1]])
     steps = np.take_along_axis(steps, np.argsort(-abs(steps))[:, : of_prior.shape[1] // 2], 1)
     affordable = cost.MOMENT / SHORT_RUN / cost.of_gradient(job.model, setup.proxy.n_merged)
-    return Leaps(
+    return Bimodal(
         places, steps, int(min(len(places) // 2 + 1, max(affordable, cost.NUTS_GRADIENTS)))
     )
 
@@ -81,7 +80,7 @@ def _with_carried_effects(job: Job, pilot: Pilot, again: Rerun, has_funnel: bool
     before = correlations(pilot.traces) * is_lone[watched]
     if is_lone.all() or not is_lone[watched].any() or (before.max() < SLOW and not has_funnel):
         return pilot
-    slowest = [k for k in np.argsort(-before)[:_MOST_CARRYING] if is_lone[watched[k]]]
+    slowest = [k for k in np.argsort(-before) if is_lone[watched[k]]][:_MOST_CARRYING]
     effects, signs = np.flatnonzero(~is_lone), job.rng.choice([-1.0, 1.0], job.d)
     nudges = signs * abs(pilot.metric.colour(signs)).clip(NUDGE * pilot.thetas.std(axis=0)) + TINY
     funnel = Funnel(

@@ -11,6 +11,7 @@ from pymc_tall.kernels.density import Density
 from pymc_tall.kernels.propose.proposal import State
 
 _MEMORY, _ARMIJO = 20, 1e-4  # the usual values (Nocedal & Wright)
+CLIMB_STEPS = 60  # after which the coordinates' scales have changed, and should be guessed again
 # Shares of a step, for going as far as is safe. A step of which a millionth is unsafe leads nowhere.
 SHORTENINGS = 0.5 ** np.arange(20)
 
@@ -99,6 +100,21 @@ def guess_scale(objective: Objective, x: np.ndarray, rng: np.random.Generator) -
         else:
             scale = scale / 100
     return scale
+
+
+def climb(
+    objective: Objective,
+    x: np.ndarray,
+    places: np.ndarray,
+    rng: np.random.Generator,
+    steps: int = CLIMB_STEPS,
+    tolerance: float = 1e-5,
+) -> tuple[np.ndarray, float, bool]:
+    """Do ``maximise`` in x[places], on scales that are guessed at the start."""
+    part, end = restricted(objective, x, places), x.copy()
+    scale = guess_scale(part, x[places], rng)
+    end[places], value, is_maximum = maximise(part, x[places], scale, steps, tolerance)
+    return end, value, is_maximum
 
 
 def objective_of(density: Density) -> Objective:

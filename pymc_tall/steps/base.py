@@ -14,7 +14,7 @@ from pymc_tall._errors import warn
 from pymc_tall._hooks import sample_locals, watch_run
 from pymc_tall._interrupts import interruptible
 from pymc_tall._provenance import attributes
-from pymc_tall.chains.life import Life
+from pymc_tall.chains.driver import ChainDriver
 from pymc_tall.chains.watch import disagreement
 from pymc_tall.kernels.density import quietly
 from pymc_tall.rows.source import Seat
@@ -158,9 +158,9 @@ class TallStep(Step, Preparation):
     def _new_chain(self, rng: np.random.Generator) -> None:
         self.rng, self.tune = rng, True
         self._seen: tuple[np.ndarray, ...] = ()  # the last draw's start and end
-        self._life: Life | None = None
+        self._driver: ChainDriver | None = None
 
-    def _new_life(self, point: dict[str, np.ndarray]) -> Life:
+    def _new_driver(self, point: dict[str, np.ndarray]) -> ChainDriver:
         number, request = self._request.chain_number(self.rng), self._request
         seat = Seat(number, max(len(request.keys), 1), request.threads)
         for recipe in self._recipes:
@@ -173,16 +173,18 @@ class TallStep(Step, Preparation):
         ) | (not self._disperse)
         start = np.where(given, parameters.ravel(point), np.nan) if given.any() else None
         first, name = number % len(self._recipes), type(self).__name__
-        life = Life(self._recipes, first, self._modes, name, self.rng, start, self._fixed_steps)
+        driver = ChainDriver(
+            self._recipes, first, self._modes, name, self.rng, start, self._fixed_steps
+        )
         if not self.tune:
-            life.stop_tuning()
-        return life
+            driver.stop_tuning()
+        return driver
 
     def stop_tuning(self) -> None:
         """Freeze all settings. PyMC calls this before the first draw that it keeps."""
         self.tune = False
-        if self._life:
-            self._life.stop_tuning()
+        if self._driver:
+            self._driver.stop_tuning()
 
     def step(self, point: dict[str, np.ndarray]) -> tuple[dict[str, np.ndarray], list[dict]]:
         """Make one draw. PyMC calls this.
@@ -201,13 +203,13 @@ class TallStep(Step, Preparation):
         """
         with interruptible(wait=True), quietly():
             parameters = self._recipe.setup.model.parameters
-            life = self._life = self._life or self._new_life(point)
+            driver = self._driver = self._driver or self._new_driver(point)
             if self._held is None:
-                theta, stats = life.draw()
+                theta, stats = driver.draw()
                 if point and (self._data is not None or self._temperature != 1):
                     self._check_unmoved(parameters.ravel(point), theta)
             else:
-                theta, stats = life.draw_given(given := parameters.ravel(point))
+                theta, stats = driver.draw_given(given := parameters.ravel(point))
                 theta = np.where(self._held, given, theta)
             plan = self._plan
             stats = (
@@ -243,7 +245,7 @@ class TallStep(Step, Preparation):
             self._follow_model()
         self._handover = self._handover or Handover((self._recipes, self._modes))
         _PICKLED[key := uuid4().int] = self
-        dropped = ["_vars", "_others", "_data", "_snapshot", "_handover", "_life", "_comparisons"]
+        dropped = ["_vars", "_others", "_data", "_snapshot", "_handover", "_driver", "_comparisons"]
         state = self.__dict__ | dict.fromkeys(
             [*dropped, "_recipes", "_modes", "_search", "_reader"]
         )

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from pymc_tall.chains.hops import Modes
+from pymc_tall.chains.mode_jumps import Modes
 from pymc_tall.chains.trial import Trial
 from pymc_tall.fit.discontinuities import has_wall
 from pymc_tall.fit.job import Job

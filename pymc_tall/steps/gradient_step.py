@@ -9,7 +9,7 @@ import numpy as np
 from scipy import stats
 
 from pymc_tall._errors import NotTallError
-from pymc_tall.fit.discontinuities import SMALLEST_JUMP, has_jump, unexplained
+from pymc_tall.fit.discontinuities import SMALLEST_JUMP, has_discontinuity, unexplained
 from pymc_tall.fit.result import Setup
 from pymc_tall.kernels.density import Density
 from pymc_tall.kernels.propose.proposal import State
@@ -47,13 +47,13 @@ class GradientStep(TallStep):
         thetas, base, proxy = setup.pilot.thetas, setup.model.base, setup.proxy
         draws = setup.draws(len(thetas))
         in_reach = (
-            _has_jump_in_reach(
+            _has_discontinuity_in_reach(
                 base.density(proxy.polynomial, rows), partial(comparisons, rows), draws
             )
             for rows in (proxy.exact, self._search.job.likelihood.subsample())
         )
         farthest = np.sort(np.argsort(abs(stats.zscore(thetas)).max(axis=1))[-16:])
-        if any(in_reach) or has_jump(setup.density(), thetas[farthest]):
+        if any(in_reach) or has_discontinuity(setup.density(), thetas[farthest]):
             raise NotTallError(
                 "The log-density jumps as the parameters change, as with a switch between two "
                 f"levels. {type(self).__name__} follows gradients, which do not see a jump. Smooth "
@@ -61,7 +61,9 @@ class GradientStep(TallStep):
             )
 
 
-def _has_jump_in_reach(density: Density, comparisons: Comparisons, draws: np.ndarray) -> bool:
+def _has_discontinuity_in_reach(
+    density: Density, comparisons: Comparisons, draws: np.ndarray
+) -> bool:
     """Say whether the density jumps where a comparison flips, near the draws or far in their tails."""
     centre = draws.mean(axis=0)
     at_centre = comparisons(centre)

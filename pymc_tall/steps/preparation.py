@@ -11,7 +11,7 @@ import pymc as pm
 from pymc_tall._errors import NotTallError, recording, warn
 from pymc_tall._interrupts import interruptible
 from pymc_tall._progress import spinner
-from pymc_tall.chains.hops import Modes, overlaps
+from pymc_tall.chains.mode_jumps import Modes, overlaps
 from pymc_tall.chains.recipe import Recipe
 from pymc_tall.chains.trial import Trial, trial_run
 from pymc_tall.fit.job import Job, Needs

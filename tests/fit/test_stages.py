@@ -134,7 +134,7 @@ def test_the_weights_of_a_basis_have_one_mode_and_need_no_scans(monkeypatch):
     scanned, scan = set(), modes.scan
     monkeypatch.setattr(modes, "scan", lambda *a, **k: scanned.add(a[3]) or scan(*a, **k))
     (mode,) = Search(Job(ModelReader(model).split())).modes
-    assert len(mode.leaping) == 0
+    assert len(mode.bimodal) == 0
     assert 0 < len(scanned) <= 4
 
 

@@ -99,7 +99,7 @@ def test_a_step_samples_given_the_other_variables_and_leaves_them_alone(broken, 
     step, draws = tall.ExactMH([model["a"]], model=model, rng=0), []
     if broken:
         monkeypatch.setattr(
-            "pymc_tall.chains.life.Life.draw_given", lambda life, _: life._advance()
+            "pymc_tall.chains.driver.ChainDriver.draw_given", lambda driver, _: driver._advance()
         )
     point = {"a": np.array(0.0), "b": np.array(b := truth["b"][0] + 0.03)}
     for k in range(600):

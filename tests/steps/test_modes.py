@@ -12,7 +12,7 @@ import pytest
 from scipy import special, stats
 
 import pymc_tall as tall
-from pymc_tall.chains.hops import Hops
+from pymc_tall.chains.mode_jumps import ModeJumps
 from pymc_tall.fit.search.mode import Mode
 from pymc_tall.fit.search.modes import Search
 from tests import helpers
@@ -67,13 +67,13 @@ def test_jumps_without_their_test_are_caught(monkeypatch):
     step = tall.ExactMH(model=model)
     step._modes.chances[:] = 0.5
     assert share_z(sample(model, step).posterior["b"] < 0, truth) < Z_LIMIT
-    monkeypatch.setattr(Hops, "_accepts", lambda *_: True)
+    monkeypatch.setattr(ModeJumps, "_accepts", lambda *_: True)
     assert share_z(sample(model, step).posterior["b"] < 0, truth) > Z_LIMIT
 
 
 def test_chains_that_cannot_jump_disagree_and_say_so(monkeypatch):
     model, _, _ = signs()
-    monkeypatch.setattr(Hops, "_accepts", lambda *_: False)
+    monkeypatch.setattr(ModeJumps, "_accepts", lambda *_: False)
     with pytest.warns(tall.TallWarning, match="hardly jump|disagree"):
         idata = sample(model, tall.ExactMH(model=model))
     assert az.rhat(idata)["b"] > 1.5
@@ -242,8 +242,8 @@ def test_an_angle_at_the_wrap(prior):
     assert abs(helpers.z_scores(draws % (2 * np.pi), np.pi - 0.003, sd)).max() < Z_LIMIT
 
 
-@pytest.mark.parametrize("leaps", [True, False])
-def test_effects_change_components_or_the_chains_disagree(leaps, monkeypatch):
+@pytest.mark.parametrize("may_jump", [True, False])
+def test_effects_change_components_or_the_chains_disagree(may_jump, monkeypatch):
     rng = np.random.default_rng(0)
     y = np.where(rng.random(30) < 0.25, 1, -1)[:, None] + rng.normal(0, 2, (30, 4))
     with pm.Model() as model:
@@ -257,13 +257,13 @@ def test_effects_change_components_or_the_chains_disagree(leaps, monkeypatch):
         stats.norm.pdf(y.mean(axis=1), [[1], [-1]], 1.01**0.5),
     )
     truth = helpers.moments(grid, np.log(np.c_[grid, 1 - grid] @ each).sum(axis=1))
-    if not leaps:
-        monkeypatch.setattr(
-            "pymc_tall.kernels.propose.moves.LeapingEffects.sweep", lambda _, s, r: s
-        )
+    if not may_jump:
+        monkeypatch.setattr("pymc_tall.kernels.propose.moves.EffectJumps.sweep", lambda _, s, r: s)
     idata = sample(model, quietly(tall.ExactMH, model))
     assert (
-        helpers.worst_z(idata, {"w": truth}) < Z_LIMIT if leaps else az.rhat(idata)["a"].max() > 1.5
+        helpers.worst_z(idata, {"w": truth}) < Z_LIMIT
+        if may_jump
+        else az.rhat(idata)["a"].max() > 1.5
     )
 
 

@@ -91,7 +91,7 @@ def fit_transport(conditional: Conditional, root: np.ndarray | None = None) -> T
         name: np.concatenate([empty.ravel(), *parts], dtype=empty.dtype).reshape(
             -1, *empty.shape[1:]
         )
-        for name, parts in (splines | {"floors": floors, "means": means}).items()
+        for name, parts in dict(splines, floors=floors, means=means).items()
         for empty in [getattr(UNCHANGED, name)]
     }
     return Transport(

@@ -15,7 +15,7 @@ from pymc_tall.fit.effects.structure import Structure
 from pymc_tall.fit.effects.target import Target
 from pymc_tall.fit.full.whitening import Gradient, products_at, with_directions, with_shared
 from pymc_tall.fit.search.mode import NO_GAIN
-from pymc_tall.kernels.optimise import SHORTENINGS, guess_scale, maximise, restricted
+from pymc_tall.kernels.optimise import SHORTENINGS, climb, guess_scale, maximise, restricted
 from pymc_tall.kernels.propose.sparse_metric import SparseMetric
 from pymc_tall.kernels.threaded import Threaded
 from pymc_tall.kernels.transport import UNCHANGED, Transport, on_floor
@@ -25,7 +25,7 @@ _SETTLED = 2.0  # in sds: a round that moves no shared parameter further is the 
 _VARIABLE = 2.0  # a variable of effects must move this many times less, on average
 _SCALE = 4.0  # and the logarithm of a scale, in its own units
 _DEAREST_NOISE = 5  # in the log-density, for each parameter
-_FIRST_SD = 0.1  # of an effect, before anything is known
+_FIRST_SD, _FIRST_HYPER_SD = 0.1, 0.5  # of an effect and of a log scale, before anything is known
 # Directions may take about as long as the rows, and on small models a fifth of a millisecond.
 _ENTRIES_A_ROW, _FREE_ENTRIES, _FEWEST_DIRECTIONS, _MOST_DIRECTIONS = 2, 200_000, 4, 150
 
@@ -48,21 +48,17 @@ class Start(NamedTuple):
         """
         shared, sds, rng = structure.shared, np.full(len(theta), _FIRST_SD), target.job.rng
         with target.threaded(UNCHANGED) as density:
-            of_shared, theta = restricted(density, theta, shared), theta.copy()
-            climbs = ~(structure.is_hyper | structure.is_inside)[shared] & structure.is_effect.any()
-            if climbs.any():
-                scale = climbs * guess_scale(of_shared, theta[shared], rng)
-                theta[shared] = maximise(
-                    of_shared, theta[shared], scale, _CLIMB_STEPS, NO_GAIN / 2
-                )[0]
-            sds[shared] = guess_scale(of_shared, theta[shared], rng)
+            places = np.flatnonzero(~structure.is_hyper & ~structure.is_inside)
+            if structure.variables and len(places):
+                theta = climb(density, theta, places, rng, _CLIMB_STEPS, NO_GAIN / 2)[0]
+            sds[shared] = guess_scale(restricted(density, theta, shared), theta[shared], rng)
         return cls(theta, theta, sds, np.diag(np.where(structure.is_inside, 1, sds)[shared]))
 
     @classmethod
     def among(cls, draws: np.ndarray, structure: Structure) -> "Start":
         """Begin from draws of the posterior."""
         sds = np.std([structure.summed(theta) for theta in draws], axis=0)
-        sds = np.where(sds > 0, sds, _FIRST_SD)
+        sds = np.where(sds > 0, sds, np.where(structure.is_hyper, _FIRST_HYPER_SD, _FIRST_SD))
         dense = np.diag(np.where(structure.is_inside, 1, sds)[structure.shared])
         return cls(np.median(draws, axis=0), draws[-1], sds, dense)
 

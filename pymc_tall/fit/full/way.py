@@ -51,7 +51,7 @@ def _needs_nuts(job: Job, mode: Mode) -> bool:
 
     Among few parameters, NUTS with a dense metric takes few steps, and copes with any shape.
     """
-    if job.d <= FEW_ENTRIES or not job.needs.recentre or len(mode.leaping):
+    if job.d <= FEW_ENTRIES or not job.needs.recentre or len(mode.bimodal):
         return True
     return 2 * int(np.sum(find_local(job))) > job.d  # local scales are far from Gaussian
 
@@ -73,7 +73,7 @@ class FullPasses(_OnRows):
         proxy, with_nuts = all_rows(job), _needs_nuts(job, mode)
         target, transport = Target(job, proxy.exact, proxy.polynomial), UNCHANGED
         theta = guide.draws()[-1] if guide else mode.peak.theta if with_nuts else _start(mode)
-        structure = Structure(job) if job.needs.recentre and not len(mode.leaping) else None
+        structure = Structure(job) if job.needs.recentre and not len(mode.bimodal) else None
         # With no coordinates to fit, a second try would only be the floor again.
         if can_refit := bool(structure and (structure.variables or not with_nuts)):
             assert structure

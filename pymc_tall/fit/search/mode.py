@@ -18,8 +18,8 @@ from pymc_tall.fit.probing import FEW_ENTRIES, FEW_PROBES, NUDGE, ROUNDING
 from pymc_tall.fit.search.feasible import feasible
 from pymc_tall.fit.search.scales import collapsing, find_scales
 from pymc_tall.kernels.density import Density, Polynomial, coefficients_at
-from pymc_tall.kernels.optimise import SHORTENINGS, Objective, maximise, scales_at
-from pymc_tall.kernels.propose.discrete import Discrete, Jumps
+from pymc_tall.kernels.optimise import CLIMB_STEPS, SHORTENINGS, Objective, maximise, scales_at
+from pymc_tall.kernels.propose.discrete import Discrete, Flips
 from pymc_tall.kernels.propose.proposal import State
 from pymc_tall.proxy.expansion import Expansion
 from pymc_tall.proxy.likelihood import Likelihood
@@ -30,7 +30,6 @@ _TRUSTED = (
     0.1  # a Newton step must gain this share of its promise; and so many sds off, it is the last
 )
 _OVERFLOWING = 100  # times the initial point's log-density: from further down, no climb returns
-_CLIMB_STEPS = 60  # after which the parameters' scales have changed, and are measured again
 _PRIOR_DRAWS = 32  # they give its sds to within an eighth
 _FAR = 3  # on the unconstrained scale: over a shorter move, no number's size changes much
 
@@ -132,10 +131,10 @@ class Climber:
     def _with_likely_values(self, discrete: Discrete) -> np.ndarray:
         """Return a point whose discrete values suit the few rows."""
         theta = self.climb(self.subsample, self.nearby(ROUNDING, self.job.rng)).theta
-        jumps = Jumps(self.subsample, discrete, theta, np.zeros(len(theta), bool))
+        flips = Flips(self.subsample, discrete, theta, np.zeros(len(theta), bool))
         state = State.at(self.subsample, theta)
         for _ in range(2 * ROUNDS):
-            state = jumps.sweep(state, self.job.rng)
+            state = flips.sweep(state, self.job.rng)
         return state.theta
 
     def scales(self, density: Density, theta: np.ndarray) -> np.ndarray:
@@ -148,7 +147,7 @@ class Climber:
             return End(theta, -np.inf, False)
         for _ in range(ROUNDS // 2):
             scale, objective = self.scales(density, theta), self._believed(density, theta)
-            theta, value, converged = maximise(objective, theta, scale, _CLIMB_STEPS, tolerance)
+            theta, value, converged = maximise(objective, theta, scale, CLIMB_STEPS, tolerance)
             if converged:
                 break
         turns = np.round(theta / (2 * np.pi)) * self.job.model.parameters.is_angle
@@ -212,7 +211,7 @@ class Mode:
     climber: Climber
     near: np.ndarray | None = None  # None: it is the only one, and any climb gets there
     # The places of effects that each have several modes of their own.
-    leaping: np.ndarray = field(default_factory=lambda: np.empty(0, int))
+    bimodal: np.ndarray = field(default_factory=lambda: np.empty(0, int))
     was_chosen: bool = False  # whether climbs have ended at other peaks too
     has_others: bool = False  # whether some of those have mass
     is_searched: bool = True  # False: the search has failed, and nothing is known

@@ -4,7 +4,8 @@ This is annealing by the number of rows, as in Chopin (2002), with climbs in pla
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ from pymc_tall.fit.pilot import SHORT_RUN
 from pymc_tall.fit.probing import FEW_ENTRIES, FEW_PROBES, ROUNDING
 from pymc_tall.fit.search.identification import check_conditioning, check_proper
 from pymc_tall.fit.search.mode import NO_GAIN, Climber, End, Mode
-from pymc_tall.fit.search.scan import is_concave, leaping_effects, scan
+from pymc_tall.fit.search.scan import bimodal_effects, is_concave, scan
 from pymc_tall.kernels.density import Density
 from pymc_tall.kernels.laplace import laplace
 from pymc_tall.kernels.optimise import objective_of, step_cost
@@ -57,16 +58,22 @@ class Search:
         self.relabelled = False  # whether the heaviest mode was also found with its labels swapped
         self.has_spike = False  # whether a climb has found the density to be unbounded
         self.has_more = False  # whether there are more than set-up can serve
-        self._leaping, self._saw_others = np.empty(0, int), False
+        self._bimodal, self._saw_others = np.empty(0, int), False
         self._meter = Meter(cost.search_budget(job.model) if job.has_floor else math.inf)
         self._rungs: list[_Rung] = []
         self._draws = climber.draws
+        with self._or_else_blind():
+            self._search()
+
+    @contextmanager
+    def _or_else_blind(self) -> Iterator[None]:
+        """If the block fails, forget what is known. Each chain then looks for itself, as NUTS's do."""
         try:
             with self._meter.running():
-                self._search()
+                yield
         except Exception as error:
-            job.setbacks["the search for modes"] = job.excuse(error)
-            self.modes, self._rungs = [Mode(climber, is_searched=False)], []
+            self.job.setbacks["the search for modes"] = self.job.excuse(error)
+            self.modes, self._rungs = [Mode(self._climber, is_searched=False)], []
 
     def _search(self) -> None:
         climber = self._climber
@@ -79,14 +86,15 @@ class Search:
         else:
             self.modes = self._weighed(self._on_few_rows(starts))
             self.add(self._same_coefficients())
-        # Every way but those for small groups begins at the peak.
-        self._peak = None if self.job.has_small_groups else self.modes[0].peak
 
     def check(self) -> None:
         """Refuse bad rows, and a posterior that is improper or too thin for floating point."""
-        job, mode, climber = self.job, self.modes[0], self._climber
-        peak = self._peak if mode.is_searched else None
-        theta = peak.theta if peak else climber.possible if mode.near is None else mode.near
+        job, climber, peak = self.job, self._climber, None
+        if self.modes[0].is_searched and not job.has_small_groups:  # other ways begin at the peak
+            with self._or_else_blind():
+                peak = self.modes[0].peak
+        near = self.modes[0].near
+        theta = peak.theta if peak else climber.possible if near is None else near
         check_proper(job.model, job.likelihood, theta, climber.subsample)
         if peak:
             check_conditioning(job.model, peak, job.is_dense)
@@ -102,20 +110,20 @@ class Search:
         job, climber = self.job, self._climber
         rung = self._rung(max(_FIRST_ROWS, _ROWS_TO_PIN * job.is_dense.sum()))
         ends = self._from_many_starts(rung, starts)
-        self._leaping = leaping_effects(climber, ends[0].theta, self._draws)
+        self._bimodal = bimodal_effects(climber, ends[0].theta, self._draws)
         blocks = (b for b in job.model.parameters.slices if b.stop - b.start <= FEW_ENTRIES)
         blocks = (b for b in blocks if not self._is_concave_in(b, ends[0].theta))
         entries = [j for b in blocks for j in range(b.start, b.stop) if climber.is_free[j]]
-        entries, is_plain = [j for j in entries if j not in self._leaping], True
+        entries, is_plain = [j for j in entries if j not in self._bimodal], True
         while True:
             ends, entries, was_plain = self._scanned(rung, ends, entries)
             is_plain &= was_plain and len(ends) == 1
             is_settled = not entries and (len(ends) == 1 or rung.size > _SETTLING_ROWS)
-            if is_settled or rung.size == job.model.n_rows or self._meter.spent > cost.PATIENCE:
+            if is_settled or rung.size == job.model.n_rows or self._meter.spent > cost.SCANS:
                 break
             rung = self._rung(_GROWTH * rung.size)
             ends = self._survivors(rung, [self._climb(rung, end.theta) for end in ends])
-        self._is_plain = is_plain and not len(self._leaping)
+        self._is_plain = is_plain and not len(self._bimodal)
         return ends
 
     def _is_concave_in(self, block: slice, theta: np.ndarray) -> bool:
@@ -143,7 +151,7 @@ class Search:
         """Climb from the prior, and from where NUTS would start, while that finds more."""
         job, climber = self.job, rung.climber
         a_climb = SHORT_RUN * (rung.density.cost + step_cost(job.d))
-        affordable = max(min(cost.MOMENT * job.model.row_cost, cost.PATIENCE / 2) / a_climb, 2)
+        affordable = max(min(cost.MOMENT * job.model.row_cost, cost.SCANS / 2) / a_climb, 2)
         ends, seed = [self._climb(rung, starts[0])], 0
         peaks: list[End] = []
         while len(ends) < affordable:
@@ -162,7 +170,7 @@ class Search:
     ) -> tuple[list[End], list[int], bool]:
         """Scan from the best end. Return the ends, the entries in doubt, and whether all are plain."""
         price, in_doubt, is_plain = CALL + rung.density.cost, [], True
-        along = partial(scan, rung.climber, rung.density, most=cost.PATIENCE / 2 / price)
+        along = partial(scan, rung.climber, rung.density, most=cost.SCANS / 2 / price)
         for j in entries:
             best = ends[0]
             found = [along(best.theta, j, self._draws[:, j])]
@@ -176,7 +184,7 @@ class Search:
             ends, is_plain = self._survivors(rung, ends + climbed), False
             if found[0].prominence < _LOST or ends[0].value > best.value + 1:
                 in_doubt.append(j)
-            if self._meter.spent > cost.PATIENCE:
+            if self._meter.spent > cost.SCANS:
                 break
         return ends, in_doubt, is_plain
 
@@ -204,7 +212,7 @@ class Search:
     def _parted(self, density: Density, a: End, b: End, depth: float) -> bool:
         step = b.theta - a.theta
         step -= 2 * np.pi * np.round(step / (2 * np.pi)) * self.job.model.parameters.is_angle
-        step[self._leaping] = 0  # their modes are left to the chains
+        step[self._bimodal] = 0  # their modes are left to the chains
         first, *between, last = (State.at(density, a.theta + x * step).logp for x in _ALONG)
         return min(between) < min(first, last) - depth
 
@@ -241,9 +249,9 @@ class Search:
         climber, alone = self._climber, len(ends) + len(known) == 1
         if alone:  # a way for many groups does best from the initial point, if that will do
             near = None if self._is_plain and self.job.why_rows_are_few() else ends[0].theta
-            return [Mode(climber, near, self._leaping, self._saw_others)]
+            return [Mode(climber, near, self._bimodal, self._saw_others)]
         require(len(ends) * 2 * self.job.likelihood.expansion_cost)  # Newton's method needs two
-        modes = [*known, *(Mode(climber, end.theta, self._leaping) for end in ends)]
+        modes = [*known, *(Mode(climber, end.theta, self._bimodal) for end in ends)]
         masses = np.nan_to_num(list(map(self._log_mass, modes)), nan=-np.inf)
         # With scales held, each effect adds doubt.
         margin = _UNSEEN + climber.is_scale.any() * self.job.n_effects / 2

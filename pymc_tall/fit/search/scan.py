@@ -19,7 +19,7 @@ _COARSEST, _FINEST = 8, 8192  # intervals of a grid
 _VALLEY_POINTS = 37  # a fifth of an sd apart
 _NARROWEST = 1e-9  # feature that is looked for, as a share of the prior's range
 _DEPTH = 20  # so far below the top, a feature of height 1 may be missed: it could not rival the top
-_FEWEST_LEAPING = 8  # entries of a variable. The modes of fewer can be served one by one
+_FEWEST_BIMODAL = 8  # entries of a variable. The modes of fewer can be served one by one
 _MANY = 0.1  # of a variable's entries have two modes, if its prior gives them those
 _MOSTLY_FLAT = 0.75  # of a grid: then what the rows do see may lie between its points
 
@@ -136,25 +136,27 @@ def _tops(values: np.ndarray) -> np.ndarray:
     return places[np.argsort(-values[places])]
 
 
-def leaping_effects(climber: Climber, theta: np.ndarray, draws: np.ndarray) -> np.ndarray:
+def bimodal_effects(climber: Climber, theta: np.ndarray, draws: np.ndarray) -> np.ndarray:
     """Return the entries of each variable in which many have two modes of their own."""
     found = [np.empty(0, int)]
     for block in (parameters := climber.job.model.parameters).slices:
         if (
-            block.stop - block.start < _FEWEST_LEAPING
+            block.stop - block.start < _FEWEST_BIMODAL
             or (climber.is_scale | parameters.is_discrete)[block].any()
         ):
             continue
+        # Look over the prior's range, and more finely near θ, since that range may be far too wide.
         # Try the prior at a few values of its own parameters too: a climb may have collapsed them.
-        for density, point in [
-            (climber.subsample, theta),
-            *((climber.prior, x) for x in draws[:2]),
+        near = theta[block].mean(), max(theta[block].std(), 1.0)
+        for density, point, (middle, sd) in [
+            (climber.subsample, theta, (draws[:, block].mean(), draws[:, block].std())),
+            *[(climber.subsample, theta, near)] * bool(draws[:, block].std() > 2 * near[1]),
+            *((climber.prior, x, (x[block].mean(), x[block].std())) for x in draws[:2]),
         ]:
-            values = draws[:, block] if point is theta else point[block]
-            grid = values.mean() + values.std() * np.linspace(-_REACH, _REACH, _VALLEY_POINTS)
+            grid = middle + sd * np.linspace(-_REACH, _REACH, _VALLEY_POINTS)
             is_parted = _valleys(density, point, block, grid) > _VALLEY
             # Moved together, the weights of a basis can seem to have valleys that none has alone.
-            some = block.start + np.flatnonzero(is_parted)[:_FEWEST_LEAPING]
+            some = block.start + np.flatnonzero(is_parted)[:_FEWEST_BIMODAL]
             if is_parted.mean() > _MANY and any(
                 _valleys(density, point, slice(j, j + 1), grid)[0] > _VALLEY for j in some
             ):

@@ -13,9 +13,9 @@ from pymc_tall.fit.effects.gaussian import Conditional
 from pymc_tall.fit.effects.local import fit_local
 from pymc_tall.fit.effects.structure import Structure
 from pymc_tall.fit.effects.target import Target
+from pymc_tall.fit.full.start import Start
 from pymc_tall.fit.job import DRAWS_TO_CORRELATE, Job
 from pymc_tall.fit.pilot import SHORT_RUN, begin
-from pymc_tall.fit.probing import NUDGE
 from pymc_tall.fit.result import Forecast, Rivals, Setup, Way
 from pymc_tall.fit.search.mode import Mode
 from pymc_tall.fit.taylor import explore as pilots
@@ -63,7 +63,7 @@ class OnProxy(Way):
             setup = afresh(job, expanded_at(job, setup, anchor), draws[-1])
         yield Forecast(least, setup, can_refit=True)
         setup = move_anchor(
-            job, setup, mode if job.needs.recentre and not len(mode.leaping) else None
+            job, setup, mode if job.needs.recentre and not len(mode.bimodal) else None
         )
         if rivals.cost < cost.on_all_rows(job.model, cost.SPLIT_GRADIENTS):
             yield _rough_forecast(
@@ -139,20 +139,11 @@ def move_anchor(job: Job, setup: Setup, mode: Mode | None = None) -> Setup:
 
 def transported(job: Job, setup: Setup, structure: Structure) -> Setup:
     """Go to coordinates that straighten the funnels of a hierarchy, around the pilot's draws."""
-    draws = setup.draws()
-    centre, target = (
-        np.median(draws, axis=0),
-        Target(job, setup.proxy.exact, setup.proxy.polynomial),
-    )
-    sds = np.where(structure.is_hyper, 0.5, NUDGE)  # guesses; for a scale, on the log scale
-    root = None
-    if len(draws) > 1:
-        spread = np.std([structure.summed(theta) for theta in draws], axis=0)
-        sds = np.where(spread > 0, spread, sds)
-        if (
-            len(draws) > DRAWS_TO_CORRELATE * structure.is_hyper.sum()
-        ):  # or else chance would make ridges
-            root = (draws - draws.mean(axis=0)).T[structure.shared] / len(draws) ** 0.5
+    draws, root = setup.draws(), None
+    centre, _, sds, *_ = Start.among(draws, structure)
+    if len(draws) > DRAWS_TO_CORRELATE * structure.is_hyper.sum():  # or else chance makes ridges
+        root = (draws - draws.mean(axis=0)).T[structure.shared] / len(draws) ** 0.5
+    target = Target(job, setup.proxy.exact, setup.proxy.polynomial)
     transport = fit_transport(Conditional(target, structure, centre, centre, sds), root)
     transport = transport._replace(local=setup.transport.local)
     return afresh(job, setup._replace(transport=transport), draws[-1])

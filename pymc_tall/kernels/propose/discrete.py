@@ -84,7 +84,7 @@ def _linked(prior: Density, theta: np.ndarray, k: int, ends: Sequence[float]) ->
     return np.flatnonzero(gradients[0] != gradients[1])
 
 
-class Jumps(Moves):
+class Flips(Moves):
     """Metropolis moves of the discrete parameters on a density. ``held`` entries stay as they are.
 
     Where they are few, one fit covers the linked parameters and the others that there is room for.

@@ -9,7 +9,7 @@ from pymc_tall.kernels.density import Density
 from pymc_tall.kernels.propose.proposal import Moves, State
 
 
-class Leaps(NamedTuple):
+class Bimodal(NamedTuple):
     """Effects that may each have several modes, as under a mixture prior."""
 
     places: np.ndarray  # (variables' entries,) in θ
@@ -17,15 +17,15 @@ class Leaps(NamedTuple):
     moves: int  # in a sweep
 
 
-class LeapingEffects(Moves):
+class EffectJumps(Moves):
     """Move one effect at a time, by plus or minus one of its fixed steps. That is symmetric."""
 
-    def __init__(self, density: Density, leaps: Leaps) -> None:
+    def __init__(self, density: Density, bimodal: Bimodal) -> None:
         super().__init__(density)
-        self._leaps = leaps
+        self._bimodal = bimodal
 
     def sweep(self, state: State, rng: np.random.Generator) -> State:
-        places, steps, count = self._leaps
+        places, steps, count = self._bimodal
         entries, columns = rng.integers(steps.shape, size=(count, 2)).T
         for place, step in zip(
             places[entries], steps[entries, columns] * rng.choice([-1, 1], count)

@@ -69,7 +69,7 @@ class Effort(NamedTuple):
 
 # No step is small enough to cross a discontinuity without an error in energy, so NUTS would shrink its
 # steps without end. A short line of points, of which half are worth taking, walks across them.
-ACROSS_JUMPS = Effort(max_depth=3, target=0.5, is_discontinuous=True)
+ACROSS_DISCONTINUITIES = Effort(max_depth=3, target=0.5, is_discontinuous=True)
 
 
 class Hamiltonian:

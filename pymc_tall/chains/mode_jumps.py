@@ -64,7 +64,7 @@ class Modes:
         return self.owner(self.setups[k].to_model(theta)) == k
 
 
-class Hops:
+class ModeJumps:
     """One chain's jumps."""
 
     def __init__(self, modes: Modes, rng: np.random.Generator) -> None:
@@ -72,7 +72,7 @@ class Hops:
         self._residuals = [Residuals(setup.proxy, setup.density()) for setup in modes.setups]
         self.made, self.expected = 0, 0.0  # the second, if each mode were the Gaussian of its fit
 
-    def hop(self, a: int, theta: np.ndarray) -> tuple[int, np.ndarray]:
+    def jump(self, a: int, theta: np.ndarray) -> tuple[int, np.ndarray]:
         """Try a jump from θ in mode a. Return the mode, and θ in its coordinates."""
         modes = self._modes
         b = int(self._rng.choice(len(modes.chances), p=modes.chances))

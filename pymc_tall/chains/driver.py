@@ -1,4 +1,4 @@
-"""The life of a chain, which is the same for every method: start, tune, draw."""
+"""Drive one chain, in the same way for every method: start, tune, draw."""
 
 import math
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pymc_tall.chains.hops import Hops, Modes
+from pymc_tall.chains.mode_jumps import ModeJumps, Modes
 from pymc_tall.chains.recipe import Chain, Recipe
 from pymc_tall.chains.watch import Watch
 from pymc_tall.kernels.propose.adaptation import steps_needed
@@ -18,7 +18,7 @@ _WATCHED = 10_000  # parameters at most, so that a window stays small
 _PATIENCE = 20  # tuning draws in which other step methods may catch up with a dispersed chain
 
 
-class Life:
+class ChainDriver:
     """One chain, which has a recipe for each mode.
 
     With no ``start`` it is dispersed, and with no ``steps`` a draw they are tuned. With ``modes``,
@@ -45,7 +45,7 @@ class Life:
         if recipe.held is not None:  # more steps would not make the other methods mix
             steps = steps or recipe.first_steps
         self._mode, self._refilled = first, recipe.refills()
-        self._hops = Hops(modes, rng) if modes else None
+        self._jumps = ModeJumps(modes, rng) if modes else None
         self._chains: dict[int, Chain] = {}
         self._enter(first, recipe.start(rng) if start is None else recipe.setup.from_model(start))
         self._watch = Watch(name, recipe.tuned)
@@ -114,18 +114,18 @@ class Life:
         elif self._tuning:
             stats["warning"] = None
             self._tune_steps(theta)
-        if self._hops:
-            mode, theta = self._hops.hop(self._mode, theta)
+        if self._jumps:
+            mode, theta = self._jumps.jump(self._mode, theta)
             if mode != self._mode:
                 self._enter(mode, theta)
-            for name, count in zip(("rows_read", "full_passes"), self._hops.reads()):
+            for name, count in zip(("rows_read", "full_passes"), self._jumps.reads()):
                 stats[name] += count
         if passes := recipe.refills() - self._refilled:
             self._refilled += passes
             stats["full_passes"] += round(passes)
             stats["rows_read"] += round(passes * recipe.setup.proxy.n_rows)
         if not self._tuning:
-            stats["warning"] = self._watch.warning(moved, stats, self._hops)
+            stats["warning"] = self._watch.warning(moved, stats, self._jumps)
         return self._recipe.setup.to_model(theta), stats
 
     def _tune_steps(self, theta: np.ndarray) -> None:
