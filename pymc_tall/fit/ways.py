@@ -57,13 +57,14 @@ class _Rival:
     stages: Iterator[Forecast]
     meter: Meter
     stake: float = 0.0  # the least that its turn must be able to save
-    is_guided: bool = False  # whether it has started again, from another's draws
+    is_guided: bool = False  # whether it has started from another's draws
     forecast: Forecast = Forecast(-math.inf)
 
-    def could_pay(self, to_beat: float) -> bool:
-        """Its next stage is taken to cost twice as much as all before."""
-        saving = cost.WANTED_DRAWS * (to_beat - self.forecast.cost)
-        return to_beat == math.inf or saving > max(2 * self.meter.spent, self.stake)
+    def saving(self, to_beat: float) -> float:
+        """Return the most that it could save, beside a way whose independent draws cost so much."""
+        return (
+            cost.WANTED_DRAWS * (to_beat - self.forecast.cost) if to_beat < math.inf else math.inf
+        )
 
 
 class _Contest(Generic[T]):
@@ -78,36 +79,47 @@ class _Contest(Generic[T]):
         self._waiting: list[Way] = []  # for sound draws to start again from
         self._obstacles: dict[str, NotTallError] = {}
         self._best: T | None = None
+        self._at_last_gain = 0.0  # the job's meter
 
-    def _entered(self, way: Way, is_guided: bool = False) -> _Rival:
-        stake = cost.warm_up(self._job.model) if way is FLOOR else 2 * self._budget * is_guided
-        return _Rival(
-            way, way.attempt(self._job, self._mode, self._others), Meter(), stake, is_guided
-        )
+    def _entered(self, way: Way, is_second_try: bool = False) -> _Rival:
+        stake = cost.warm_up(self._job.model) if way is FLOOR else 2 * self._budget * is_second_try
+        return _Rival(way, way.attempt(self._job, self._mode, self._others), Meter(), stake)
+
+    def _could_pay(self, rival: _Rival) -> bool:
+        """The stake doubles: it is twice what the rival has spent, or all since the last gain."""
+        in_vain = self._job.meter.spent - self._at_last_gain
+        return rival.saving(self._to_beat) > max(rival.stake, 2 * max(rival.meter.spent, in_vain))
 
     def _limit(self, rival: _Rival) -> float:
         """All first tries share one budget with the search. A later one gets twice as much."""
-        if rival.way is FLOOR or not self._job.has_floor:  # nothing lies under it
+        job, spent = self._job, rival.meter.spent
+        if not job.has_floor:
             return math.inf
-        if rival.is_guided or rival.forecast.is_ready:
-            return rival.meter.spent + 2 * self._budget
-        left = self._budget - (self._job.meter.spent - self._uncounted)
-        return max(rival.meter.spent + left, cost.least_budget(self._job.model))
+        if rival.way is FLOOR:
+            return spent + rival.saving(self._to_beat)
+        if rival.stake or rival.forecast.is_ready:
+            return spent + 2 * self._budget
+        left = self._budget - (job.meter.spent - self._uncounted)
+        return max(spent + left, cost.least_budget(job.model))
+
+    @property
+    def _to_beat(self) -> float:
+        return self._best.cost if self._best else math.inf
 
     def winner(self) -> T:
         """Give turns to the lowest forecast, while any could pay."""
-        while True:
-            to_beat = self._best.cost if self._best else math.inf
-            if not (hopeful := [rival for rival in self._live if rival.could_pay(to_beat)]):
-                break
+        others = self._others
+        while hopeful := list(filter(self._could_pay, self._live)):
             rival = min(hopeful, key=lambda rival: rival.forecast.cost)
-            self._others.cost = min(
-                [to_beat, *(x.forecast.cost for x in hopeful if x is not rival)]
+            others.cost = min(
+                [self._to_beat, *(x.forecast.cost for x in hopeful if x is not rival)]
             )
-            self._others.need_draws = bool(self._best or self._waiting or self._mode.has_others)
+            others.need_draws = bool(self._best or self._waiting or self._mode.has_others)
+            if not rival.meter.spent and others.guide:
+                rival.is_guided = True
             self._turn(rival)
-            while self._waiting and self._others.guide:
-                self._live.append(self._entered(self._waiting.pop(), is_guided=True))
+            while self._waiting and others.guide:
+                self._live.append(self._entered(self._waiting.pop(), is_second_try=True))
         if self._best is None:
             raise self._obstacles.get("proxy") or self._obstacles.popitem()[1]
         return self._best
@@ -125,11 +137,12 @@ class _Contest(Generic[T]):
             self._obstacles[way.name] = obstacle
             self._leave(rival, "strayed from the rows" * isinstance(obstacle, Strayed))
         except Exception as error:
-            if way is FLOOR:
+            if way is FLOOR and not self._best:
                 raise
             self._leave(rival, job.excuse(error))
         else:
-            self._best = min(self._best or trial, trial, key=lambda trial: trial.cost)
+            if not self._best or trial.cost < self._best.cost:
+                self._best, self._at_last_gain = trial, job.meter.spent
             self._others.guide = forecast.setup if trial.mixes else self._others.guide
             if forecast.cost == math.inf:  # it has nothing more to try
                 self._leave(rival, "" if trial.mixes else "did not mix in a trial run")

@@ -66,11 +66,10 @@ class FullPasses(_OnRows):
     name, noun, summary = "full", "full passes", "full passes"
 
     def attempt(self, job: Job, mode: Mode, rivals: Rivals) -> Iterator[Forecast]:
-        model, guide = job.model, rivals.guide
-        if not model.n_rows:
+        if not (model := job.model).n_rows:
             raise NotTallError("Full passes need a sum over rows.")
         yield Forecast(least := cost.on_all_rows(model, cost.SPLIT_GRADIENTS))
-        proxy, with_nuts = all_rows(job), _needs_nuts(job, mode)
+        proxy, with_nuts, guide = all_rows(job), _needs_nuts(job, mode), rivals.guide
         target, transport = Target(job, proxy.exact, proxy.polynomial), UNCHANGED
         theta = guide.draws()[-1] if guide else mode.peak.theta if with_nuts else _start(mode)
         structure = Structure(job) if job.needs.recentre and not len(mode.bimodal) else None

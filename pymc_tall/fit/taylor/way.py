@@ -46,7 +46,7 @@ class OnProxy(Way):
     name, noun, summary = "proxy", "a proxy", "a proxy, and a few rows a step"
 
     def attempt(self, job: Job, mode: Mode, rivals: Rivals) -> Iterator[Forecast]:
-        n, d, guide = job.model.n_rows, job.d, rivals.guide
+        n, d = job.model.n_rows, job.d
         if d > _MOST_PARAMETERS or n / 2 < job.n_effects > cost.LARGE_GROUP:
             remedy = "Use ConfidenceMH or ExactMH, with their default options"
             if job.needs.way == "auto":
@@ -55,10 +55,10 @@ class OnProxy(Way):
                 f"The model has {d:,} parameters for {n:,} rows, so every draw must visit every "
                 f"row. {remedy}."
             )
-        least = cost.of_step(job.model, cost.NUTS_GRADIENTS, 0) if guide else 0.0
+        least = cost.of_step(job.model, cost.NUTS_GRADIENTS, 0) if rivals.guide else 0.0
         yield Forecast(np.inf if job.why_rows_are_few() else least, can_refit=True)
         setup = at_mode(job, mode, self)
-        if guide:
+        if guide := rivals.guide:
             anchor = job.model.coefficients(draws := guide.draws()).mean(axis=0)
             setup = afresh(job, expanded_at(job, setup, anchor), draws[-1])
         yield Forecast(least, setup, can_refit=True)
