@@ -10,6 +10,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 
+class _Handler:
+    def __init__(self, wait: bool) -> None:
+        self.wait, self.presses = wait, 0
+
+    def __call__(self, *_: object) -> None:
+        self.presses += 1
+        if self.presses > self.wait:
+            raise KeyboardInterrupt
+
+
 @contextmanager
 def interruptible(wait: bool) -> Iterator[None]:
     """Raise for a Ctrl-C in the block. With ``wait``, the first one lets the block finish."""
@@ -17,18 +27,15 @@ def interruptible(wait: bool) -> Iterator[None]:
     if not in_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
         yield
         return
-    presses = 0
-
-    def handle(*_: object) -> None:
-        nonlocal presses
-        presses += 1
-        if presses > wait:
-            raise KeyboardInterrupt
-
-    signal.signal(signal.SIGINT, handle)
+    signal.signal(signal.SIGINT, handler := _Handler(wait))
     try:
         yield
     finally:
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        if presses:
+        if handler.presses:
             raise KeyboardInterrupt from None
+
+
+def was_interrupted() -> bool:
+    """Say whether Ctrl-C has been pressed in such a block. An error may be all that is left of it."""
+    return isinstance(handler := signal.getsignal(signal.SIGINT), _Handler) and handler.presses > 0

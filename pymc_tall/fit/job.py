@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pymc_tall._errors import BadDataError
+from pymc_tall._interrupts import was_interrupted
 from pymc_tall._meter import Meter, OverBudget
 from pymc_tall.fit.cost import ENOUGH_ROWS, LARGE_GROUP
 from pymc_tall.fit.probing import FEW_ENTRIES
@@ -115,8 +116,8 @@ class Job:
         return self.needs.way == "auto" and self.fits_in_memory
 
     def excuse(self, error: Exception) -> str:
-        """Say in words how a part of set-up has failed. With no floor, or for bad data, raise."""
-        if isinstance(error, BadDataError) or not self.has_floor:
+        """Say in words how a part of set-up has failed. Raise if the floor is no answer."""
+        if isinstance(error, BadDataError) or was_interrupted() or not self.has_floor:
             raise error
         return "ran out of its budget" if isinstance(error, OverBudget) else f"raised {error!r}"
 

@@ -25,13 +25,8 @@ from pymc_tall.fit.taylor.way import OnProxy
 from pymc_tall.fit.tuning import tuned
 
 FLOOR = PlainNuts()
-WAYS = (
-    SmallGroups(),
-    FullPasses(),
-    OnProxy(),
-    OnCells(),
-    FLOOR,
-)  # of equal forecasts, the first wins
+# Of equal forecasts, the first wins.
+WAYS = SmallGroups(), FullPasses(), OnProxy(), OnCells(), FLOOR
 
 
 class Tried(Protocol):
@@ -62,9 +57,8 @@ class _Rival:
 
     def saving(self, to_beat: float) -> float:
         """Return the most that it could save, beside a way whose independent draws cost so much."""
-        return (
-            cost.WANTED_DRAWS * (to_beat - self.forecast.cost) if to_beat < math.inf else math.inf
-        )
+        gain = to_beat - self.forecast.cost if to_beat < math.inf else math.inf
+        return cost.WANTED_DRAWS * gain
 
 
 class _Contest(Generic[T]):
@@ -111,9 +105,8 @@ class _Contest(Generic[T]):
         others = self._others
         while hopeful := list(filter(self._could_pay, self._live)):
             rival = min(hopeful, key=lambda rival: rival.forecast.cost)
-            others.cost = min(
-                [self._to_beat, *(x.forecast.cost for x in hopeful if x is not rival)]
-            )
+            forecasts = [x.forecast.cost for x in hopeful if x is not rival]
+            others.cost = min([self._to_beat, *forecasts])
             others.need_draws = bool(self._best or self._waiting or self._mode.has_others)
             if not rival.meter.spent and others.guide:
                 rival.is_guided = True
@@ -146,7 +139,7 @@ class _Contest(Generic[T]):
             self._others.guide = forecast.setup if trial.mixes else self._others.guide
             if forecast.cost == math.inf:  # it has nothing more to try
                 self._leave(rival, "" if trial.mixes else "did not mix in a trial run")
-                if way is FLOOR and not self._others.need_draws:
+                if way is FLOOR and not self._others.need_draws:  # it was the last hope
                     self._live.clear()
 
     def _leave(self, rival: _Rival, failure: str) -> None:

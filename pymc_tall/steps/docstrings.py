@@ -13,10 +13,11 @@ vars : list of variables, optional
     own steps. The Metropolis methods also update discrete variables that are named here; the
     gradient methods and `PseudoMarginalMH` need all the free variables.""",
     "way": """\
-way : {"auto", "proxy", "cells", "full", "groups"}, default "auto"
+way : {"auto", "proxy", "cells", "full", "groups", "nuts"}, default "auto"
     What stands for the rows: a Taylor proxy; interpolation in the data; nothing, so that each
-    gradient is a full pass; or a proxy for all but the rows of small groups. "auto" takes the
-    cheapest. A way that cannot serve the model raises `NotTallError`.""",
+    gradient is a full pass; or a proxy for all but the rows of small groups. "nuts" is plain NUTS
+    on all rows. "auto" takes the cheapest, and plain NUTS if all others fail. A way that is asked
+    for and cannot serve the model raises `NotTallError`.""",
     "metropolis": """\
 proposal : {"hmc", "random_walk", "langevin"}, default "hmc"
     NUTS on the proxy posterior, a Gaussian walk, or one step of SGLD. With no proxy, or with a

@@ -1,5 +1,6 @@
 """Whatever goes wrong in set-up, plain NUTS takes over, at a bounded cost."""
 
+import signal
 from functools import cache
 from itertools import count
 
@@ -134,6 +135,22 @@ def test_a_way_that_fails_from_a_guess_is_fitted_again_to_the_floors_draws(name,
     step = tall.ConfidenceMH(model=model)
     assert step._recipe.setup.way is way
     assert worst_z(sample(model, step), truth) < Z_LIMIT
+
+
+@pytest.mark.usefixtures("forgiving", "ctrl_c")
+def test_a_ctrl_c_that_numba_turns_into_an_error_is_not_taken_for_a_failure(monkeypatch):
+    def press(_):
+        try:
+            signal.raise_signal(signal.SIGINT)
+        except KeyboardInterrupt as interrupt:
+            raise SystemError from interrupt
+
+    monkeypatch.setattr(Search, "_search", press)
+    monkeypatch.setattr(Search, "check", lambda _: went_on.append(True))
+    went_on = []
+    with pytest.raises(KeyboardInterrupt):
+        tall.ConfidenceMH(model=plain()[0])
+    assert not went_on
 
 
 def test_small_groups_beside_a_proxy_can_be_asked_for():

@@ -30,7 +30,8 @@ class PlainNuts(Way):
         proxy, origin = all_rows(job), _origin(job, mode)
         density = job.model.base.density(proxy.polynomial, proxy.exact)
         pilot = begin(density, _jittered(density, origin, job.rng), job.rng, mode.climber.discrete)
-        if rivals.need_draws:
+        # Beside other steps or jumps of effects, a chain cannot fit a metric for itself.
+        if rivals.need_draws or not job.needs.recentre or len(mode.bimodal):
             pilot = run_nuts(density, pilot, SHORT_RUN, job.rng)
         yield Forecast(math.inf, Setup(self, job.model, proxy, pilot, origin=origin), is_ready=True)
 
