@@ -145,6 +145,14 @@ class MetropolisRecipe(Recipe):
         else:  # a walk needs about 2d steps to forget its start
             self.first_steps = min(2 * pilot.thetas.shape[1] + 1, self.most_steps)
 
+    def thin(self, correlation_time: float) -> int:
+        """A chain's own tuning may be too short to see one slow parameter among many."""
+        correlation = (correlation_time - 1) / (correlation_time + 1)
+        if self.method.proposal == "hmc" and correlation > self.correlation:
+            needed = math.ceil(math.log(self.correlation) / math.log(correlation))
+            self.first_steps = self.fewest_steps = min(needed, self.most_steps)
+        return self.first_steps
+
     def with_test(self, test: Test, guarantee: str | None = None) -> "MetropolisRecipe":
         """Return the same proposal before another test."""
         new = copy(self)

@@ -63,6 +63,10 @@ class Recipe:
             state = proposal.propose(state, rng).state
         return state.theta
 
+    def thin(self, correlation_time: float) -> int:
+        """Take in what a trial run has measured, and return the steps a draw that chains begin with."""
+        return self.first_steps
+
     def dispersed(self, rng: np.random.Generator) -> Chain:
         """Return a chain at a start of its own."""
         return self.chain(self.start(rng), rng)

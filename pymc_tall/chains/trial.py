@@ -10,7 +10,8 @@ from numba.core.event import install_timer
 from pymc_tall._meter import Meter, spend
 from pymc_tall.chains.recipe import Chain, Recipe
 from pymc_tall.fit import cost
-from pymc_tall.fit.pilot import SHORT_RUN, correlations, slowest, watched_places
+from pymc_tall.fit.job import FEWEST_DRAWS
+from pymc_tall.fit.pilot import SHORT_RUN, correlation_time, correlations, slowest, watched_places
 
 _PASSES = 4  # by tests. A trial that has paid for so many knows that a draw costs much of a pass
 _FEWEST_EFFECTIVE = 8  # with fewer effective draws, the correlation time is only a lower limit
@@ -79,12 +80,11 @@ class _Run:
             return 1 / max(self.accepted / self.count, 0.5)
         traces = list(map(np.array, self.traces))
         found = correlations(*traces).max() if is_cautious else slowest(*traces)
-        correlation = min(max(found, 0.0), 1 - 1 / self.count)
-        return (1 + correlation) / (1 - correlation)
+        return correlation_time(found, self.count)
 
     def is_telling(self) -> bool:
         """Say whether the run is long enough. A few passes in it may be all its cost, and mere luck."""
-        has_luck = 0 < self.passes < self.count / _FEWEST_EFFECTIVE
+        has_luck = 0 < self.passes < self.count / _FEWEST_EFFECTIVE and self.count < FEWEST_DRAWS
         return not has_luck and self.count >= _ENOUGH_EFFECTIVE * self.correlation_time(True)
 
 
@@ -111,5 +111,7 @@ def trial_run(recipe: Recipe, steps_per_draw: int | None) -> Trial:
     agree = count < 2 * _FEWEST_EFFECTIVE or count >= _FEWEST_EFFECTIVE * time_needed
     price = run.meter.spent / count * time_needed * (1 + setup.way.warm_up / cost.WANTED_DRAWS * 2)
     price *= (1 if agree else _UNSEEN) * (1 if is_sound else _UNSOUND)
+    if agree and not steps_per_draw:
+        steps = recipe.thin(time_needed)
     rows = steps * run.rows / count
     return Trial(recipe, rows, steps * seconds, accepted, is_sound, is_sound and agree, price)

@@ -52,6 +52,7 @@ class Pilot(NamedTuple):
     traces: np.ndarray = np.empty((0, 0))  # of the watched parameters
     divergences: int = 0
     n_steps: float = 0.0  # gradients a draw
+    evaluations: float = 0.0  # of the density, for each draw: those, and those of other moves
 
     @property
     def centre(self) -> np.ndarray:
@@ -131,16 +132,16 @@ def run(
     )
     saved = WINDOW // 2 * ration  # some may be spent early, while the metric is still poor
     spacing = 1 if isinstance(last.watched, slice) else -(-draws // max(KEPT // d, FIRST_WINDOW))
-    state, divergences, n_steps = State.at(density, last.thetas[-1]), 0, 0
+    state, divergences, n_steps, evaluations = State.at(density, last.thetas[-1]), 0, 0, 0
     thetas, phis, traces = [], [], []
     for k in reversed(range(draws)):
         saved += ration
         proposal.effort = effort._replace(
             max_depth=min(effort.max_depth, (saved + 1).bit_length() - 1)
         )
-        state, _, _, stats = proposal.propose(state, rng)
+        state, _, spent, stats = proposal.propose(state, rng)
         saved, n_steps = max(saved - stats["n_steps"], 0), n_steps + stats["n_steps"]
-        divergences += stats["diverging"]
+        divergences, evaluations = divergences + stats["diverging"], evaluations + spent
         if tuning:
             proposal.tune(state, True)
         elif isinstance(places, slice) or len(places):
@@ -157,6 +158,7 @@ def run(
         traces=kept if isinstance(last.watched, slice) else np.array(traces),
         divergences=divergences,
         n_steps=n_steps / draws,
+        evaluations=evaluations / draws,
     )
 
 
@@ -203,6 +205,12 @@ def slowest(*chains: np.ndarray) -> float:
     highest = found.max(initial=0)
     # The Fisher transform of each has a variance of about 1 / count.
     return math.tanh(np.arctanh(highest) - math.sqrt(math.log(1 + len(found)) / count))
+
+
+def correlation_time(correlation: float, draws: int) -> float:
+    """Return the steps that make an independent draw of an AR(1), as far as so many draws can tell."""
+    correlation = min(max(correlation, 0.0), 1 - 1 / draws)
+    return (1 + correlation) / (1 - correlation)
 
 
 def run_nuts(

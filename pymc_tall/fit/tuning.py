@@ -1,13 +1,23 @@
 """Change the sampler where a pilot diverges or mixes slowly, once for all chains."""
 
 from collections.abc import Callable
-from functools import partial
+from contextlib import suppress
 
 import numpy as np
 
+from pymc_tall._meter import STEP, Meter, OverBudget
 from pymc_tall.fit import cost
 from pymc_tall.fit.job import FEWEST_DRAWS, Job
-from pymc_tall.fit.pilot import SHORT_RUN, SLOW, WINDOW, Pilot, correlations, repeats_needed, rerun
+from pymc_tall.fit.pilot import (
+    SHORT_RUN,
+    SLOW,
+    WINDOW,
+    Pilot,
+    correlation_time,
+    correlations,
+    repeats_needed,
+    rerun,
+)
 from pymc_tall.fit.probing import FEWEST_EFFECTS, NUDGE, TINY
 from pymc_tall.fit.result import Setup, Unsettled
 from pymc_tall.fit.search.mode import Mode
@@ -30,10 +40,14 @@ def tuned(job: Job, mode: Mode, setup: Setup) -> Setup:
         return setup
     job.report("tuning the proposal")
     is_quick = cost.is_quick(proxy.n_merged, proxy.n_rows)
-    draws = FEWEST_DRAWS if is_quick else WINDOW  # to see 1% of them diverge, or 5%
-    again: Rerun = partial(
-        rerun, setup.density(), draws=draws, rng=job.rng, places=np.empty(0, int)
-    )
+    density, draws = setup.density(), FEWEST_DRAWS if is_quick else WINDOW
+
+    def again(pilot: Pilot) -> Pilot:
+        """Make enough draws to see 1% of them diverge; or 5%, if trajectories are dear."""
+        affordable = cost.MOMENT / (STEP + pilot.n_steps * density.cost)
+        count = int(np.clip(2 * affordable, WINDOW, draws))
+        return rerun(density, pilot, count, job.rng, places=np.empty(0, int))
+
     if setup.unsettled:
         pilot = again(pilot._replace(bimodal=_bimodal(job, setup, setup.unsettled)))
     elif is_quick and len(pilot.traces) < draws:
@@ -41,7 +55,11 @@ def tuned(job: Job, mode: Mode, setup: Setup) -> Setup:
     if not pilot.effort.is_discontinuous and (is_quick or pilot.divergences > _COMMON * draws):
         # Splines have straightened the funnels that they found, so a divergence is then no sign of one.
         has_funnel = pilot.divergences > 0 and not len(setup.transport.splines)
-        pilot = _with_smaller_steps(_with_carried_effects(job, pilot, again, has_funnel), again)
+        # These only refine a proposal that works, so at the end of their budget it stands as it is.
+        with suppress(OverBudget), Meter(cost.first_budget(job.model)).running():
+            pilot = _with_carried_effects(job, pilot, again, has_funnel)
+            while pilot.divergences and pilot.effort.caution > 1 / _MOST_EFFORT:
+                pilot = again(_with_smaller_steps(pilot))
     if setup.way.subsamples and proxy.n_merged < proxy.n_rows:
         # Repeating NUTS until it has forgotten its start costs less than a test for each repeat.
         repeats = min(repeats_needed(pilot), _MOST_EFFORT)
@@ -93,19 +111,16 @@ def _with_carried_effects(job: Job, pilot: Pilot, again: Rerun, has_funnel: bool
         funnel = funnel._replace(draws=np.vstack([funnel.draws[::2], other.traces[:, slowest]]))
         if correlations(other.traces)[slowest].max() < SLOW:
             break
-    other = other._replace(funnel=funnel)
-    gains = (
-        correlations(other.traces)[slowest].sum() < before[slowest].sum() or pilot.divergences > 0
-    )
-    return other if gains else pilot
+
+    def price(run: Pilot) -> float:
+        worst = correlations(run.traces)[slowest].max()
+        return run.evaluations * correlation_time(worst, len(run.traces))
+
+    gains = price(other) < price(pilot) or pilot.divergences > 0
+    return other._replace(funnel=funnel) if gains else pilot
 
 
-def _with_smaller_steps(pilot: Pilot, again: Rerun) -> Pilot:
-    """Halve the steps while a run diverges."""
-    while pilot.divergences and pilot.effort.caution > 1 / _MOST_EFFORT:
-        effort = pilot.effort
-        depth = min(effort.max_depth + 1, MAX_DEPTH)
-        pilot = again(
-            pilot._replace(effort=effort._replace(caution=effort.caution / 2, max_depth=depth))
-        )
-    return pilot
+def _with_smaller_steps(pilot: Pilot) -> Pilot:
+    """Halve the steps, and allow twice as many."""
+    caution, depth = pilot.effort.caution / 2, min(pilot.effort.max_depth + 1, MAX_DEPTH)
+    return pilot._replace(effort=pilot.effort._replace(caution=caution, max_depth=depth))

@@ -122,10 +122,10 @@ class _Contest(Generic[T]):
         try:
             with rival.meter.running():
                 rival.forecast = forecast = next(rival.stages)
-                self._others.setup = forecast.setup or self._others.setup
-                if not (forecast.is_ready and forecast.setup):
-                    return
-                trial = self._try_out(tuned(job, self._mode, forecast.setup))
+            self._others.setup = forecast.setup or self._others.setup
+            if not (forecast.is_ready and forecast.setup):
+                return
+            trial = self._try_out(setup := tuned(job, self._mode, forecast.setup))
         except NotTallError as obstacle:
             self._obstacles[way.name] = obstacle
             self._leave(rival, "strayed from the rows" * isinstance(obstacle, Strayed))
@@ -136,7 +136,7 @@ class _Contest(Generic[T]):
         else:
             if not self._best or trial.cost < self._best.cost:
                 self._best, self._at_last_gain = trial, job.meter.spent
-            self._others.guide = forecast.setup if trial.mixes else self._others.guide
+            self._others.guide = setup if trial.mixes else self._others.guide
             if forecast.cost == math.inf:  # it has nothing more to try
                 self._leave(rival, "" if trial.mixes else "did not mix in a trial run")
                 if way is FLOOR and not self._others.need_draws:  # it was the last hope

@@ -17,8 +17,9 @@ from pymc_tall.kernels.transport import Transport
 from pymc_tall.model.graph.facts import Graph
 from pymc_tall.model.graph.traversal import ancestors
 
-# In additions: a logistic regression's row; a function such as exp; and one with no SIMD version.
-_PLAIN_ROW, _FUNCTION, _SLOW_FUNCTION = 45, 8, 25
+# In additions: a logistic regression's row; a slot, which is fetched from memory and used twice; a
+# function such as exp; and one with no SIMD version.
+_PLAIN_ROW, _SLOT, _FUNCTION, _SLOW_FUNCTION = 55, 3, 8, 25
 _WEIGHTS = np.ones(max(Op) + 1)
 _WEIGHTS[[Op.POW, Op.LOGADDEXP, *(op for op in Op if op >= Op.EXP)]] = _FUNCTION
 _WEIGHTS[[op for op in Op if op.rules.slow]] = _SLOW_FUNCTION
@@ -28,7 +29,9 @@ _SCAN_STEP = 20  # for each output; its steps make their own small arrays
 
 def row_cost(gradient: Program, design: Design) -> float:
     """Return what a row adds to a gradient."""
-    additions = _WEIGHTS[gradient.code[:, 0]].sum() + len(design.dense) + 2 * len(design.indexed)
+    additions = _WEIGHTS[gradient.code[:, 0]].sum() + _SLOT * (
+        len(design.dense) + len(design.indexed)
+    )
     return max(float(additions) / _PLAIN_ROW, 1.0)
 
 

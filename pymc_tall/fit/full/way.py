@@ -16,7 +16,7 @@ from pymc_tall.fit.effects.target import Target
 from pymc_tall.fit.full.pilot import run_split
 from pymc_tall.fit.full.rows import all_rows, gathered, in_small_groups
 from pymc_tall.fit.full.start import Start, find_start, refitted
-from pymc_tall.fit.job import Job
+from pymc_tall.fit.job import FEWEST_DRAWS, Job
 from pymc_tall.fit.pilot import SHORT_RUN, begin, run_nuts
 from pymc_tall.fit.probing import FEW_ENTRIES
 from pymc_tall.fit.result import Forecast, Rivals, Setup, Way
@@ -70,6 +70,10 @@ class FullPasses(_OnRows):
             raise NotTallError("Full passes need a sum over rows.")
         yield Forecast(least := cost.on_all_rows(model, cost.SPLIT_GRADIENTS))
         proxy, with_nuts, guide = all_rows(job), _needs_nuts(job, mode), rivals.guide
+        if with_nuts and guide:  # on all rows, NUTS will need as many gradients as it did there
+            gradients = guide.pilot.n_steps * guide.pilot.effort.repeats
+            gradients *= 1 + FEWEST_DRAWS / cost.WANTED_DRAWS  # for its pilot too
+            yield Forecast(least := cost.of_step(model, gradients, proxy.n_merged))
         target, transport = Target(job, proxy.exact, proxy.polynomial), UNCHANGED
         theta = guide.draws()[-1] if guide else mode.peak.theta if with_nuts else _start(mode)
         structure = Structure(job) if job.needs.recentre and not len(mode.bimodal) else None
