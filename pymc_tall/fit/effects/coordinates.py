@@ -189,6 +189,8 @@ def _along(conditional: Conditional, axis: _Axis, sign: int) -> dict[float, Gaus
     distance, spacing = 0.0, np.clip(2 * sd, usual / _CLOSER, usual)  # close where the posterior is
     reach = max(UNUSUAL * sd, REACH / _SPACING * usual)
     reach = _DEEPEST / abs(axis.power) if axis.may_vanish and sign * axis.power < 0 else reach
+    if not axis.power and not axis.is_on_ridge and _DEEPEST * abs(axis.rate) / 2 * sd > 1:
+        reach = max(reach, _DEEPEST / abs(axis.rate))  # a weakly known share has two long tails
     while len(found) < _MOST_KNOTS and distance < reach:
         distance += spacing
         theta = conditional.centre + sign * distance * axis.direction
