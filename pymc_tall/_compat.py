@@ -334,17 +334,11 @@ def is_new_axis(item: Any) -> bool:
 
 
 def dask_table(frame: Any) -> Any:
-    """Return the Dask collection of which ``frame`` is a row-by-row function; or else ``frame``."""
-    expressions = import_module("dask.dataframe.dask_expr._expr")
-
-    def table(expr: Any) -> Any:
-        if not isinstance(expr, (expressions.Elemwise, expressions.UFuncElemwise)):
-            return expr
-        parts = map(table, (part for part in expr.dependencies() if not expr._broadcast_dep(part)))
-        found = {part._name: part for part in parts}
-        return found.popitem()[1] if len(found) == 1 else expr
-
-    return import_module("dask.dataframe.dask_expr").new_collection(table(frame.expr))
+    """Return the Dask dataframe of which ``frame`` is some plain columns; or else ``frame``."""
+    expressions, expr = import_module("dask.dataframe.dask_expr"), frame.expr
+    while type(expr) is expressions._expr.Projection:
+        expr = expr.frame
+    return expressions.new_collection(expr)
 
 
 def dask_is_stored(table: Any) -> bool:

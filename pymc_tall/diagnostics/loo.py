@@ -4,7 +4,6 @@ If a row's log-likelihood has the posterior mean m and variance v, its leave-one
 m − v/2, and its score as a new row about m + v/2. Exact values on some rows correct their sum.
 """
 
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,9 +12,9 @@ from scipy.special import logsumexp
 from pymc_tall._compat import psis_loo, subsampled_loo
 from pymc_tall._progress import spinner, tracked
 from pymc_tall.diagnostics import belonging
-from pymc_tall.diagnostics.draws import Draws, column, warn_if_chains_disagree
+from pymc_tall.diagnostics.draws import Draws, warn_if_chains_disagree
 from pymc_tall.diagnostics.integrated import integrated_likelihoods
-from pymc_tall.diagnostics.labels import group_codes
+from pymc_tall.diagnostics.labels import group_codes, with_labels
 from pymc_tall.diagnostics.units import Units
 from pymc_tall.kernels.density import quietly
 from pymc_tall.model.graph.inputs import row_labels
@@ -79,6 +78,7 @@ def loo(
         If the chains disagree, with an R-hat over 1.1.
     """
     observations = arguments.count("observations", observations, least=2)
+    data, groups = with_labels(model, data, groups=groups)
     with spinner("loo", progressbar):
         fit = Draws.of(idata, model, data, _MOST_DRAWS, allow_discrete=True)
         split = belonging.checked_split(fit)
@@ -87,7 +87,7 @@ def loo(
     if groups is None:
         return _subsampled(fit, units, observations, random_seed, progressbar, left_out=True)
 
-    codes, labels = group_codes("groups", groups, units.n, partial(column, model, data))
+    codes, labels = group_codes("groups", groups, units.n)
     logs, is_unsure = integrated_likelihoods(fit, split, units, codes, progressbar)
     parts = np.array_split(logs, -(-logs.size // _HELD), axis=1)
     scores, fitted = np.hstack([(-_log_mean(-x.astype(float)), _log_mean(x)) for x in parts])

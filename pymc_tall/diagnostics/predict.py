@@ -8,7 +8,7 @@ import xarray as xr
 from scipy.sparse import csr_array
 
 from pymc_tall._compat import result_of
-from pymc_tall.diagnostics.labels import group_codes, per_row
+from pymc_tall.diagnostics.labels import group_codes, per_row, with_labels
 from pymc_tall.diagnostics.simulation import Simulation
 from pymc_tall.steps import arguments
 
@@ -75,6 +75,7 @@ def predict(
         raise ValueError(
             "weights and summary=False need by. For one group of all rows, pass by=True."
         )
+    data, by, weights = with_labels(model, data, by=by, weights=weights)
     simulation, found = Simulation(idata, model, data, draws, random_seed, progressbar), {}
     for name in simulation.names("var_names", var_names):
         simulator = simulation.open(name)
@@ -85,7 +86,7 @@ def predict(
             )
         else:
             axis = simulation.row_axis(simulator.shape, by)
-            average, axes[axis] = _averaging(simulation, by, weights, simulator.shape[axis])
+            average, axes[axis] = _averaging(by, weights, simulator.shape[axis])
             rest = np.delete(simulator.shape, axis)
             each = simulation.by_draws(simulator, axis)
             values = np.array([(average @ x.reshape(len(x), -1)).reshape(-1, *rest) for x in each])
@@ -114,12 +115,12 @@ def _summary(values: np.ndarray, prob: float) -> np.ndarray:
     return np.concatenate([moments, below + at % 1 * (above - below)], axis=-1)
 
 
-def _averaging(simulation: Simulation, by: Any, weights: Any, n: int) -> tuple[csr_array, pd.Index]:
+def _averaging(by: Any, weights: Any, n: int) -> tuple[csr_array, pd.Index]:
     """Return the matrix that takes rows to the weighted means of their groups, and their labels."""
     codes, labels = np.zeros(n, int), pd.Index(["all"], name="group")
     if by is not True:
-        codes, labels = group_codes("by", by, n, simulation.column)
-    w = np.ones(n) if weights is None else per_row("weights", weights, n, simulation.column) * 1.0
+        codes, labels = group_codes("by", by, n)
+    w = np.ones(n) if weights is None else per_row("weights", weights, n) * 1.0
     if (is_bad := ~((w >= 0) & (w < np.inf))).any():
         raise ValueError(f"Row {is_bad.argmax()} of weights is {w[is_bad][0]}. Make it 0 or more.")
     if not (totals := np.bincount(codes, w)).all():

@@ -9,7 +9,7 @@ import pandas as pd
 import xarray as xr
 
 from pymc_tall._compat import result_of
-from pymc_tall.diagnostics.labels import group_codes
+from pymc_tall.diagnostics.labels import group_codes, with_labels
 from pymc_tall.diagnostics.plots import plot_check
 from pymc_tall.diagnostics.simulation import Simulation
 from pymc_tall.steps import arguments
@@ -96,6 +96,7 @@ def predictive_check(
         If the chains disagree, with an R-hat over 1.1.
     """
     prob, own = arguments.number("prob", prob, below=1), dict(statistics or {})
+    data, by = with_labels(model, data, by=by)
     simulation = Simulation(idata, model, data, draws, random_seed, progressbar)
     known = [rv.name for rv in simulation.model.observed_RVs]
     if var_name not in known and (var_name is not None or len(known) != 1):
@@ -109,7 +110,7 @@ def predictive_check(
     y, labels = np.moveaxis(y, axis, 0).astype(float), pd.Index(["all"], name="group")
     groupings: list[tuple[Any, np.ndarray]] = [(slice(None), np.zeros(1, int))]
     if by is not None:
-        codes, groups = group_codes("by", by, len(y), simulation.column)
+        codes, groups = group_codes("by", by, len(y))
         sizes, labels = np.bincount(codes) * y[0].size, labels.append(groups.astype(str))
         groupings.append((np.argsort(codes, kind="stable"), sizes.cumsum() - sizes))
 

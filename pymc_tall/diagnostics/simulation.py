@@ -1,7 +1,6 @@
 """Posterior predictive draws, a few at a time, for ``predict`` and ``predictive_check``."""
 
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,7 @@ import pandas as pd
 
 from pymc_tall._compat import as_groups
 from pymc_tall._progress import tracked
-from pymc_tall.diagnostics.draws import column, evenly_spaced, in_pymc, warn_if_chains_disagree
+from pymc_tall.diagnostics.draws import evenly_spaced, in_pymc, warn_if_chains_disagree
 from pymc_tall.model.graph.transforms import draws_of
 from pymc_tall.model.simulator import Simulator
 from pymc_tall.steps import arguments
@@ -27,7 +26,7 @@ class Simulation:
     ) -> None:
         self._most = None if draws is None else arguments.count("draws", draws, least=2)
         self._data, self._seed, self._progressbar = data, seed, progressbar
-        self.column, idata = partial(column, model, data), as_groups(idata)
+        idata = as_groups(idata)
         self.model, _, posterior = in_pymc(idata, model, 2**62, new_rows=True)
         warn_if_chains_disagree(idata, self.model)
         values = draws_of(self.model, posterior, seed)
@@ -51,8 +50,7 @@ class Simulation:
 
     def row_axis(self, shape: tuple[int, ...], by: Any) -> int:
         """Return the axis for which ``by`` has a label for each entry, or else the first."""
-        labels = self.column(by) if isinstance(by, str) else by
-        return shape.index(len(labels)) if np.ndim(labels) and len(labels) in shape else 0
+        return shape.index(len(by)) if np.ndim(by) and len(by) in shape else 0
 
     def axes(self, name: str, shape: tuple[int, ...]) -> list[pd.Index]:
         """Return the labels along each axis of a variable, named for their dims."""

@@ -13,6 +13,7 @@ from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 import pymc_tall as tall
+from pymc_tall.diagnostics.labels import with_labels
 from pymc_tall.model.graph.facts import HEAD
 from pymc_tall.model.reader import ModelReader
 from tests import uncompiled
@@ -106,11 +107,13 @@ MOVES = {
     "index": lambda f: f.set_index("key"),
     "merge": lambda f: f.merge(KEYS, on="key"),
     "shuffle": lambda f: f.shuffle("key"),
+    "filter": lambda f: f[f.key >= 0].repartition(npartitions=2),
     "sample": lambda f: f.sample(frac=1, random_state=0),
 }
 COLUMNS = {
     "series": lambda f: {"x": f["x"], "y": f["y"]},
-    "derived": lambda f: {"x": (f.x * 2 + f.y * 0) / 2, "y": f.y},
+    "renumbered": lambda f: f.reset_index(drop=True),
+    "assigned": lambda f: f.assign(x=(f.x * 2 + f.y * 0) / 2),
     "whole": lambda f: f,
 }
 
@@ -133,6 +136,7 @@ APART = {
     "an array and a series": lambda f: {"x": f.x.values, "y": f.y},
     "persisted": lambda f: {"x": f.x.persist(), "y": f.y.persist()},
     "beside NumPy": lambda f: {"x": f.x, "y": Y},
+    "derived": lambda f: {"x": f.x * 2, "y": f.y},
     "moved twice": lambda f: {"x": f.x, "y": f.sort_values("y").y},
 }
 
@@ -140,8 +144,28 @@ APART = {
 @pytest.mark.parametrize("columns", APART)
 def test_columns_that_are_computed_apart_are_refused(columns):
     data = APART[columns](dd.from_pandas(TABLE, 5).sort_values("key"))
-    with pytest.raises(tall.BadDataError, match=r"\['x', 'y'\].*line up.*one whole dataframe"):
+    with pytest.raises(tall.BadDataError, match=r"\['x', 'y'\].*line up.*frame.assign"):
         uncompiled.split(line(FEW), data)
+
+
+def test_files_that_are_joined_and_renumbered_are_each_read_once(tmp_path):
+    for k, rows in enumerate(np.array_split(np.arange(N), 2)):
+        TABLE.iloc[rows].to_csv(tmp_path / f"{k}.csv", index=False)
+    f = dd.read_csv(tmp_path / "*.csv").repartition(npartitions=1).reset_index(drop=True)
+    assert uncompiled.sum_of_rows(line(FEW), f) == pytest.approx(uncompiled.sum_of_rows(line(N)))
+
+
+@pytest.mark.parametrize("move", MOVES)
+def test_labels_and_weights_are_read_with_the_rows(move):
+    table = TABLE.assign(kind=np.where(TABLE.x > TABLE.x.median(), "high", "low"), w=TABLE.x**2)
+    frame = MOVES[move](dd.from_pandas(table, 5)).reset_index(drop=True)
+    data, kinds, weights = with_labels(line(FEW), frame, by="kind", weights=frame.w)
+    x = data["x"].compute()
+    np.testing.assert_array_equal(kinds == "high", x > TABLE.x.median())
+    np.testing.assert_allclose(weights, x**2)
+    for apart in (frame.w * 2, frame.w.compute()):
+        with pytest.raises(tall.BadDataError, match="weights=.*frame.assign"):
+            with_labels(line(FEW), frame, weights=apart)
 
 
 def test_columns_of_files_are_paired_by_position(tmp_path):

@@ -39,7 +39,7 @@ class StandIns:
     def __init__(self, model: pm.Model, data: Any, logps: Sequence[Variable]) -> None:
         import_dask("data=")
         from pymc_tall.rows.columns import open_columns
-        from pymc_tall.rows.frames import REMEDY, origin
+        from pymc_tall.rows.frames import check_in_line
 
         self._model, self._logps = model, logps
         known, data = _data_variables(model), by_name(model, data)
@@ -54,14 +54,8 @@ class StandIns:
                 raise BadDataError(f"The stand-in {var.name!r} needs at least two rows.")
             if var.type.shape[0] is not None:  # its length is then built into the graph
                 raise BadDataError(f"The stand-in {var.name!r} has a fixed shape. Leave that out.")
-        origins = {known[name]: origin(source) for name, source in data.items()}
         for logp in logps:
-            read = {var: origins[var] for var in ancestors([logp]) if var in origins}
-            if len(set(read.values())) > 1 and not all(o.is_stored for o in read.values()):
-                raise BadDataError(
-                    f"The columns {sorted(var.name for var in read)} of data are computed apart, so "
-                    f"their rows may not line up. {REMEDY}"
-                )
+            check_in_line({v.name: data[v.name] for v in ancestors([logp]) if v in self._short})
         columns = open_columns(data, {name: self._short[known[name]] for name in data})
         self.columns = {known[name]: column for name, column in columns.items()}
 
