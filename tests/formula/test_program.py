@@ -86,7 +86,7 @@ def test_logs_of_tiny_probabilities_stay_finite():
 def test_an_unknown_operation_is_an_error(unknown):
     program, x = assemble([ex.make(Op.EXP, X)]), np.ones((1, 2))
     program.code[1, 0] = unknown
-    with pytest.raises(RuntimeError, match="too short|did not compile"):
+    with pytest.raises((RuntimeError, ValueError), match="too short|not a valid Op"):
         run(program, x[:0], x)
-    with pytest.raises(RuntimeError, match="too short|did not compile"):
+    with pytest.raises((RuntimeError, ValueError), match="too short|not a valid Op"):
         run_intervals(program, x[:0], x, 2 * x)
