@@ -6,13 +6,14 @@ Programs take their arguments in groups of one number for each predictor.
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import wraps
+from functools import cached_property, wraps
 from itertools import combinations_with_replacement
 from threading import RLock
 from typing import Any
 
 from pymc_tall.formula import expressions as ex
 from pymc_tall.formula.assemble import assemble
+from pymc_tall.formula.convexity import AFFINE, Shape, shape_of
 from pymc_tall.formula.derivatives import Derivative, gradient, rounding
 from pymc_tall.formula.expressions import Expr, chain
 from pymc_tall.formula.operations import STEPS, Op
@@ -76,6 +77,18 @@ class Formula:
     def unbounded_ops(self) -> list[str]:
         """The operations that have no interval rule."""
         return sorted({name for _, _, name in self._foreign.values()})
+
+    def is_concave(self, values: Any) -> bool:
+        """Say whether f is proved concave in η, wherever its ``columns`` lie between ``values``."""
+        data = {
+            ex.make(Op.COLUMN, payload=k): Shape.of_data(x) for k, x in zip(self.columns, values)
+        }
+        return shape_of(self._f, dict.fromkeys(self._eta, AFFINE) | data).concave
+
+    @cached_property
+    def columns(self) -> list[int]:
+        """Those that f reads itself, and not through a predictor."""
+        return [e.payload for e in ex.walk([self._f]) if e.op == Op.COLUMN]
 
     def _group(self, number: int) -> list[Expr]:
         return [argument(number * self.n_predictors + j) for j in range(self.n_predictors)]

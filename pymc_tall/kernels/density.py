@@ -7,7 +7,7 @@ transport, its callers' θ is in the chains' coordinates.
 
 import math
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -68,6 +68,7 @@ class Density(structref.StructRefProxy):
     boxes: list  # compiled code has only their addresses
     n_exact: int  # the rows that one evaluation reads
     cost: float  # of one evaluation, on the meter
+    to_model: Callable[[np.ndarray], np.ndarray]  # from its coordinates
 
 
 @structref.register

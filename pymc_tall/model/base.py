@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import copy
+from functools import partial
 from importlib import import_module
 
 import numpy as np
@@ -19,6 +20,7 @@ from pymc_tall._compat import FunctionPointer
 from pymc_tall.kernels import density as kernel
 from pymc_tall.kernels.density import Density, ExactRows, Polynomial
 from pymc_tall.kernels.transport import UNCHANGED, Transport
+from pymc_tall.model.concavity import is_concave
 from pymc_tall.model.graph.facts import Graph
 from pymc_tall.model.graph.traversal import ancestors, inputs_read
 from pymc_tall.model.graph.varying import VaryingShape
@@ -37,6 +39,8 @@ class Parameters:
             for (name, value), end in zip(point.items(), ends)
         }
         self.initial = self.ravel(point)
+        lengths = np.diff(ends, prepend=0)
+        self.sizes = np.repeat(lengths, lengths)  # for each entry: that of its variable
         self.is_discrete = self.marks([n for n, value in point.items() if value.dtype.kind != "f"])
         self.is_angle = self.marks(angles)  # logp repeats itself with each turn of these
 
@@ -80,6 +84,7 @@ class Base:
             _Rebuilder(graph, parameters),
             base_cost(graph, [*parts, *coefficients]),
         )
+        self.is_concave = is_concave(graph, parts, coefficients)  # proved, with φ affine in θ
         theta = rebuilder.theta
         base = pt.add(np.float64(0), *(rebuilder(part).astype("float64").sum() for part in parts))
         pieces = [rebuilder(piece) for piece in coefficients]
@@ -113,6 +118,7 @@ class Base:
         """Return power × base + shift·θ − θᵀ precision θ / 2. The base must be ``adjustable``."""
         new, last = copy(self), np.concatenate([[power], precision.ravel(), shift])
         new._constants = np.concatenate([self._constants[: -len(last)], last])
+        new.is_concave &= bool(power >= 0 and np.linalg.eigvalsh(precision)[0] >= 0)
         return new
 
     @property
@@ -132,6 +138,7 @@ class Base:
             self._functions, self._constants, transport, self._d, polynomial, exact, power
         )
         density.cost = self.cost + density_cost(polynomial, exact, transport)
+        density.to_model = partial(self.to_model, transport)
         return density
 
     def to_model(self, transport: Transport, w: np.ndarray) -> np.ndarray:

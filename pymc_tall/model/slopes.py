@@ -8,13 +8,10 @@ from collections.abc import Sequence
 
 import numpy as np
 import pytensor.scalar as ps
-import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor.elemwise import CAReduce, Elemwise
-from pytensor.tensor.extra_ops import CumOp, Repeat
-from pytensor.tensor.reshape import JoinDims, SplitDims
-from pytensor.tensor.shape import Reshape
+from pytensor.tensor.extra_ops import CumOp
 
 from pymc_tall import _compat
 from pymc_tall._errors import NotTallError
@@ -24,15 +21,11 @@ from pymc_tall.formula.derivatives import Derivative
 from pymc_tall.formula.program import Program
 from pymc_tall.formula.taylor import argument
 from pymc_tall.model.base import Parameters
+from pymc_tall.model.concavity import LINEAR
 from pymc_tall.model.graph.facts import Graph
 from pymc_tall.model.graph.traversal import is_elementwise
 from pymc_tall.model.rules.arithmetic import arithmetic_rule, elementwise
 from pymc_tall.model.rules.elementwise import native_rule
-
-_LINEAR = (
-    *_compat.GET_ITEM, *_compat.SET_ITEM, pt.basic.Join, pt.basic.MakeVector, pt.basic.Alloc,
-    pt.basic.ExtractDiag, Reshape, JoinDims, SplitDims, Repeat,
-)  # fmt: skip
 
 
 def slopes_program(
@@ -72,7 +65,7 @@ class _Opener:
         if isinstance(op, CheckAndRaise) or hasattr(x.type, "dims"):
             return self(x)
         solves = isinstance(op, _compat.SOLVE) and not self._graph.by_parameter(x)
-        if solves or isinstance(op, _LINEAR) or (isinstance(op, CumOp) and op.mode == "add"):
+        if solves or isinstance(op, LINEAR) or (isinstance(op, CumOp) and op.mode == "add"):
             return self._linear(var)
         is_scalar = isinstance(op, (Elemwise, CAReduce)) and not is_elementwise(node, ps.Second)
         if is_scalar and native_rule(op.scalar_op, x.dtype, var.dtype) is None:
