@@ -46,6 +46,7 @@ class Job:
     rng: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))
     meter: Meter = field(default_factory=Meter)  # of all its work
     setbacks: dict[str, str] = field(default_factory=dict)  # what has failed, and how
+    has_spike: bool = False  # whether a climb has found the density to be unbounded
 
     @cached_property
     def likelihood(self) -> Likelihood:

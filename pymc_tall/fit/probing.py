@@ -10,6 +10,7 @@ TINY = float(np.finfo(float).tiny) ** 0.5  # keeps a divisor from 0, and can sti
 FEWEST_EFFECTS = 3  # fewer say nothing of their scale
 FEW_ENTRIES = 64  # of a variable, so that each can be probed, scanned or given a spline by itself
 FEW_PROBES = 4  # random points or draws. What holds at so many is no coincidence
+NOWHERE = np.empty(0, int)  # no places
 FEW_ROWS = 200  # enough to show how a formula behaves
 
 
