@@ -23,7 +23,7 @@ _ARRIVAL = 20  # draws that a chain may need to come from a far start
 class DiffusionChain:
     """Runs the dynamics, tunes their step size, and stops if they blow up."""
 
-    fence: Any = None  # small steps do not cross a valley
+    log_share: Any = None  # small steps do not cross a valley
 
     def __init__(
         self,

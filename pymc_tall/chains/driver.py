@@ -41,7 +41,7 @@ class ChainDriver:
         if start is not None:
             if np.isnan(start).any():
                 start = np.where(np.isnan(start), recipe.setup.to_model(recipe.start(rng)), start)
-            recipe = recipes[first := modes.owner(start) if modes else first]
+            recipe = recipes[first := modes.label(start, rng) if modes else first]
         if recipe.held is not None:  # more steps would not make the other methods mix
             steps = steps or recipe.first_steps
         self._mode, self._refilled = first, recipe.refills()
@@ -73,7 +73,7 @@ class ChainDriver:
             self._chain.move_to(theta)
             return
         chain = self._chains[mode] = self._recipe.chain(theta, self._rng)
-        chain.fence = partial(self._modes.holds, mode) if self._modes else None
+        chain.log_share = partial(self._modes.log_share, mode) if self._modes else None
         if not self._tuning:
             chain.stop_tuning()
 
@@ -116,8 +116,7 @@ class ChainDriver:
             self._tune_steps(theta)
         if self._jumps:
             mode, theta = self._jumps.jump(self._mode, theta)
-            if mode != self._mode:
-                self._enter(mode, theta)
+            self._enter(mode, theta)
             for name, count in zip(("rows_read", "full_passes"), self._jumps.reads()):
                 stats[name] += count
         if passes := recipe.refills() - self._refilled:
@@ -133,7 +132,7 @@ class ChainDriver:
             return
         recipe = self._recipe
         if self._modes:  # as a jump sees it, so that the draws of all modes make one series
-            theta = recipe.setup.pilot.metric.whiten(theta - self._modes.centres[self._mode])
+            theta = self._modes.whiten(self._mode, theta)
         self._window.append(theta[:: 1 + len(theta) // _WATCHED].copy())
         if len(self._window) == self._window_length:
             needed = steps_needed(np.array(self._window), self._steps, recipe.correlation)

@@ -38,7 +38,7 @@ class Method(NamedTuple):
 class MetropolisChain:
     """Propose on the proxy posterior, then let a test decide on the residuals, if there are any."""
 
-    fence: Callable[[np.ndarray], bool] | None = None
+    log_share: Callable[[np.ndarray], float] | None = None
 
     def __init__(
         self,
@@ -78,9 +78,10 @@ class MetropolisChain:
         state, log_hastings, evaluations, stats = self.proposal.propose(self._state, self._rng)
         self.residuals.rows_read += evaluations * self._exact_rows
         stays = state.logp == self._state.logp and np.array_equal(state.theta, self.theta)
-        is_barred = not math.isfinite(state.logp + log_hastings) or (
-            self.fence and not self.fence(state.theta)
-        )
+        is_barred = not math.isfinite(state.logp + log_hastings)
+        if self.log_share and not (stays or is_barred):  # a stage of delayed acceptance
+            change = self.log_share(state.theta) - self.log_share(self.theta)
+            is_barred = not -self._rng.standard_exponential() < change
         return None if stays or is_barred else state, log_hastings, stats
 
     def _move(self, state: State, log_hastings: float) -> Move:

@@ -26,7 +26,7 @@ _MOST_ENLARGEMENTS = 50  # in one draw; a path that needs more is leaving for in
 class PiecewiseChain:
     """Runs a process, and gives it rows or a larger trust region when it asks."""
 
-    fence: Any = None  # a path that crosses a valley takes its proxy along
+    log_share: Any = None  # a path that crosses a valley takes its proxy along
 
     def __init__(
         self,

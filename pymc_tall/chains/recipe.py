@@ -15,7 +15,7 @@ from pymc_tall.rows.memory import THREADS
 class Chain(Protocol):
     """What a method does for one chain in one mode. It starts out tuning."""
 
-    fence: Callable[[np.ndarray], bool] | None  # says whether a θ belongs to its mode
+    log_share: Callable[[np.ndarray], float] | None  # of the density at θ, that is its mode's
 
     @property
     def theta(self) -> np.ndarray:

@@ -112,7 +112,7 @@ def evidence(idata: Any, model: Any = None, *, random_seed: int = 0, data: Any =
         )
         logs, errors = np.transpose([part.bridge(own) for part, own in zip(parts, values)])
         total, se = special.logsumexp(logs), np.linalg.norm(special.softmax(logs) * errors)
-        masses = special.softmax(search.log_masses())
+        masses = special.softmax(search.log_masses)
         missed = sum(
             masses[k] for k in range(len(peaks)) if all(part.number != k for part in parts)
         )

@@ -49,7 +49,7 @@ def first_budget(model: Split) -> float:
 
 
 def least_budget(model: Split) -> float:
-    """Return what a way may spend even if the search and the ways before it have used all that."""
+    """Return what a way may spend even if the ways before it have used all that."""
     return max(PATIENCE, on_all_rows(model, _LATE_TURN))
 
 

@@ -1,6 +1,9 @@
 """A short Hamiltonian run on a proxy posterior. It finds the anchor, the region and the metric."""
 
 import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,6 +36,20 @@ FIRST_WINDOW = 10  # a guess needs mending soon
 SLOW = 0.6  # the correlation between draws at which 4 × 1,000 of them have an ESS of 1,000
 _FORGOTTEN = 0.25  # a lower correlation would not show in the ESS
 KEPT = 2**21  # entries of θ, or 16 MB, where a run need not keep all its draws
+
+
+LogShare = Callable[[np.ndarray], float]  # of the density at the model's θ, that is one mode's
+_LOG_SHARE: ContextVar[LogShare | None] = ContextVar("log_share", default=None)
+
+
+@contextmanager
+def kept_to(log_share: LogShare | None) -> Iterator[None]:
+    """Have pilots sample one mode's share of the density. Or one may settle in another mode."""
+    token = _LOG_SHARE.set(log_share)
+    try:
+        yield
+    finally:
+        _LOG_SHARE.reset(token)
 
 
 class Pilot(NamedTuple):
@@ -133,13 +150,17 @@ def run(
     saved = WINDOW // 2 * ration  # some may be spent early, while the metric is still poor
     spacing = 1 if isinstance(last.watched, slice) else -(-draws // max(KEPT // d, FIRST_WINDOW))
     state, divergences, n_steps, evaluations = State.at(density, last.thetas[-1]), 0, 0, 0
-    thetas, phis, traces = [], [], []
+    thetas, phis, traces, log_share = [], [], [], _LOG_SHARE.get()
     for k in reversed(range(draws)):
         saved += ration
         proposal.effort = effort._replace(
             max_depth=min(effort.max_depth, (saved + 1).bit_length() - 1)
         )
-        state, _, spent, stats = proposal.propose(state, rng)
+        new, _, spent, stats = proposal.propose(state, rng)
+        if log_share:
+            shares = [log_share(density.to_model(x.theta)) for x in (state, new)]
+            new = new if -rng.standard_exponential() < shares[1] - shares[0] else state
+        state = new
         saved, n_steps = max(saved - stats["n_steps"], 0), n_steps + stats["n_steps"]
         divergences, evaluations = divergences + stats["diverging"], evaluations + spent
         if tuning:

@@ -18,6 +18,7 @@ from pymc_tall.fit.cells.way import OnCells
 from pymc_tall.fit.full.floor import PlainNuts
 from pymc_tall.fit.full.way import FullPasses, SmallGroups
 from pymc_tall.fit.job import Job
+from pymc_tall.fit.pilot import kept_to
 from pymc_tall.fit.result import Forecast, Rivals, Setup, Way
 from pymc_tall.fit.search.mode import Mode
 from pymc_tall.fit.taylor.explore import Strayed
@@ -67,13 +68,13 @@ class _Contest(Generic[T]):
     def __init__(self, job: Job, mode: Mode, try_out: Callable[[Setup], T]) -> None:
         self._job, self._mode, self._try_out, self._others = job, mode, try_out, Rivals()
         self._budget = cost.first_budget(job.model)
-        self._uncounted = job.meter.spent * mode.has_others  # each mode has a budget of its own
+        self._uncounted = job.meter.spent  # the search and each mode have budgets of their own
         ways = WAYS if mode.is_searched else [FLOOR]
         self._live = [self._entered(way) for way in ways if job.needs.way in ("auto", way.name)]
         self._waiting: list[Way] = []  # for sound draws to start again from
         self._obstacles: dict[str, NotTallError] = {}
         self._best: T | None = None
-        self._at_last_gain = 0.0  # the job's meter
+        self._at_last_gain = self._uncounted  # the job's meter
 
     def _entered(self, way: Way, is_second_try: bool = False) -> _Rival:
         stake = cost.warm_up(self._job.model) if way is FLOOR else 2 * self._budget * is_second_try
@@ -85,7 +86,7 @@ class _Contest(Generic[T]):
         return rival.saving(self._to_beat) > max(rival.stake, 2 * max(rival.meter.spent, in_vain))
 
     def _limit(self, rival: _Rival) -> float:
-        """All first tries share one budget with the search. A later one gets twice as much."""
+        """All first tries share one budget. A later one gets twice as much."""
         job, spent = self._job, rival.meter.spent
         if not job.has_floor:
             return math.inf
@@ -151,7 +152,8 @@ class _Contest(Generic[T]):
 
 def choose(job: Job, mode: Mode, try_out: Callable[[Setup], T]) -> T:
     """Return the trial run of the cheapest way. No work is spent on a way that cannot win."""
-    return _Contest(job, mode, try_out).winner()
+    with kept_to(mode.log_share):
+        return _Contest(job, mode, try_out).winner()
 
 
 def set_up(job: Job, mode: Mode) -> Setup:

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import cached_property, partial
 from itertools import chain
 from typing import Any
@@ -126,6 +127,16 @@ class ModelReader:
         compiled = Base(graph, self.parameters, *self._row_free, adjustable)
         return Split(self.parameters, compiled, terms, list(self._in_base(phi)))
 
+    @_deep_recursion()
+    def tempered(self, split: Split, temperature: float) -> Split:
+        """Divide what the base has of the log-likelihood: all but the free variables' own priors."""
+        (parts, pieces), n_free = self._row_free, len(self._model.free_RVs)
+        if temperature == 1 or len(parts) == n_free:
+            return split
+        parts = parts[:n_free] + [part / np.float64(temperature) for part in parts[n_free:]]
+        self._row_free = parts, pieces
+        return replace(split, base=Base(self._graph, self.parameters, parts, pieces))
+
     def _in_base(self, phi: Coefficients) -> Iterator[str]:
         """Say what the base computes beside the priors, and how many values that takes."""
         graph, parts = self._graph, {"the coefficients": phi.pieces()}
@@ -192,11 +203,6 @@ class ModelReader:
     def comparisons(self) -> Callable[[np.ndarray], list[np.ndarray]]:
         """Return θ → the outcome of each comparison in the base and the coefficients."""
         return partial(self._values, comparisons(self._graph, [*chain(*self._row_free)]))
-
-    @property
-    def has_long_blocks(self) -> bool:
-        """Whether the base computes some blocks of a term."""
-        return any(reading.long_blocks for reading in chain(*self._readings.values()))
 
     @property
     def passes(self) -> float:

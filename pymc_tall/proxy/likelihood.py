@@ -1,6 +1,6 @@
 """The rows' log-likelihood during set-up: its subsample, its sum and its expansion."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -13,7 +13,6 @@ from pymc_tall.model.split import Split
 from pymc_tall.model.terms.term import Term
 from pymc_tall.proxy.expansion import Expansion, expand
 from pymc_tall.proxy.kinds import QUADRATIC
-from pymc_tall.rows.memory import MemoryRows
 from pymc_tall.rows.source import Chunk
 
 # The few rows: enough to find a mode's basin, and few enough for hundreds of evaluations.
@@ -32,6 +31,9 @@ class Likelihood:
         self._split, self._n = split, split.n_rows
         self._dense = sum(len(term.design.dense) for term in self.terms)
         self._few = max(SUBSAMPLE, _ROWS_A_COEFFICIENT * self._dense)
+        self._extremes: list[
+            np.ndarray
+        ] = []  # of each formula's columns, once a pass has seen them
 
     @cached_property
     def coarse(self) -> "Likelihood":
@@ -57,26 +59,9 @@ class Likelihood:
             if size <= coarse.rows.n:
                 chunk = coarse.rows.take(np.arange(size) * coarse.rows.n // size)
             else:
-                rng = np.random.default_rng(size)
-                chunk = term.rows.take(np.sort(rng.choice(term.rows.n, size, replace=False)))
+                edges = np.arange(size + 1) * term.rows.n // size  # one row from each stretch
+                chunk = term.rows.take(np.random.default_rng(size).integers(edges[:-1], edges[1:]))
             batches.append((coarse if size <= coarse.rows.n else term).batch(chunk))
-        return batches
-
-    def _whole_groups(self, count: int) -> list[Batch]:
-        """Return about ``count`` rows. Where groups are small, a group's rows all come or none does."""
-        batches = self._batches(count)
-        for t, (term, batch) in enumerate(zip(self.terms, self.batches)):
-            seen = [len(np.unique(index)) for index in batch.indices]
-            share = batches[t].columns.shape[1] / term.rows.n
-            if share < 1 and share * max(seen, default=0) > 4 and isinstance(term.rows, MemoryRows):
-                chosen = np.random.default_rng(0).random(self.size) < share
-                parts = term.rows.sum(partial(_in_groups, term, int(np.argmax(seen)), chosen))
-                rows = np.concatenate(parts)[: 4 * count]  # one giant among them must not take over
-                batches[t] = (
-                    term.batch(term.rows.take(rows))
-                    if 4 * len(rows) > share * term.rows.n
-                    else batches[t]
-                )
         return batches
 
     @property
@@ -103,17 +88,24 @@ class Likelihood:
         fair = (np.abs(spread - expansion.spread) <= _FAIR * expansion.spread).all()
         return error if fair else np.inf
 
-    def subsample(self, count: int | None = None) -> list[ExactRows]:
-        """Return a few random rows of each term, standing for themselves alone.
+    def subsample(self, count: int | None = None, worth: float | None = None) -> list[ExactRows]:
+        """Return some random rows of each term, weighted to be ``worth`` that share of all rows.
 
-        Scaled up to n, a group that is seen once would swamp its prior. A tempered likelihood is
-        scaled up to what the rows are worth, since it has the information of few.
+        By default they stand for themselves alone: scaled up to n, a group that is seen once would
+        swamp its prior. But under a high temperature even all rows are worth less than that.
         """
         return [
-            term.as_exact(batch, np.full(m, min(1.0, self.tempering * term.rows.n / m)))
-            for term, batch in zip(self.terms, self._whole_groups(count) if count else self.batches)
+            term.as_exact(batch, np.full(m, min(1.0, share) if worth is None else worth * share))
+            for term, batch in zip(self.terms, self._batches(count) if count else self.batches)
             for m in [batch.columns.shape[1]]
+            for share in [self.tempering * term.rows.n / m]
         ]
+
+    def is_concave(self) -> bool:
+        """Say whether each row that has been read so far is proved concave in its predictors."""
+        pairs = zip(self.terms, self.batches)
+        seen = self._extremes or [b.columns[term.formula.columns] for term, b in pairs]
+        return all(term.formula.is_concave(x) for term, x in zip(self.terms, seen))
 
     def totals(self, *phis: np.ndarray) -> np.ndarray:
         """Return the log-likelihood at each φ."""
@@ -135,8 +127,12 @@ class Likelihood:
         spend(self.expansion_cost)
         total = Expansion.zero(self.size)
         left_out = left_out or [np.empty(0, int)] * len(self.terms)
+        extremes = []
         for term, batch, rows in zip(self.terms, self.batches, left_out):
-            total += term.rows.sum(partial(_expand, term, phi, kink_widths(term, batch, phi), rows))
+            found = term.rows.sum(partial(_expand, term, phi, kink_widths(term, batch, phi), rows))
+            total += found.expansion
+            extremes.append(np.hstack(found.extremes))
+        self._extremes = extremes
         return total * self.tempering
 
 
@@ -146,20 +142,29 @@ def within(chunk: Chunk, positions: np.ndarray) -> np.ndarray:
     return positions[slice(*positions.searchsorted([start, stop]))] - start
 
 
-def _in_groups(term: Term, slot: int, chosen: np.ndarray, chunk: Chunk) -> list[np.ndarray]:
-    return [chunk.positions[0] + np.flatnonzero(chosen[term.batch(chunk).indices[slot]])]
+@dataclass
+class _Expanded:
+    """Some chunks' expansion, and for each the least and the greatest of the formula's columns."""
+
+    expansion: Expansion
+    extremes: list[np.ndarray]
+
+    def __add__(self, other: "_Expanded") -> "_Expanded":
+        return _Expanded(self.expansion + other.expansion, self.extremes + other.extremes)
 
 
 def _expand(
     term: Term, phi: np.ndarray, widths: np.ndarray | None, left_out: np.ndarray, chunk: Chunk
-) -> Expansion:
+) -> _Expanded:
     batch = term.batch(chunk)
     eta = predictors(term.design, batch, phi)
     if np.isfinite(phi).all() and not np.isfinite(eta).all():
         raise term.bad_row(chunk, int(np.isfinite(eta).all(axis=0).argmin()))
     derivatives = smooth_derivatives(term, batch, eta, widths)
     derivatives[:, within(chunk, left_out)] = 0
-    return expand(term, batch, derivatives, len(phi))
+    read = batch.columns[term.formula.columns]
+    extremes = np.c_[read.min(axis=1), read.max(axis=1)]
+    return _Expanded(expand(term, batch, derivatives, len(phi)), [extremes])
 
 
 def smooth_derivatives(

@@ -247,7 +247,7 @@ class TallStep(Step, Preparation):
         _PICKLED[key := uuid4().int] = self
         dropped = ["_vars", "_others", "_data", "_snapshot", "_handover", "_driver", "_comparisons"]
         state = self.__dict__ | dict.fromkeys(
-            [*dropped, "_recipes", "_modes", "_search", "_reader"]
+            [*dropped, "_recipes", "_modes", "_search", "_reader", "_untempered"]
         )
         return _unpickle, (key, type(self), state, self._handover)
 

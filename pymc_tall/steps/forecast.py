@@ -51,20 +51,27 @@ def describe_modes(count: int, modes: Modes | None) -> list[tuple[str, str]]:
     """Return the plan's line on the modes, if there are several."""
     if modes is None:
         return [("modes", f"{count}; chains start in each in turn")] * (count > 1)
-    shares = ", ".join(f"{share:.1%}" for share in modes.shares)
+    shares = ", ".join(f"{share:.1%}" for share in modes.masses)
     return [("modes", f"{count}, with about {shares} of the mass; chains jump between them")]
 
 
 def about_modes(search: Search, count: int, modes: Modes | None) -> Iterator[str]:
     """Yield a warning for whatever the jumps between modes do not make good."""
-    if search.has_more or (count > 1 and modes is None):
+    if search.is_unfinished:
+        yield (
+            "The search for modes was still finding new ones when its budget ended, so the heaviest "
+            "may be missing. Each chain stays in one of those that were found, and R-hat shows "
+            "whether they differ. Constrain the model to fewer modes, or give initval= near the "
+            "one that you mean."
+        )
+    elif search.has_more or (count > 1 and modes is None):
         yield (
             f"The posterior has {'over ' * search.has_more}{count} modes of comparable mass, and the "
             "chains cannot weigh them all: they jump between at most 8, and not beside discrete "
             "variables or other steps. The shares of the draws are not the modes' masses. Constrain "
             "the model to fewer modes."
         )
-    if search.has_spike:
+    if search.job.has_spike:
         yield (
             "The density has no upper limit where a scale goes to 0, as when a mixture's component "
             "collapses onto tied values. The chains keep to the regular modes, as NUTS would. To rule "

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import pymc as pm
 
-from pymc_tall._errors import NotTallError, recording, warn
+from pymc_tall._errors import recording, warn
 from pymc_tall._interrupts import interruptible
 from pymc_tall._progress import spinner
-from pymc_tall.chains.mode_jumps import Modes, overlaps
+from pymc_tall.chains.mode_jumps import Modes
 from pymc_tall.chains.recipe import Recipe
 from pymc_tall.chains.trial import Trial, trial_run
 from pymc_tall.fit.job import Job, Needs
@@ -72,12 +72,8 @@ class Preparation:
                 len(sizes) > 2 and max(sizes) > FEW_ENTRIES
             )  # a mean, a scale and effects
             report("splitting and compiling the model")
-            self._inspect(reader, split := reader.split())
-            if self._temperature != 1 and reader.has_long_blocks:
-                raise NotTallError(
-                    "Some blocks are so long, or of so rare a size, that they are computed with the "
-                    "priors, which temperature= does not divide. Divide the Potential by it instead."
-                )
+            self._untempered = reader.split()
+            self._inspect(reader, split := reader.tempered(self._untempered, self._temperature))
             others = [var.name for var in self._others]
             self._held = split.parameters.marks(others) if others else None
             free = {
@@ -94,19 +90,19 @@ class Preparation:
     def _serve_modes(self, started: float) -> None:
         """Set up for each mode that the search has."""
         search, job = self._search, self._search.job
-        trials: list[Trial] = []
         with self._working() as job.report, job.meter.running():
-            for mode in search.modes:
-                trial = choose(job, mode, self._try)
-                if not overlaps(trial.recipe.setup, [other.recipe.setup for other in trials]):
-                    trials.append(trial)
+            trials = [choose(job, mode, self._try) for mode in search.modes]
             self._recipes: list[Recipe] = [trial.recipe for trial in trials]
             setup, setups = self._recipe.setup, [recipe.setup for recipe in self._recipes]
             may_jump = self._held is None and not job.model.parameters.is_discrete.any()
-            self._modes = Modes(setups) if len(setups) > 1 and may_jump else None
+            self._modes = (
+                Modes(setups, job.rng)
+                if len(setups) > 1 and may_jump and not search.is_unfinished
+                else None
+            )
             job.report(f"checking the model. {forecast_of(trials[0].seconds_per_draw)}")
             ends = np.array([setup.to_model(x) for x in setup.pilot.thetas[[0, -1]]])
-            passes = self._reader.verify(job.model, ends) + self._reader.passes
+            passes = self._reader.verify(self._untempered, ends) + self._reader.passes
             middle = ends.mean(axis=0)
             separated = setup.proxy.n_merged and is_separated(
                 job.model, job.likelihood, middle, job.is_dense
@@ -144,11 +140,11 @@ class Preparation:
         )
 
     def _let_chains_search(self, seeds: Sequence[int]) -> None:
-        """Have each chain climb from its own draw of the prior, and serve any mode that one finds."""
+        """Have each chain climb from a start of its own, and serve any mode that one finds."""
         started = time.perf_counter() - self._plan.seconds
         with blas_threads().limit(limits=1), quietly():
             self._search.job.report = lambda stage: None
-            has_changed = self._search.add(self._search.arrivals(seeds))
+            has_changed = self._search.let_chains_arrive(seeds)
         if has_changed:
             self._serve_modes(started)
 

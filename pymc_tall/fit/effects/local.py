@@ -1,15 +1,17 @@
 """Find the coefficients that each have a scale of their own, and what the rows say of them."""
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
 from pymc_tall.fit.job import Job
 from pymc_tall.fit.probing import FEW_ENTRIES, FEWEST_EFFECTS, NUDGE, ROUNDING
-from pymc_tall.fit.search.mode import Mode
 from pymc_tall.kernels.density import add_base, coefficients_at
 from pymc_tall.kernels.local_scales import LocalScales
+
+if TYPE_CHECKING:
+    from pymc_tall.fit.search.mode import Mode
 
 
 class Local(NamedTuple):
@@ -55,7 +57,7 @@ def find_local(job: Job) -> Local:
     return found
 
 
-def fit_local(job: Job, mode: Mode, local: Local) -> LocalScales:
+def fit_local(job: Job, mode: "Mode", local: Local) -> LocalScales:
     """Give each dense coefficient the Gaussian that the rows alone would, with the others unknown."""
     if not local.is_effect.any():
         return LocalScales()

@@ -54,7 +54,7 @@ def _origin(job: Job, mode: Mode) -> Origin:
     is_real = ~job.model.parameters.is_discrete
     if mode.near is None or not mode.was_chosen:
         return Origin(mode.climber.possible, is_real)
-    return Origin(mode.peak.theta, is_real & mode.climber.is_scale)
+    return Origin(mode.near, is_real & mode.climber.is_scale)
 
 
 def _jittered(density: Density, origin: Origin, rng: np.random.Generator) -> np.ndarray:

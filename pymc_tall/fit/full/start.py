@@ -14,7 +14,7 @@ from pymc_tall.fit.effects.gaussian import Conditional
 from pymc_tall.fit.effects.structure import Structure
 from pymc_tall.fit.effects.target import Target
 from pymc_tall.fit.full.whitening import Gradient, products_at, with_directions, with_shared
-from pymc_tall.fit.search.mode import NO_GAIN
+from pymc_tall.fit.search.landscape import NO_GAIN
 from pymc_tall.kernels.optimise import SHORTENINGS, climb, guess_scale, maximise, restricted
 from pymc_tall.kernels.propose.sparse_metric import SparseMetric
 from pymc_tall.kernels.threaded import Threaded

@@ -10,7 +10,7 @@ import numpy as np
 
 from pymc_tall._errors import NotTallError
 from pymc_tall.fit import cost
-from pymc_tall.fit.effects.local import find_local, fit_local
+from pymc_tall.fit.effects.local import fit_local
 from pymc_tall.fit.effects.structure import Structure
 from pymc_tall.fit.effects.target import Target
 from pymc_tall.fit.full.pilot import run_split
@@ -53,11 +53,13 @@ def _needs_nuts(job: Job, mode: Mode) -> bool:
     """
     if job.d <= FEW_ENTRIES or not job.needs.recentre or len(mode.bimodal):
         return True
-    return 2 * int(np.sum(find_local(job))) > job.d  # local scales are far from Gaussian
+    return (
+        2 * int(np.sum(mode.climber.structure.local)) > job.d
+    )  # local scales are far from Gaussian
 
 
 def _start(mode: Mode) -> np.ndarray:
-    return mode.climber.possible if mode.near is None else mode.peak.theta
+    return mode.climber.possible if mode.near is None else mode.near
 
 
 class FullPasses(_OnRows):
@@ -76,7 +78,7 @@ class FullPasses(_OnRows):
             yield Forecast(least := cost.of_step(model, gradients, proxy.n_merged))
         target, transport = Target(job, proxy.exact, proxy.polynomial), UNCHANGED
         theta = guide.draws()[-1] if guide else mode.peak.theta if with_nuts else _start(mode)
-        structure = Structure(job) if job.needs.recentre and not len(mode.bimodal) else None
+        structure = mode.climber.structure if job.needs.recentre and not len(mode.bimodal) else None
         # With no coordinates to fit, a second try would only be the floor again.
         if can_refit := bool(structure and (structure.variables or not with_nuts)):
             assert structure
@@ -116,7 +118,7 @@ class SmallGroups(_OnRows):
         theta, (positions, is_small) = _start(mode), in_small_groups(job)
         if sum(map(len, positions)) > _MOST_EXACT * job.model.n_rows or is_small.all():
             raise NotTallError(_NO_DIVISION)
-        structure, places = Structure(job), np.flatnonzero(~is_small)
+        structure, places = mode.climber.structure, np.flatnonzero(~is_small)
         target, start = _newton(job, structure, theta, gathered(job, positions), positions)
         transport, pilot = run_split(target, structure, start, places)
         job.report("bounding the rows")

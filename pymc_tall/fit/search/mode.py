@@ -4,7 +4,6 @@ A mode is only where a pilot run begins. It is never the anchor: the joint mode 
 model can be far from all of the posterior's mass.
 """
 
-from copy import copy
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -12,34 +11,25 @@ from typing import NamedTuple
 import numpy as np
 
 from pymc_tall.fit.cost import ROUNDS
+from pymc_tall.fit.effects.structure import Structure
 from pymc_tall.fit.job import Job
-from pymc_tall.fit.pilot import KEPT
-from pymc_tall.fit.probing import FEW_ENTRIES, FEW_PROBES, NUDGE, ROUNDING
+from pymc_tall.fit.pilot import KEPT, LogShare
+from pymc_tall.fit.probing import FEW_ENTRIES, FEW_PROBES, NOWHERE, ROUNDING, with_entry
 from pymc_tall.fit.search.feasible import feasible
+from pymc_tall.fit.search.landscape import NO_GAIN, End, Landscape
 from pymc_tall.fit.search.scales import collapsing, find_scales
 from pymc_tall.kernels.density import Density, Polynomial, coefficients_at
-from pymc_tall.kernels.optimise import CLIMB_STEPS, SHORTENINGS, Objective, maximise, scales_at
+from pymc_tall.kernels.optimise import SHORTENINGS
 from pymc_tall.kernels.propose.discrete import Discrete, Flips
 from pymc_tall.kernels.propose.proposal import State
 from pymc_tall.proxy.expansion import Expansion
 from pymc_tall.proxy.likelihood import Likelihood
 
 _DAMPINGS = 0, *10.0 ** np.arange(-3, 5)  # of the rows' curvature: from hardly felt to overwhelming
-NO_GAIN = 0.1  # in the log-density: half an sd from the mode, which is near enough
-_TRUSTED = (
-    0.1  # a Newton step must gain this share of its promise; and so many sds off, it is the last
-)
+# A Newton step must gain this share of its promise; and so many sds off, it is the last.
+_TRUSTED = 0.1
 _OVERFLOWING = 100  # times the initial point's log-density: from further down, no climb returns
 _PRIOR_DRAWS = 32  # they give its sds to within an eighth
-_FAR = 3  # on the unconstrained scale: over a shorter move, no number's size changes much
-
-
-class End(NamedTuple):
-    """Of a climb."""
-
-    theta: np.ndarray
-    value: float
-    converged: bool
 
 
 class Peak(NamedTuple):
@@ -61,12 +51,14 @@ class Climber:
                 "The priors, or a term of few rows, have no finite log-density at the model's "
                 "initial point. Run model.debug() to see which, and give it a valid initval or data."
             )
-        self.subsample = self.density(job.likelihood.subsample())
+        self.no_proxy = Polynomial.zero(job.likelihood.size)
+        self.subsample = self.density(few := job.likelihood.subsample())
+        self.subsample_size = sum(len(rows.counts) for rows in few)
         self.is_scale = find_scales(job.model, job.rng) & ~parameters.is_discrete
         if job.n_effects:
             each = (range(b.start, b.stop) for b in parameters.slices)
-            few = [j for places in each if len(places) <= FEW_ENTRIES for j in places]
-            self.is_scale |= collapsing(self.subsample, self.initial, few)
+            small = [j for places in each if len(places) <= FEW_ENTRIES for j in places]
+            self.is_scale |= collapsing(self.subsample, self.initial, small)
         self.is_free, self.discrete = ~self.is_scale & ~parameters.is_discrete, None
         for block in parameters.slices:  # effects that could fit every row would send σ to 0
             self.is_free[block] &= 2 * (block.stop - block.start) <= max(
@@ -78,21 +70,14 @@ class Climber:
 
     def density(self, rows: list) -> Density:
         """Return the posterior of some rows."""
-        density = self.job.model.base.density(Polynomial.zero(self.job.likelihood.size), rows)
+        density = self.job.model.base.density(self.no_proxy, rows)
         density.n_exact = 0  # a subsample's share of a pass is counted once, when it is fetched
         return density
 
-    def on(self, density: Density, rows: int) -> "Climber":
-        """Return a climber for a subsample. It holds effects that have under two rows each there."""
-        new, theta = copy(self), self.nearby(NUDGE, self.job.rng)
-        is_read = State.at(density, theta).gradient != State.at(self.prior, theta).gradient
-        new.is_free, read = self.is_free.copy(), 0
-        for block in sorted(
-            self.job.model.parameters.slices, key=lambda block: is_read[block].sum()
-        ):
-            read += is_read[block].sum()
-            new.is_free[block] &= block.stop - block.start <= FEW_ENTRIES or 2 * read <= rows
-        return new
+    @cached_property
+    def structure(self) -> Structure:
+        """Which parameters are effects."""
+        return Structure(self.job)
 
     def phi(self, theta: np.ndarray) -> np.ndarray:
         """Return φ(θ)."""
@@ -109,11 +94,14 @@ class Climber:
         """Enough draws from the prior to show its range, if memory allows."""
         return self.prior_draws(min(max(KEPT // self.job.d, FEW_PROBES), _PRIOR_DRAWS), 0)
 
-    def start(self, towards: np.ndarray) -> np.ndarray:
+    def start(self, towards: np.ndarray, effects: np.ndarray = NOWHERE) -> np.ndarray:
         """Return a point on the way from the initial one, drawn in where the rows overflow."""
-        middle = State.at(self.subsample, self.initial).logp
+        middle, moves = (
+            State.at(self.subsample, self.initial).logp,
+            with_entry(self.is_free, effects, True),
+        )
         for shrink in SHORTENINGS:
-            theta = self.initial + shrink * (towards - self.initial) * self.is_free
+            theta = self.initial + shrink * (towards - self.initial) * moves
             value = State.at(self.subsample, theta).logp
             if value > -np.inf and not value < middle - _OVERFLOWING * abs(middle):
                 return theta
@@ -124,52 +112,22 @@ class Climber:
         """A point near the initial one at which every row is possible."""
         return feasible(self.job.model, self.job.likelihood, self.initial, self.job.rng)
 
-    def nearby(self, spread: float, rng: np.random.Generator) -> np.ndarray:
-        """Return a start within ``spread`` of the initial point."""
-        return self.start(self.initial + rng.uniform(-spread, spread, len(self.initial)))
+    def nearby(self) -> np.ndarray:
+        """Return a start that is a hair off the initial point, which may be a saddle."""
+        return self.start(self.initial + self.job.rng.uniform(-ROUNDING, ROUNDING, self.job.d))
 
     def _with_likely_values(self, discrete: Discrete) -> np.ndarray:
         """Return a point whose discrete values suit the few rows."""
-        theta = self.climb(self.subsample, self.nearby(ROUNDING, self.job.rng)).theta
+        theta = self.climb(self.subsample, self.nearby()).x
         flips = Flips(self.subsample, discrete, theta, np.zeros(len(theta), bool))
         state = State.at(self.subsample, theta)
         for _ in range(2 * ROUNDS):
             state = flips.sweep(state, self.job.rng)
         return state.theta
 
-    def scales(self, density: Density, theta: np.ndarray) -> np.ndarray:
-        """Guess the sd of each parameter that climbs."""
-        return scales_at(density, theta, self._discrete, self.job.rng) * self.is_free
-
     def climb(self, density: Density, theta: np.ndarray, tolerance: float = ROUNDING) -> End:
-        """Climb from θ, and wrap any angle to within half a turn of 0."""
-        if self.job.likelihood.is_noise(self.phi(theta)):
-            return End(theta, -np.inf, False)
-        for _ in range(ROUNDS // 2):
-            scale, objective = self.scales(density, theta), self._believed(density, theta)
-            theta, value, converged = maximise(objective, theta, scale, CLIMB_STEPS, tolerance)
-            if converged:
-                break
-        turns = np.round(theta / (2 * np.pi)) * self.job.model.parameters.is_angle
-        return End(theta - 2 * np.pi * turns, value, converged)
-
-    def _believed(self, density: Density, start: np.ndarray) -> Objective:
-        """Return ``density``, but −inf where rounding has swamped the rows' log-likelihood.
-
-        A difference of huge numbers can be anything, and a climb would find its highest error.
-        """
-        sound = start
-
-        def at(theta: np.ndarray) -> tuple[float, np.ndarray]:
-            nonlocal sound
-            value, gradient = State.at(density, theta)[1:]
-            if value > -np.inf and abs(theta - sound).max() > _FAR:
-                if self.job.likelihood.is_noise(self.phi(theta)):
-                    return -np.inf, gradient
-                sound = theta
-            return value, gradient
-
-        return at
+        """Climb from θ to a joint mode."""
+        return Landscape(self.job, density, np.flatnonzero(self.is_free)).climb(theta, tolerance)
 
     def newton(self, likelihood: Likelihood, theta: np.ndarray) -> Peak:
         """Maximise base + proxy, with more damping each time that the rows reject the result."""
@@ -184,7 +142,7 @@ class Climber:
             for level in range(max(level - 1, 0), len(_DAMPINGS)):  # noqa: B020
                 damping = _DAMPINGS[level]
                 density = self.job.model.base.density(expansion.polynomial(peak.anchor, damping))
-                theta, value, _ = self.climb(density, peak.theta)
+                theta, value, *_ = self.climb(density, peak.theta)
                 if (promised := value - start) < NO_GAIN * (_TRUSTED if damping else 1):
                     return peak
                 # An error of ε after a step of ρ sds leaves the mode about 3ε/ρ sds away.
@@ -210,10 +168,12 @@ class Mode:
 
     climber: Climber
     near: np.ndarray | None = None  # None: it is the only one, and any climb gets there
+    has_arrived: bool = False  # whether that is the end of a climb on all rows
     # The places of effects that each have several modes of their own.
     bimodal: np.ndarray = field(default_factory=lambda: np.empty(0, int))
     was_chosen: bool = False  # whether climbs have ended at other peaks too
     has_others: bool = False  # whether some of those have mass
+    log_share: LogShare | None = None  # of the density, that its pilots keep to
     is_searched: bool = True  # False: the search has failed, and nothing is known
 
     @cached_property
@@ -221,11 +181,10 @@ class Mode:
         """Its peak on all rows."""
         climber, likelihood = self.climber, self.climber.job.likelihood
         climber.job.report("finding the mode")
-        theta = self.near
-        if theta is None:
-            theta = climber.climb(
-                climber.subsample, climber.nearby(ROUNDING, climber.job.rng)
-            ).theta
-        if likelihood.is_long:
+        if (theta := self.near) is None:
+            theta = climber.climb(climber.subsample, climber.nearby()).x
+        elif self.has_arrived:
+            return Peak(theta, phi := climber.phi(theta), likelihood.expansion(phi))
+        if likelihood.is_long and self.near is None:
             theta = climber.newton(likelihood.coarse, theta).theta
         return climber.newton(likelihood, theta)

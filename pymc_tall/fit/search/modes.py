@@ -1,52 +1,55 @@
-"""Search widely on few rows, whose posterior is wide and cheap; then add rows, and drop the lost.
-
-This is annealing by the number of rows, as in Chopin (2002), with climbs in place of MCMC.
-"""
+"""Find the modes that have mass. Only a proof of one mode spares the climbs on all rows."""
 
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
+from scipy import stats
+from scipy.special import softmax
 
-from pymc_tall._meter import CALL, Meter, require
+from pymc_tall._meter import Meter
 from pymc_tall.fit import cost
 from pymc_tall.fit.job import Job
-from pymc_tall.fit.pilot import SHORT_RUN
-from pymc_tall.fit.probing import FEW_ENTRIES, FEW_PROBES, ROUNDING
+from pymc_tall.fit.pilot import unusual_change
+from pymc_tall.fit.probing import FEW_ENTRIES, FEW_PROBES, ROUNDING, with_entry
 from pymc_tall.fit.search.identification import check_conditioning, check_proper
-from pymc_tall.fit.search.mode import NO_GAIN, Climber, End, Mode
-from pymc_tall.fit.search.scan import bimodal_effects, is_concave, scan
+from pymc_tall.fit.search.landscape import NO_GAIN, End, Landscape
+from pymc_tall.fit.search.marginal import peaks_along, refined
+from pymc_tall.fit.search.mode import Climber, Mode
+from pymc_tall.fit.search.nominate import LOST, STARTS, nominees
+from pymc_tall.fit.search.scan import bimodal_effects, shoulders
+from pymc_tall.fit.search.shares import Shares
 from pymc_tall.kernels.density import Density
 from pymc_tall.kernels.laplace import laplace
-from pymc_tall.kernels.optimise import objective_of, step_cost
-from pymc_tall.kernels.propose.proposal import State
 
 MOST_MODES = 8  # each costs a set-up
-_LOST = 50  # a gap in the log-density that no width makes up for
-_UNSEEN = 12  # a mode with e^-12 of the mass would not show in the draws
-_SPIKE = 20  # in a log scale or a row's log-likelihood: no data resolve a billionth of their range
-_FIRST_ROWS, _GROWTH, _SETTLING_ROWS = 500, 4, 10_000  # the last tell apart what any number would
-_ROWS_TO_PIN = 10  # down each dense coefficient
-_LOW = 0.1  # a quantile of the rows that is clear of any spike, and of outliers
-_STARTS = 8  # in a batch. So many scans cost little too, and see more than a test of concavity
-_NEARBY = 4  # one start in so many is near the initial point, and the others come from the prior
+# Beyond so many rows, or so many bytes of them, climbs read a sample. Newton's method on all follows.
+_MOST_ROWS, _MOST_BYTES = 10**6, 2**28
+_A_CLIMB = (
+    150  # gradients. One that needs more is among effects that only a factorisation untangles
+)
+_SURE_CLIMBS = 2  # from the best nominees, however far apart they seem
+_RETREATS = 0.5, 0.1, 0.0  # shares of the way out from a point at which every row is possible
+_NEGLIGIBLE = 0.01  # of the mass
 _SWAPPED = 0.05  # of their distance, by which two values that have changed places may differ
-_ROUGH = NO_GAIN / 100  # a gain in the log-density at which a climb on few rows stops
-# Where a valley is looked for between two ends: most closely near them, since a peak may be narrow.
-_VALLEY_POINTS = 9
-_ALONG = (1 - np.cos(np.linspace(0, np.pi, _VALLEY_POINTS))) / 2
 
 
-class _Rung(NamedTuple):
-    """A subsample, with its posterior."""
+class _Site(NamedTuple):
+    """A candidate for a mode, with a landscape that is right near it."""
 
-    size: int
-    rows: list
-    density: Density
-    climber: Climber
+    mode: Mode
+    landscape: Landscape
+    end: End
+    height: float  # that the landscape's values lack
+
+    def holds(self, other: "_Site") -> bool:
+        """Say whether the other lies in this mode."""
+        end = End(other.end.x, self.landscape.at(other.end.x)[0])
+        return end.value > self.end.value - LOST and self.landscape.are_joined(end, self.end)
 
 
 class Search:
@@ -54,16 +57,17 @@ class Search:
 
     def __init__(self, job: Job) -> None:
         job.report("searching for modes")
-        self.job, self._climber = job, (climber := Climber(job))
+        self.job, self._climber = job, Climber(job)
         self.relabelled = False  # whether the heaviest mode was also found with its labels swapped
-        self.has_spike = False  # whether a climb has found the density to be unbounded
         self.has_more = False  # whether there are more than set-up can serve
-        self._bimodal, self._saw_others = np.empty(0, int), False
+        self.is_unfinished = False  # whether its budget ended while climbs still found new ones
+        self._ends: list[End] = []  # on all rows, one for each peak
+        self._starts = 0
         self._meter = Meter(cost.search_budget(job.model) if job.has_floor else math.inf)
-        self._rungs: list[_Rung] = []
-        self._draws = climber.draws
+        self.modes, self.log_masses = [Mode(self._climber)], np.zeros(1)
         with self._or_else_blind():
-            self._search()
+            if not self._has_proof():
+                self._search()
 
     @contextmanager
     def _or_else_blind(self) -> Iterator[None]:
@@ -73,19 +77,17 @@ class Search:
                 yield
         except Exception as error:
             self.job.setbacks["the search for modes"] = self.job.excuse(error)
-            self.modes, self._rungs = [Mode(self._climber, is_searched=False)], []
+            self.modes, self._ends = [Mode(self._climber, is_searched=False)], []
 
-    def _search(self) -> None:
-        climber = self._climber
-        starts = [
-            climber.nearby(ROUNDING, self.job.rng),
-            *map(climber.start, self._draws[: FEW_PROBES - 1]),
-        ]
-        if is_concave(climber, starts):
-            self.modes = [Mode(climber)]
-        else:
-            self.modes = self._weighed(self._on_few_rows(starts))
-            self.add(self._same_coefficients())
+    def _has_proof(self) -> bool:
+        """The rules may need the signs of some columns. The passes that find the peak see them."""
+        is_concave = self.job.likelihood.is_concave
+        return (
+            self.job.model.base.is_concave
+            and is_concave()
+            and bool(self.modes[0].peak)
+            and is_concave()
+        )
 
     def check(self) -> None:
         """Refuse bad rows, and a posterior that is improper or too thin for floating point."""
@@ -99,241 +101,228 @@ class Search:
         if peak:
             check_conditioning(job.model, peak, job.is_dense)
 
-    def _rung(self, size: float) -> _Rung:
-        rows = self.job.likelihood.subsample(size := int(min(size, self.job.model.n_rows)))
-        density = self._climber.density(rows)
-        self._rungs.append(_Rung(size, rows, density, self._climber.on(density, size)))
-        return self._rungs[-1]
-
-    def _on_few_rows(self, starts: list[np.ndarray]) -> list[End]:
-        """Return the ends that are not lost, once more rows would change nothing."""
-        job, climber = self.job, self._climber
-        rung = self._rung(max(_FIRST_ROWS, _ROWS_TO_PIN * job.is_dense.sum()))
-        ends = self._from_many_starts(rung, starts)
-        self._bimodal = bimodal_effects(climber, ends[0].theta, self._draws)
-        blocks = (b for b in job.model.parameters.slices if b.stop - b.start <= FEW_ENTRIES)
-        blocks = (b for b in blocks if not self._is_concave_in(b, ends[0].theta))
-        entries = [j for b in blocks for j in range(b.start, b.stop) if climber.is_free[j]]
-        entries, is_plain = [j for j in entries if j not in self._bimodal], True
-        while True:
-            ends, entries, was_plain = self._scanned(rung, ends, entries)
-            is_plain &= was_plain and len(ends) == 1
-            is_settled = not entries and (len(ends) == 1 or rung.size > _SETTLING_ROWS)
-            if is_settled or rung.size == job.model.n_rows or self._meter.spent > cost.SCANS:
-                break
-            rung = self._rung(_GROWTH * rung.size)
-            ends = self._survivors(rung, [self._climb(rung, end.theta) for end in ends])
-        self._is_plain = is_plain and not len(self._bimodal)
-        return ends
-
-    def _is_concave_in(self, block: slice, theta: np.ndarray) -> bool:
-        """Say whether a variable, such as the weights of a basis, can do without its many scans."""
-        points = np.tile(theta, (FEW_PROBES, 1))
-        points[1:, block] = self._draws[: FEW_PROBES - 1, block]
-        return block.stop - block.start >= _STARTS and is_concave(self._climber, list(points))
-
-    def _climb(self, rung: _Rung, theta: np.ndarray) -> End:
-        end = rung.climber.climb(rung.density, theta, _ROUGH)
-        if not self._is_spike(rung, end.theta):
-            return end
-        self.has_spike = True
-        return End(end.theta, -np.inf, False)
-
-    def _is_spike(self, rung: _Rung, theta: np.ndarray) -> bool:
-        """Say whether a scale has collapsed onto tied rows, where the density has no upper limit."""
-        if abs(theta - self._climber.initial).max() < _SPIKE:
-            return False
-        pairs, phi = zip(self.job.model.terms, rung.rows), self._climber.phi(theta)
-        values = (term.log_likelihood(rows.batch, phi) for term, rows in pairs)
-        return any(x.max() > _SPIKE + 2 * abs(np.quantile(x, _LOW)) for x in values)
-
-    def _from_many_starts(self, rung: _Rung, starts: list[np.ndarray]) -> list[End]:
-        """Climb from the prior, and from where NUTS would start, while that finds more."""
-        job, climber = self.job, rung.climber
-        a_climb = SHORT_RUN * (rung.density.cost + step_cost(job.d))
-        affordable = max(min(cost.MOMENT * job.model.row_cost, cost.SCANS / 2) / a_climb, 2)
-        ends, seed = [self._climb(rung, starts[0])], 0
-        peaks: list[End] = []
-        while len(ends) < affordable:
-            count, seed = int(min(max(len(ends), _STARTS), affordable + 1 - len(ends))), seed + 1
-            more = [climber.nearby(1, job.rng) for _ in range(count // _NEARBY)]
-            for draw in climber.prior_draws(-(-(count - len(more)) // 2), seed):
-                more += [climber.start(draw), climber.start(2 * climber.initial - draw)]
-            ends += [self._climb(rung, theta) for theta in more]
-            before, peaks = len(peaks), self._survivors(rung, ends)
-            if len(peaks) <= before or (seed == 1 and len(self._distinct(rung.density, ends)) == 1):
-                break
-        return peaks or self._survivors(rung, ends)
-
-    def _scanned(
-        self, rung: _Rung, ends: list[End], entries: list[int]
-    ) -> tuple[list[End], list[int], bool]:
-        """Scan from the best end. Return the ends, the entries in doubt, and whether all are plain."""
-        price, in_doubt, is_plain = CALL + rung.density.cost, [], True
-        along = partial(scan, rung.climber, rung.density, most=cost.SCANS / 2 / price)
-        for j in entries:
-            best = ends[0]
-            found = [along(best.theta, j, self._draws[:, j])]
-            if found[0].is_plain:
-                continue
-            if found[0].prominence < _LOST:  # a climb may have widened or flattened the feature
-                other, share = best.theta.copy(), self.job.rng.uniform(0, 0.5)
-                other[entries] = np.quantile(self._draws[:, entries], share, axis=0)
-                found.append(along(other, j, self._draws[:, j]))
-            climbed = [self._climb(rung, theta) for x in found for theta in x.peaks]
-            ends, is_plain = self._survivors(rung, ends + climbed), False
-            if found[0].prominence < _LOST or ends[0].value > best.value + 1:
-                in_doubt.append(j)
-            if self._meter.spent > cost.SCANS:
-                break
-        return ends, in_doubt, is_plain
-
-    def _survivors(self, rung: _Rung, ends: list[End]) -> list[End]:
-        """Return one end for each peak that more rows may yet favour, the highest first."""
-        best = max(ends, key=lambda end: end.value)
-        kinds: list[End] = []
-        self._saw_others |= any(best.value - end.value > 1 for end in ends)
-        hopeful = [end for end in ends if end is best or not self._is_lost(rung, end, best)]
-        for end in self._distinct(rung.density, hopeful):
-            twins = [self._is_relabelled(rung, end, other) for other in kinds]
-            self.relabelled = self.relabelled or any(twins[:1])
-            kinds += [end] * (not any(twins))
-        return kinds[: 2 * MOST_MODES]
-
-    def _distinct(self, density: Density, ends: list[End], depth: float = 1.0) -> list[End]:
-        """Return the highest end, and each other that valleys part from all the peaks before it."""
-        peaks, *others = sorted(ends, key=lambda end: -end.value)
-        found = [peaks]
-        for end in others:
-            if end.converged and all(self._parted(density, end, peak, depth) for peak in found):
-                found.append(end)
-        return found
-
-    def _parted(self, density: Density, a: End, b: End, depth: float) -> bool:
-        step = b.theta - a.theta
-        step -= 2 * np.pi * np.round(step / (2 * np.pi)) * self.job.model.parameters.is_angle
-        step[self._bimodal] = 0  # their modes are left to the chains
-        first, *between, last = (State.at(density, a.theta + x * step).logp for x in _ALONG)
-        return min(between) < min(first, last) - depth
-
-    def _is_lost(self, rung: _Rung, end: End, best: End) -> bool:
-        """Say whether the rows' preference for the best end is beyond luck: five standard errors."""
-        changes = self._row_changes(rung, best, end)
-        unseen = 1 - rung.size / max(self.job.model.n_rows, 1)
-        variance = unseen * sum(len(x) * x.var() for x in changes)
-        return not best.value - end.value < _LOST / 2 + cost.UNUSUAL * variance**0.5
-
-    def _row_changes(self, rung: _Rung, a: End, b: End) -> list[np.ndarray]:
-        old, new = self._climber.phi(a.theta), self._climber.phi(b.theta)
-        return [
-            rows.counts
-            * (term.log_likelihood(rows.batch, new) - term.log_likelihood(rows.batch, old))
-            for term, rows in zip(self.job.model.terms, rung.rows)
-        ]
-
-    def _is_relabelled(self, rung: _Rung, a: End, b: End) -> bool:
-        """Say whether two ends differ by swapped values, which prior and rows cannot tell apart."""
-        apart = abs(a.theta - b.theta)
-        changed = np.argsort(-apart)[:FEW_ENTRIES]
-        is_swapped = (
-            abs(a.theta[changed, None] - b.theta[changed]) < _SWAPPED * apart[changed, None]
+    def _search(self) -> None:
+        job, climber, n = self.job, self._climber, self.job.model.n_rows
+        # Effects with modes of their own are left to the chains, and no Gaussian stands for them.
+        self._bimodal, is_effect = bimodal_effects(climber), climber.structure.is_effect
+        self._effects = np.setdiff1d(np.flatnonzero(is_effect & ~climber.is_scale), self._bimodal)
+        size = min(
+            _MOST_ROWS, n * _MOST_BYTES // (1 + sum(t.bytes_in_memory for t in job.model.terms))
         )
-        return (
-            abs(a.value - b.value) < NO_GAIN
-            and is_swapped[apart[changed] > _SWAPPED * apart.max()].any(axis=1).sum() > 1
-            and sum(x @ x for x in self._row_changes(rung, a, b)) < 1  # as within one posterior sd
-        )
+        size = n if job.why_rows_are_few() and job.fits_in_memory else min(size, n)
+        self._sampling = n / size if size < n else 0.0  # how much it inflates a climb's errors
+        rows = job.model.base.density(climber.no_proxy, job.likelihood.subsample(size, 1.0))
+        self._all = self._landscape(rows, climber.density(job.likelihood.subsample(worth=1.0)))
+        self._others = np.setdiff1d(self._all.sharp, self._bimodal)
+        self._from_pair(job.rng)
+        self._from_nominees()
+        cheap = self._meter.spent + cost.MOMENT / 2
+        while self._meter.spent < cost.search_budget(job.model) / 2 and (
+            self._is_open
+            or (self._starts < FEW_PROBES and not len(self._effects))
+            or (self._starts < STARTS * len(self._ends) and self._meter.spent < cheap)
+        ):
+            self._from_pair(job.rng)
+        self.is_unfinished = self._is_open
+        self._weigh()
+        if len(self._ends) < 2:
+            del self._all  # and with it, its copy of the rows
 
-    def _weighed(self, ends: Sequence[End], known: Sequence[Mode] = ()) -> list[Mode]:
-        """Follow the ends to all rows, and keep the modes whose masses there are comparable."""
-        climber, alone = self._climber, len(ends) + len(known) == 1
-        if alone:  # a way for many groups does best from the initial point, if that will do
-            near = None if self._is_plain and self.job.why_rows_are_few() else ends[0].theta
-            return [Mode(climber, near, self._bimodal, self._saw_others)]
-        require(len(ends) * 2 * self.job.likelihood.expansion_cost)  # Newton's method needs two
-        modes = [*known, *(Mode(climber, end.theta, self._bimodal) for end in ends)]
-        masses = np.nan_to_num(list(map(self._log_mass, modes)), nan=-np.inf)
-        # With scales held, each effect adds doubt.
-        margin = _UNSEEN + climber.is_scale.any() * self.job.n_effects / 2
-        kept: list[Mode] = []
-        for k in np.argsort(-masses, kind="stable"):
-            if not kept or (masses[k] > masses.max() - margin and self._is_new(modes[k], kept)):
-                kept.append(modes[k])
-        for mode in kept:
-            mode.was_chosen, mode.has_others = True, len(kept) > 1
-        self.has_more |= len(kept) > MOST_MODES
-        return kept[:MOST_MODES]
+    def _landscape(self, density: Density, guide: Density | None = None) -> Landscape:
+        free = np.flatnonzero(self._climber.is_free)
+        return Landscape(self.job, density, free, self._effects, guide)
 
-    def log_masses(self) -> np.ndarray:
-        """Return the modes' masses by Laplace's approximation, up to a constant."""
-        return np.array(list(map(self._log_mass, self.modes)) if self.modes[1:] else [0.0])
+    @property
+    def _hopeful(self) -> list[End]:
+        """The ends that may have mass. While the scales are held, each effect adds doubt."""
+        doubt = LOST + len(self._effects) / 2 + self._sampling * self._luck
+        return [end for end in self._ends if end.value > self._ends[0].value - doubt]
 
-    def _is_new(self, mode: Mode, others: list[Mode]) -> bool:
-        """Say whether a mode differs from the others, going by its own expansion of all rows."""
-        density, peak = self._expanded(mode), mode.peak
-        own = End(peak.theta, State.at(density, peak.theta).logp, True)
-        for other in others:
-            end = End(other.peak.theta, State.at(density, other.peak.theta).logp, True)
-            if end.value > own.value - _LOST and not self._parted(density, own, end, 1.0):
-                return False
-        return True
+    @property
+    def _luck(self) -> float:
+        """The most by which the peak of some rows may be lower on as many others."""
+        return len(self._others) + unusual_change(len(self._others))
 
-    def _expanded(self, mode: Mode) -> Density:
-        return self.job.model.base.density(mode.peak.expansion.polynomial(mode.peak.anchor))
+    @property
+    def _is_open(self) -> bool:
+        """The share of starts that alone found their peak is the chance of a new one (Good 1953)."""
+        lone = sum(end.hits == 1 for end in self._hopeful)
+        return len(self._ends) > 1 and lone > self._starts / STARTS / 2
 
-    def _log_mass(self, mode: Mode) -> float:
-        """Return Laplace's approximation, up to a constant; or the height, where that is dear."""
-        density, peak, climber = self._expanded(mode), mode.peak, self._climber
-        height = peak.expansion.value + State.at(density, peak.theta).logp
-        if not 0 < len(places := np.flatnonzero(climber.is_free)) <= 2 * FEW_ENTRIES:
-            return height
-        # An expansion may rise without end, so nothing here may climb on it.
-        fit = laplace(objective_of(density), peak.theta, places, climber.is_scale, may_climb=False)
-        return height + fit.log_volume
-
-    def _same_coefficients(self) -> list[End]:
-        """Look for other θ that give the best mode's φ. On few rows, they may have been one mode."""
-        if self.job.d > FEW_ENTRIES or self._climber.discrete or self.job.why_rows_are_few():
-            return []
-        climber, peak = self._climber, self.modes[0].peak
-        density, hessian = self._expanded(self.modes[0]), peak.expansion.hessian
-        mirrored = 2 * climber.initial - peak.theta
-        ends = [
-            climber.climb(density, climber.start(x), _ROUGH) for x in (mirrored, *self._draws[:2])
-        ]
-        own = End(peak.theta, State.at(density, peak.theta).logp, True)
-        steps = ((end, climber.phi(end.theta) - climber.phi(peak.theta)) for end in ends)
-        near = [
-            end
-            for end, h in steps
-            if abs(h @ (hessian @ h)) < _LOST and end.value > own.value - _LOST
-        ]
-        return [end for end in near if end.converged and self._parted(density, own, end, 1.0)]
-
-    def add(self, ends: Sequence[End]) -> bool:
-        """Weigh further ends against the modes, and say whether those have changed."""
-        before = self.modes
-        if ends:
-            self.modes = self._weighed(ends, before)
-        return any(all(mode is not old for old in before) for mode in self.modes)
-
-    def arrivals(self, seeds: Sequence[int]) -> list[End]:
-        """Climb from each chain's own draw of the prior. Return the ends that may be new modes."""
-        if not self._rungs or self.modes[0].near is None:
-            return []
-        climber, (first, last) = self._climber, (self._rungs[0], self._rungs[-1])
-        ends = [
-            self._climb(first, first.climber.start(climber.prior_draws(1, seed)[0]))
-            for seed in seeds
-        ]
-        known = [self._climb(last, mode.peak.theta) for mode in self.modes]
-        ends = [self._climb(last, end.theta) for end in self._distinct(first.density, ends)]
-        hopeful = [end for end in ends if end.converged and not self._is_lost(last, end, known[0])]
-        return [
-            end
-            for end in hopeful
-            if all(
-                self._parted(last.density, end, x, 1.0) and not self._is_relabelled(last, end, x)
-                for x in known
+    def _from_pair(self, rng: np.random.Generator) -> None:
+        """Climb from where NUTS might start, or else from the prior; and from its mirror image."""
+        climber, step = self._climber, rng.uniform(-1, 1, self.job.d)
+        if self._starts >= FEW_PROBES and self._starts % FEW_PROBES:
+            step = climber.prior_draws(1, int(rng.integers(2**30)))[0] - climber.initial
+        for sign in (1, -1):
+            self._arrive(
+                self._all.point(climber.start(climber.initial + sign * step, self._effects))
             )
+            self._starts += 1
+
+    def _from_nominees(self) -> None:
+        """Climb on all rows from each that is in no known basin, and not lost beyond luck."""
+        climber, rows, places = self._climber, self._all, self._others
+        best = self._ends[0].x if self._ends else rows.point(climber.possible)
+        pooled = best[: self.job.d].copy()
+        for where in climber.structure.variables:
+            pooled[where] = pooled[where].mean()
+        found: list[End] = []
+        for end in nominees(climber, pooled, places):
+            found += [end] * (end.value > -np.inf and not self._relabels(end, found))
+        starts = ((with_entry(best, places, end.x[places]), end.hits) for end in found)
+        found = sorted((End(x, rows.at(x)[0], hits=k) for x, k in starts), key=lambda e: -e.value)
+        luck = LOST + self._luck * self.job.model.n_rows / max(climber.subsample_size, 1)
+        for k, end in enumerate(found):
+            if k >= _SURE_CLIMBS and end.value < found[0].value - luck:
+                break
+            if not self._joins(end):
+                self._arrive(end.x, end.hits)
+
+    def _arrive(self, x: np.ndarray, hits: int = 1) -> None:
+        """Climb on all rows, and note the end."""
+        rows, climber = self._all, self._climber
+        nearer = (
+            rows.point(climber.possible + s * (x[: self.job.d] - climber.possible))
+            for s in _RETREATS
+        )
+        x = next((y for y in chain([x], nearer) if rows.at(y)[0] > -np.inf), x)
+        most = max(cost.MOMENT / 4, _A_CLIMB * rows.density.cost)
+        end = rows.climb(x, NO_GAIN / (10 if len(self._effects) else 100), most)._replace(hits=hits)
+        if end.value == -np.inf or self._joins(end):
+            return
+        if (
+            self._ends and end.value > self._hopeful[-1].value - LOST
+        ):  # it may have stalled on a ridge
+            end = rows.climb(end.x, ROUNDING, most)._replace(hits=hits)
+        if end.value > -np.inf and not self._joins(end):
+            self._ends = sorted([*self._ends, end], key=lambda end: -end.value)
+
+    def _joins(self, end: End) -> bool:
+        """Count ``end`` with a known peak, if it belongs to one."""
+        nearest = sorted(
+            self._ends, key=lambda known: np.linalg.norm((known.x - end.x)[self._others])
+        )
+        for k, known in enumerate(nearest):
+            is_joined = k < FEW_PROBES and self._all.are_joined(end, known, self._bimodal)
+            if is_joined or self._relabels(end, [known]):
+                higher = end if is_joined and end.value > known.value else known
+                others = [x for x in self._ends if x is not known]
+                joint = higher._replace(hits=end.hits + known.hits)
+                self._ends = sorted([*others, joint], key=lambda end: -end.value)
+                return True
+        return False
+
+    def _relabels(self, end: End, others: list[End]) -> bool:
+        """Say whether it differs from another by swapped values, which prior and rows do not see."""
+        a, likelihood = end.x[: self.job.d], self.job.likelihood
+        for b in (x.x[: self.job.d] for x in others if abs(x.value - end.value) < NO_GAIN):
+            changed = np.argsort(-(apart := abs(a - b)))[:FEW_ENTRIES]
+            is_swapped = abs(a[changed, None] - b[changed]) < _SWAPPED * apart[changed, None]
+            changes = (
+                np.subtract(*(term.log_likelihood(batch, self._climber.phi(x)) for x in (a, b)))
+                for term, batch in zip(likelihood.terms, likelihood.batches)
+            )
+            moved = is_swapped[apart[changed] > _SWAPPED * apart.max()].any(axis=1).sum()
+            if moved > 1 and sum(x @ x for x in changes) < 1:  # as within one posterior sd
+                self.relabelled = True
+                return True
+        return False
+
+    def _site(self, x: np.ndarray, has_arrived: bool = True) -> _Site:
+        """Near a peak, the rows' expansion there stands for them, if that is the cheaper."""
+        job, rows, height = self.job, self._all, 0.0
+        mode = Mode(self._climber, x[: job.d], has_arrived, self._bimodal)
+        if not job.why_rows_are_few() or self._sampling:
+            theta, anchor, expansion = mode.peak
+            rows = self._landscape(job.model.base.density(expansion.polynomial(anchor)))
+            x, height = np.append(theta, x[job.d :]), expansion.value
+            mode.near = theta
+        return _Site(mode, rows, End(x, rows.at(x)[0]), height)
+
+    def _weigh(self) -> None:
+        """Free the scales, and keep the modes whose masses on all rows are comparable."""
+        job, climber, hopeful = self.job, self._climber, self._hopeful[: 2 * MOST_MODES]
+        if not hopeful:  # no climb has got anywhere
+            self.modes = [Mode(climber, is_searched=not job.has_floor)]
+            return
+        hopeful = self._ends[:2] if self.is_unfinished and len(hopeful) == 1 else hopeful
+        sites = [self._site(end.x, not self._sampling) for end in hopeful]
+        sites = [x for site in sites for x in self._with_free_scales(site, len(sites) > 1)]
+        small = [j for j in self._others if job.model.parameters.sizes[j] <= FEW_ENTRIES]
+        sites += [self._site(x.x) for s in sites for x in shoulders(s.landscape, s.end, small)]
+        self.modes, self.log_masses = [sites[0].mode], np.zeros(1)
+        if len(sites) > 1:
+            self._keep_heaviest(sites)
+        for mode in self.modes:
+            mode.was_chosen = len(sites) > 1 or len(self._ends) > 1
+            mode.has_others = len(self.modes) > 1
+
+    def _with_free_scales(self, site: _Site, is_compared: bool) -> list[_Site]:
+        """Return the peaks along each group scale. To be compared, they must be placed well."""
+        job, climber, rows = self.job, self._climber, site.landscape
+        is_small = job.model.parameters.sizes <= FEW_ENTRIES
+        scales = np.flatnonzero(climber.is_scale & climber.structure.is_hyper & is_small)
+        if not (len(scales) and len(self._effects)) or len(self._bimodal) or climber.discrete:
+            return [site]
+        draws = climber.draws[:, places := np.union1d(self._others, scales)]
+        middle, sds = np.median(draws, axis=0), stats.iqr(draws, axis=0, scale="normal")
+
+        def tension(x: np.ndarray) -> np.ndarray:
+            return np.nan_to_num((x[places] - middle) / sds, posinf=0, neginf=0) ** 2 / 2
+
+        best, others = site.end, []
+        with Meter().running() as meter:
+            for j in scales.tolist():
+                is_dear = meter.spent > max(cost.MOMENT, 2 * _A_CLIMB * rows.density.cost)
+                if is_dear and tension(best.x).max() < cost.UNUSUAL:
+                    break
+                best, *more = peaks_along(rows, best, j, lambda x: tension(x).sum())
+                others += [refined(rows, end, j) for end in more]
+                best = refined(rows, best, j) if others or is_compared else best
+        if others or is_compared:
+            return [self._site(end.x) for end in (best, *others)]
+        site.mode.near = best.x[: job.d]
+        return [site._replace(end=best)]
+
+    def _keep_heaviest(self, sites: list[_Site]) -> None:
+        """Weigh by Laplace's approximation; or by the heights, among very many parameters."""
+        climber, parameters = self._climber, self.job.model.parameters
+        is_shared = climber.is_scale & (parameters.sizes <= FEW_ENTRIES)
+        places = np.union1d(self._others, np.flatnonzero(is_shared))
+        places = places if len(places) <= 2 * FEW_ENTRIES else places[:0]
+        fits = [
+            # An expansion may rise without end, so nothing here may climb on it.
+            laplace(s.landscape.at, s.end.x, places, climber.is_scale, may_climb=False)
+            for s in sites * bool(len(places))
         ]
+        masses = np.array([site.height + site.end.value for site in sites])
+        masses = np.nan_to_num(masses + ([fit.log_volume for fit in fits] or 0), nan=-np.inf)
+        least = masses.max() - unusual_change(len(self._effects))
+        kept: list[int] = []
+        for k in np.argsort(-masses, kind="stable"):
+            has_mass = masses[k] >= least or (self.is_unfinished and len(kept) < 2)
+            kept += [k] * (has_mass and not any(sites[j].holds(sites[k]) for j in kept))
+        self.has_more = softmax(masses[kept])[MOST_MODES:].sum() > _NEGLIGIBLE
+        kept = kept[:MOST_MODES]
+        self.modes, self.log_masses = [sites[k].mode for k in kept], masses[kept]
+        if fits and len(kept) > 1:
+            roots = [fits[k].scale[:, None] * fits[k].matrix for k in kept]
+            centres = [sites[k].end.x[places] for k in kept]
+            weights = np.maximum(masses[kept] - masses.max(), -cost.UNUSUAL)  # they may be far off
+            shares = Shares(places, parameters.is_angle, centres, roots, weights)
+            for k, mode in enumerate(self.modes):
+                mode.log_share = partial(shares.log, k)
+
+    def let_chains_arrive(self, seeds: Sequence[int]) -> bool:
+        """Where there are several peaks, climb from each chain's own start. Say if modes changed."""
+        if len(self._ends) < 2:
+            return False
+        before, count, best = self.modes, len(self._hopeful), self._ends[0].value
+        self._meter.limit += cost.search_budget(self.job.model)
+        with self._or_else_blind():
+            for seed in seeds[::2]:
+                self._from_pair(np.random.default_rng(seed))
+            if len(self._hopeful) > count or self._ends[0].value > best + 1:
+                self._weigh()
+        return self.modes is not before

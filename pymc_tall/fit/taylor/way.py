@@ -116,7 +116,7 @@ def move_anchor(job: Job, setup: Setup, mode: Mode | None = None) -> Setup:
 
     A survey before that would make far too many rows exact. With a ``mode``, coordinates may change.
     """
-    structure = Structure(job) if mode and not setup.pilot.discrete else None
+    structure = mode.climber.structure if mode and not setup.pilot.discrete else None
     if mode and structure and len((local := fit_local(job, mode, structure.local)).places):
         setup = afresh(job, setup._replace(transport=Transport(local=local)), mode.peak.theta)
     structure = structure if structure and structure.is_hyper.any() else None
