@@ -56,6 +56,13 @@ def z_scores(draws, mean, sd):
     return np.array([(y.mean() - at) / mcse(y) for y, at in ((x, 0), (x**2, 1))])
 
 
+def share_z(is_in, truth):
+    """Return the error of a share of (chain, draw) draws. It is never surer than independent ones."""
+    x = 1.0 * np.asarray(is_in)
+    se = max(np.nan_to_num(mcse(x)), (truth * (1 - truth) / x.size) ** 0.5)
+    return abs(x.mean() - truth) / se
+
+
 def worst_z(idata, truth):
     """Return the largest error, for ``truth`` = {name: (means, sds)}. NaN counts as infinite."""
     errors = []

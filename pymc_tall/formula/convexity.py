@@ -22,7 +22,8 @@ class Shape(NamedTuple):
     convex: bool = False
     concave: bool = False
     signs: frozenset[int] = _ANY  # that its values can have
-    log_concave: bool = False
+    log_concave: bool = False  # and in each row, 0 either everywhere or nowhere
+    is_fixed: bool = False  # whether no parameter changes it
 
     @property
     def is_affine(self) -> bool:
@@ -34,7 +35,12 @@ class Shape(NamedTuple):
         """Return the shape of numbers that no parameter changes."""
         low, high = np.sign([np.min(values, initial=np.inf), np.max(values, initial=-np.inf)])
         signs = frozenset(s for s in _ANY if not (s < low or s > high))
-        return cls(True, True, signs, -1 not in signs)
+        return cls.fixed(signs)
+
+    @classmethod
+    def fixed(cls, signs: frozenset[int]) -> "Shape":
+        """Return the shape of such numbers, given their signs."""
+        return cls(True, True, signs, -1 not in signs, True)
 
 
 AFFINE = Shape(True, True)
@@ -48,17 +54,17 @@ def shape_of(root: Expr, leaves: Mapping[Expr, Shape]) -> Shape:
     known = dict(leaves)
     for expr in ex.walk([root], stop=known.__contains__):
         if expr not in known:
-            shape = _composed(expr, [known[arg] for arg in expr.args])
+            shape = _composed(expr, args := [known[arg] for arg in expr.args])
             signs = shape.signs & Shape.of_data(np.array([expr.low, expr.high])).signs
-            is_fixed = not expr.by_parameter
-            known[expr] = Shape(True, True, signs, -1 not in signs) if is_fixed else shape
-            known[expr] = known[expr]._replace(signs=signs)
+            is_fixed = shape.is_fixed or all(arg.is_fixed for arg in args or [AFFINE])
+            is_fixed |= not expr.by_parameter
+            known[expr] = Shape.fixed(signs) if is_fixed else shape._replace(signs=signs)
     return known[root]
 
 
 def either(*shapes: Shape) -> Shape:
     """Return the shape of an array whose entries come from these."""
-    convex, concave, signs, log_concave = zip(*shapes)
+    convex, concave, signs, log_concave, _ = zip(*shapes)
     return Shape(all(convex), all(concave), frozenset().union(*signs), all(log_concave))
 
 
@@ -71,7 +77,12 @@ def _composed(expr: Expr, args: list[Shape]) -> Shape:
         return _product(expr, *args)
     if op in _HOLDS:
         signs = _sum(args[1], _negated(first)).signs
-        return Shape(signs=frozenset(int(s in _HOLDS[op]) for s in signs))
+        # Logps guard against a rate of 0, or a logarithm of −inf. Only data can bring those about.
+        is_guard = op == Op.EQUAL and (
+            (expr.args[1] is ex.ZERO and first.log_concave)
+            or (expr.args[1] is ex.MINUS_INFINITY and first.concave)
+        )
+        return Shape(signs=frozenset(int(s in _HOLDS[op]) for s in signs), is_fixed=is_guard)
     if op == Op.SWITCH:
         return _switched(expr, *args)
     if op in _RISING_CONVEX:
@@ -98,12 +109,12 @@ def _sum(a: Shape, b: Shape) -> Shape:
 def _product(expr: Expr, a: Shape, b: Shape) -> Shape:
     """A fixed factor keeps a curvature if it is never negative, and turns it if never positive."""
     signs = frozenset(s * t for s in a.signs for t in b.signs)
-    if expr.op == Op.DIV and (expr.args[1].by_parameter or 0 in b.signs):
+    if expr.op == Op.DIV and (not b.is_fixed or 0 in b.signs):
         return Shape()
     log_concave = a.log_concave and b.log_concave
-    if all(arg.by_parameter for arg in expr.args):
+    if not (a.is_fixed or b.is_fixed):
         return Shape(signs=signs, log_concave=log_concave)
-    factor, x = (b, a) if expr.args[0].by_parameter else (a, b)
+    factor, x = (a, b) if a.is_fixed else (b, a)
     cases = ([_negated(x), AFFINE, x][s + 1] for s in factor.signs)
     return either(AFFINE, *cases)._replace(signs=signs, log_concave=log_concave)
 
@@ -112,7 +123,7 @@ def _switched(expr: Expr, condition: Shape, yes: Shape, no: Shape) -> Shape:
     test, a, b = expr.args
     if 0 not in condition.signs or condition.signs == _ZERO:
         return no if condition.signs == _ZERO else yes
-    if not test.by_parameter:
+    if condition.is_fixed:
         return either(yes, no)
     if test.op == Op.LESS and test.args == (b, ex.ZERO) and a is -b:  # that is |b|
         return Shape(convex=no.is_affine, signs=_ZERO | _POSITIVE)

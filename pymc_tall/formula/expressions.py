@@ -101,7 +101,13 @@ def _range(op: Op | str, args: tuple[Expr, ...], payload: Any) -> tuple[float, f
     if op == Op.ADD and args[0].low >= 0 and args[1].low >= 0:
         return args[0].low + args[1].low, args[0].high + args[1].high
     if op in (Op.MUL, Op.DIV, Op.SQRT, Op.SQUARE) and all(a.low > 0 for a in args):
+        if op == Op.DIV:
+            return TINY, args[0].high / args[1].low if args[1].low > TINY else math.inf
         return TINY, args[0].high * args[1].high if op == Op.MUL else math.inf
+    if op == Op.SUB and args[0] in walk(args[1:], stop=lambda e: e.op != Op.LOGADDEXP):
+        return -math.inf, 0  # the logarithm of a share of a sum
+    if op == Op.EXP and args[0].high <= 0:
+        return TINY, 1
     return op.rules.limits if isinstance(op, Op) else (-math.inf, math.inf)
 
 

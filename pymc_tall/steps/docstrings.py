@@ -55,7 +55,7 @@ steps_per_draw : int, optional
     The steps between recorded draws. By default it is tuned so that 4 chains of 1,000 draws
     pass ArviZ's checks. 1 records the raw chain.
 temperature : float, default 1.0
-    Divides the log-likelihood of the rows.
+    Divides the log-likelihood: every observed variable and every Potential.
 disperse : bool, default True
     Give each chain a start of its own in the posterior, but for any ``initvals``. With
     False, chains start at PyMC's initial point.""",

@@ -50,7 +50,10 @@ def test_the_lowest_forecast_goes_on(proxy, other, winner, stages, monkeypatch):
     monkeypatch.setattr(ways, "WAYS", both)
     monkeypatch.setattr(ways, "tuned", lambda job, mode, setup: setup)
     model = SimpleNamespace(terms=[], n_rows=0, row_cost=1, base=SimpleNamespace(cost=0))
-    job, mode = Job(model, Needs(way="auto")), SimpleNamespace(is_searched=True, has_others=False)
+    job, mode = (
+        Job(model, Needs(way="auto")),
+        SimpleNamespace(is_searched=True, has_others=False, log_share=None),
+    )
     with job.meter.running():
         chosen = ways.choose(job, mode, lambda setup: SimpleNamespace(**vars(setup), mixes=True))
     assert (chosen.name, both[1].stages) == (winner, stages)

@@ -56,11 +56,6 @@ def test_a_check_covers_every_row_of_every_block(row):
     assert not logp(-0.5) > -np.inf
 
 
-def test_temperature_refuses_long_blocks():
-    with pytest.raises(tall.NotTallError, match="temperature="):
-        tall.ExactMH(model=choices(np.r_[300, np.full(200, 3)])[0], temperature=2)
-
-
 def test_a_score_refuses_sums_that_may_not_pair_up():
     x, search = np.random.default_rng(0).normal(size=900), np.arange(900) % 300
     with pm.Model() as model:

@@ -1,7 +1,7 @@
 """Posteriors with several modes: each gets its share, or R-hat or a warning says otherwise."""
 
 import itertools
-import warnings
+import re
 from functools import cache
 
 import arviz as az
@@ -13,19 +13,12 @@ from scipy import special, stats
 
 import pymc_tall as tall
 from pymc_tall.chains.mode_jumps import ModeJumps
-from pymc_tall.fit.search.mode import Mode
+from pymc_tall.fit.search.landscape import Landscape
 from pymc_tall.fit.search.modes import Search
 from tests import helpers
-from tests.helpers import Z_LIMIT, quietly, sample, slow
+from tests.helpers import Z_LIMIT, quietly, sample, share_z, slow
 
 pytestmark = pytest.mark.slow
-
-
-def share_z(is_in, truth):
-    x = 1.0 * np.asarray(is_in)
-    return abs(x.mean() - truth) / max(
-        np.nan_to_num(helpers.mcse(x)), (truth * (1 - truth) / x.size) ** 0.5
-    )
 
 
 @cache
@@ -91,6 +84,8 @@ def test_workers_jump_alike(context):
 def test_a_chain_that_finds_another_mode_sends_set_up_there():
     model, truth, _ = signs()
     step = tall.ExactMH(model=model)
+    ends = step._search._ends
+    ends[1] = ends[1]._replace(x=ends[1].x * 9, value=-1e12)  # as if a climb had stalled
     del step._search.modes[1:], step._recipes[1:]
     step._modes = None
     assert (
@@ -110,69 +105,72 @@ def test_no_two_chains_share_a_start():
     assert starts.std(axis=0).mean() == pytest.approx(5**-0.5, rel=0.1)
 
 
-def random_model(seed):
-    """A signal that depends on one parameter in several ways, with or without group effects.
-
-    Given that parameter the model is Gaussian, so its posterior is known on a grid.
-    """
-    rng, kind, has_groups = np.random.default_rng(seed), seed % 4, seed % 8 > 3
-    n, size = (1600, 8) if has_groups else (6000, 1)
-    t, grid = rng.uniform(0, 1, n), np.linspace(-1, 1, 4001)
-    a, b = rng.uniform(0.2, 0.8), rng.uniform(-0.8, -0.2)
-
-    def signal(x, t, m):
-        return [
-            lambda: 4 * (x - a) * (x - b) * t,  # two roots
-            lambda: m.exp(-(((2 * t - 1 - x) / 0.05) ** 2)),  # a peak, beside a lower one
-            lambda: m.sin((40 + 30 * x) * t),  # side lobes
-            lambda: m.cos(7 * x) * t,  # a few equal turns
-        ][kind]()
-
-    y = signal(a, t, np) + 0.6 * (kind == 1) * signal(b, t, np) + rng.normal(size=n)
-    y += has_groups * rng.normal(size=n // size).repeat(size)
-    left = (y - signal(grid[:, None], t, np)).reshape(len(grid), -1, size)
-    logp = (
-        -(
-            (left**2).sum(axis=(1, 2))
-            - has_groups * (left.sum(axis=2) ** 2).sum(axis=1) / (1 + size)
-        )
-        / 2
-    )
-    logp += stats.beta.logpdf((grid + 1) / 2, 2, 3)
+def test_ridges_whose_marginals_overlap_are_both_sampled_whole(monkeypatch):
+    y = np.random.default_rng(0).normal(1, 1, 20_000)
     with pm.Model() as model:
-        data = pm.Data("t", t)
-        mu = signal(2 * pm.Beta("u", 2, 3) - 1, data, pt)
-        effects = pm.Normal("e", shape=n // size)[np.arange(n) // size] if has_groups else 0
-        pm.Normal("y", mu + effects, observed=y)
-    return model, helpers.moments((grid + 1) / 2, logp)
+        pm.Normal("y", (pm.Normal("a") + pm.Normal("b") / 2) ** 2, observed=y)
+    step = tall.ConfidenceMH(model=model)
+    truth = {"b": (0, (0.8 + 0.16 * y.mean()) ** 0.5)}  # by regression on a + b / 2 = ±√ȳ
+    idata = sample(model, step, draws=1500)
+    assert share_z(idata.posterior["a"] + idata.posterior["b"] / 2 < 0, 0.5) < Z_LIMIT
+    assert helpers.worst_z(idata, truth) < Z_LIMIT
+    shares = step._modes._shares
+    monkeypatch.setattr(
+        shares, "log", lambda _, theta: -(theta[1] ** 2)
+    )  # they add up to less than 1
+    assert helpers.worst_z(sample(model, step, draws=1500), truth) > Z_LIMIT
 
 
-def verdict(seed):
-    model, truth = random_model(seed)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", tall.TallWarning)
-        idata = sample(model, tall.ConfidenceMH(model=model), tune=100, var_names=["u"])
-    if helpers.worst_z(idata, {"u": truth}) < Z_LIMIT:
-        return "right"
-    is_told = az.rhat(idata)["u"] > 1.05 or any("modes" in str(w.message) for w in caught)
-    return "told" if is_told else "silently wrong"
+def test_the_plan_has_the_true_shares_beside_many_effects():
+    rng, group = np.random.default_rng(0), np.arange(8000) % 200
+    x = rng.normal(size=len(group))
+    y = rng.normal(x + rng.normal(0, 0.5, 200)[group])
+    with pm.Model() as model:
+        effects = pm.Normal("e", 0, pm.HalfNormal("tau"), shape=200)
+        pm.Normal("y", pm.Normal("b", 0.5) ** 2 * x + effects[group], observed=y)
+    step = quietly(tall.ConfidenceMH, model)
+    b = sample(model, step).posterior["b"].values
+    truth = special.expit(abs(b).mean())  # only the prior tells b from −b
+    printed = re.search(r"about ([\d.]+)%", str(step.plan))[1]
+    assert float(printed) == pytest.approx(100 * truth, abs=5)
+    assert share_z(b > 0, truth) < Z_LIMIT
 
 
-def test_random_models_with_several_modes():
-    verdicts = [verdict(seed) for seed in range(24)]
-    assert "silently wrong" not in verdicts
-    assert verdicts.count("right") >= 22
+def outvoted(rng):
+    """A short term favours b = −1, and so does any subsample. All rows favour b = 1."""
+    x, b = rng.normal(size=200_000), pm.Normal("b")
+    pm.Normal("y", b**2 + 0.03 * b * x, observed=rng.normal(1 + 0.03 * x))
+    pm.Normal("z", b, 2, observed=rng.normal(-1, 2, 150))
+    return 1, 0.01
 
 
-def test_one_pilot_for_all_chains_is_caught(monkeypatch):
-    search = Search.__init__
+def in_conflict(rng):
+    """The prior's mode has the outcomes' level in their sd. The rows' own mode is far higher."""
+    pm.Normal("y", pm.Normal("mu"), pm.HalfCauchy("b", 5), observed=rng.normal(300, 5, 20_000))
+    return 5, 0.2
 
-    def one_climb(self, job):
-        search(self, job)
-        self.modes, self._rungs = [Mode(self._climber)], []
 
-    monkeypatch.setattr(Search, "__init__", one_climb)
-    assert any(verdict(seed) == "silently wrong" for seed in range(24))
+def seen_by_few(rng):
+    """One row in 500 sees the frequency."""
+    t = np.where(np.arange(100_000) % 500, 0, rng.uniform(0, 10, 100_000))
+    pm.Normal("y", pt.sin(pm.Normal("b", 0, 3) * t), observed=rng.normal(np.sin(2 * t)))
+    return 2, 0.1
+
+
+def anchored(rng):
+    """With the other loadings' signs wrong, the first is pressed against 0."""
+    y = rng.normal(np.outer(rng.normal(size=400), [0.6, -1, -1, -1, -1]), 0.7)
+    loadings = pt.concatenate([pm.HalfNormal("b")[None], pm.Normal("others", 0.5, shape=4)])
+    pm.Normal("y", pm.Normal("f", shape=(400, 1)) * loadings, 0.7, observed=y)
+    return 0.6, 0.25
+
+
+@pytest.mark.parametrize("build", [outvoted, in_conflict, seen_by_few, anchored])
+def test_the_mode_that_has_all_the_mass_gets_all_the_draws(build):
+    with pm.Model() as model:
+        place, reach = build(np.random.default_rng(0))
+    b = sample(model, quietly(tall.ConfidenceMH, model), draws=100, tune=100).posterior["b"]
+    assert abs(b - place).max() < reach
 
 
 @pytest.mark.parametrize("width", ["known", *slow("unknown")])
@@ -190,7 +188,7 @@ def test_a_narrow_feature_of_unknown_place(width):
 
 
 def test_a_concave_model_is_not_searched(monkeypatch):
-    monkeypatch.delattr(Search, "_on_few_rows")
+    monkeypatch.delattr(Search, "_search")
     assert tall.ConfidenceMH(model=helpers.logistic()).plan.rows == 20_000
 
 
@@ -222,7 +220,7 @@ def test_a_component_that_collapses_onto_tied_values_is_no_mode(monkeypatch):
     )
     assert posterior["sd"].min() > 0.8
 
-    monkeypatch.setattr(Search, "_is_spike", lambda *args: False)
+    monkeypatch.setattr(Landscape, "_has_collapsed", lambda *args: False)
     with np.errstate(all="ignore"):
         assert Search(step._search.job).modes[0].near.min() < -20
 

@@ -82,6 +82,23 @@ def test_temperature(method):
     assert error(method, model, truth, temperature=500) > Z_LIMIT
 
 
+def test_temperature_divides_short_terms_and_what_reads_no_row(monkeypatch):
+    y = helpers.toy_data("gaussian", 8000)
+    with pm.Model() as model:
+        log_sd, mu = pm.Flat("log_sd"), pm.Normal("mu")
+        pm.Potential("y", -(y**2 * pm.math.exp(-2 * log_sd)).sum() / 2 - len(y) * log_sd)
+        pm.Normal("z", mu, observed=np.full(12, 2.0))
+    half = len(y) / 8  # Σy² / (8 σ²) is Gamma(half)
+    truth = {
+        "mu": (1.5, 0.5),
+        "log_sd": ((np.log(y @ y / 8) - special.digamma(half)) / 2, half**-0.5 / 2),
+    }
+    assert error(tall.ConfidenceMH, model, truth, temperature=4) < Z_LIMIT
+    monkeypatch.setattr("pymc_tall.model.reader.ModelReader.tempered", lambda _, split, t: split)
+    for name in truth:
+        assert error(tall.ConfidenceMH, model, {name: truth[name]}, temperature=4) > Z_LIMIT
+
+
 def test_rare_categories(monkeypatch):
     sizes, events = [300, 400, 5000, 20_000], [0, 1, 60, 900]
     group = np.repeat(np.arange(4), sizes)

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pymc_tall.fit.cost import MOMENT
 from pymc_tall.fit.pilot import KEPT
 from pymc_tall.fit.probing import FEW_PROBES, ROUNDING, with_entry
 from pymc_tall.fit.search.landscape import NO_GAIN, End, Landscape
@@ -15,6 +16,9 @@ from pymc_tall.kernels.propose.proposal import State
 VALLEY = 3  # in the log-density; HMC crosses a shallower one
 _REACH = 3.5  # sds of the prior, on each side: it has under a thousandth of its mass beyond
 _COARSEST, _FINEST = 8, 8192  # intervals of a grid
+_UNNOTICED = (
+    MOMENT / 200
+)  # the work for which a grid doubles anyway: a peak can hide in a steep wall
 _VALLEY_POINTS = 37  # a fifth of an sd apart
 _NARROWEST = 1e-9  # feature that is looked for, as a share of the prior's range
 _DEPTH = 20  # so far below the top, a feature of height 1 may be missed: it could not rival the top
@@ -36,10 +40,11 @@ def scan(climber: Climber, rows: Landscape, theta: np.ndarray, j: int, budget: f
     """Scan θ[j] over its prior's range, on a grid that doubles until it shows every feature."""
     draws, density, scale = climber.draws[:, j], rows.density, rows.sds(theta)
     low, high = draws.mean() + np.array([-_REACH, _REACH]) * draws.std()
-    most = budget / (step_cost(0) + density.cost)
+    least, most = np.array([_UNNOTICED, budget]) / (step_cost(0) + density.cost)
     is_read = np.ptp([climber.phi(with_entry(theta, j, x)) for x in draws[:2]], axis=0).any()
     unit = max(scale[j], _NARROWEST * (high - low))
-    reach = np.arcsinh((_with_tails(climber, theta, j, low, high) - theta[j]) / unit)
+    tails = _with_tails(climber, theta, j, low, high)
+    reach = np.arcsinh((tails - theta[j]) / unit)
     others = scale * (np.arange(len(theta)) != j)
     known: dict[float, tuple[float, float, float]] = {}
 
@@ -51,11 +56,11 @@ def scan(climber: Climber, rows: Landscape, theta: np.ndarray, j: int, budget: f
         return known[x]
 
     for size in _COARSEST << np.arange((_FINEST // _COARSEST).bit_length()):
-        # One grid is even. The other is fine near θ and goes far, for a prior of the wrong width.
+        # Even grids span the prior and its tails. One more is fine near θ, for a far too wide prior.
         share = np.arange(size + 1) / size
-        even = low + (high - low) * share
+        even, wide = (a + (b - a) * share for a, b in ((low, high), tails))
         fine = theta[j] + unit * np.sinh(reach[0] + np.ptp(reach) * share)
-        grid = np.unique([*even, *fine])
+        grid = np.unique([*even, *wide, *fine])
         values, slopes, gains = np.array([at(x) for x in grid]).T
         # On a smooth stretch, the slopes at its ends bracket its rise. Far below the top, less will do.
         rises, steps = np.diff(values), np.diff(grid) * np.array([slopes[:-1], slopes[1:]])
@@ -64,7 +69,8 @@ def scan(climber: Climber, rows: Landscape, theta: np.ndarray, j: int, budget: f
         is_smooth = not (odd[np.isfinite(rises)] > 0.5 + depths[np.isfinite(rises)] / _DEPTH).any()
         is_seen = size > _COARSEST or not is_read or _rows_see(climber, theta, j, even, known)
         # One doubling is too little to show what the first grid has missed.
-        if (is_smooth and is_seen and size != 2 * _COARSEST) or 2 * len(known) > most:
+        is_enough = is_smooth and is_seen and size != 2 * _COARSEST and len(known) > least
+        if is_enough or 2 * len(known) > most:
             break
     tops = [maxima(values), maxima(values + gains)]
     is_plain = is_smooth and is_seen and len(tops[0]) == 1
@@ -78,7 +84,7 @@ def _with_tails(climber: Climber, theta: np.ndarray, j: int, low: float, high: f
     """Widen the prior's range by what it hardly resists. Rows pull far out along a heavy tail."""
     middle, ends = (low + high) / 2, []
     for end in low, high:
-        points = middle + (end - middle) * _WIDER ** np.arange(FEW_PROBES + 1)
+        points = end + (end - middle) * (_WIDER ** np.arange(FEW_PROBES + 1) - 1)
         at_end, *far = (State.at(climber.prior, with_entry(theta, j, x)).logp for x in points)
         ends.append(points[sum(x > at_end - _DEPTH for x in far)])
     return np.array(ends)
