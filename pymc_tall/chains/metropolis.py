@@ -137,10 +137,9 @@ class MetropolisRecipe(Recipe):
         self.setup, self.method, self.tuned, self.held = setup, method, method.scale is None, held
         self._power, pilot = 1.0, setup.pilot
         if method.proposal == "hmc":
-            # With jumps of effects or carried moves, each step is several times dearer.
-            self.most_steps = max(
-                setup.way.most_steps // (3 if pilot.bimodal or pilot.funnel else 1), 1
-            )
+            # Repeats, jumps of effects and carried moves each make a step several times dearer.
+            price = (1 + pilot.effort.repeats) / 2 * (3 if pilot.bimodal or pilot.funnel else 1)
+            self.most_steps = max(round(setup.way.most_steps / price), 1)
             self._power = setup.way.power(setup, rng)
             self.tuning_draws = setup.way.tuning_draws(setup) if held is None else math.inf
         else:  # a walk needs about 2d steps to forget its start

@@ -89,9 +89,8 @@ class Pilot(NamedTuple):
         drawn = rng.choice(self.thetas)
         noise = self.metric.colour(rng.standard_normal(len(drawn)))
         lowest = State.at(density, drawn).logp - unusual_change(len(drawn))
-        for (
-            angle
-        ) in SHORTENINGS:  # a turn by any angle towards fresh noise leaves a Gaussian as it is
+        # A turn by any angle towards fresh noise leaves a Gaussian as it is.
+        for angle in SHORTENINGS:
             turn = (math.cos(angle) - 1) * (drawn - self.centre) + math.sin(angle) * noise
             if State.at(density, theta := drawn + turn * is_real).logp > lowest:
                 return theta

@@ -14,7 +14,7 @@ import numpy as np
 from pymc_tall._meter import Meter
 from pymc_tall.fit.cost import ROUNDS
 from pymc_tall.fit.job import Job
-from pymc_tall.fit.probing import NOWHERE, NUDGE
+from pymc_tall.fit.probing import NOWHERE, NUDGE, TINY
 from pymc_tall.kernels.density import Density, coefficients_at
 from pymc_tall.kernels.optimise import (
     Objective,
@@ -31,6 +31,7 @@ _FIRST_STEPS = 15  # after which the scales are guessed again. Each further roun
 _FAR = 3  # on the unconstrained scale: over a shorter move, no number's size changes much
 # Shares of the way between two ends. No period fits them all, and a peak may be narrow.
 _ALONG = 0.38, 0.87, 0.09
+_MOST_HALVINGS = 6  # of a bent way: its pieces then fit a ridge that is 4⁶ times longer than wide
 _SPIKE = 20  # in a log scale or a row's log-likelihood: no data resolve a billionth of their range
 _LOW = 0.1  # a quantile of the rows that is clear of any spike, and of outliers
 _LEAST_BEND = 1 / 16  # an effect that seems flat has its sd raised four times at once, at most
@@ -158,3 +159,24 @@ class Landscape:
         step[ignored] = 0
         rise = (self.at(a.x + step)[0] if len(ignored) else b.value) - a.value
         return all(self.at(a.x + t * step)[0] > a.value + t * rise - 1 for t in _ALONG)
+
+    def are_on_one_ridge(self, a: End, b: End, halvings: int = _MOST_HALVINGS) -> bool:
+        """Say whether a bent way joins them. Its middle climbs across the chord, and so on."""
+        if self.are_joined(a, b):
+            return True
+        step = b.x - a.x - self._turns(b.x - a.x)
+        sds = self.sds(middle := a.x + step / 2)
+        along = np.divide(step, sds, out=np.zeros(len(sds)), where=sds > 0)
+        along /= np.linalg.norm(along) + TINY
+
+        def across(y: np.ndarray) -> np.ndarray:
+            return y - along * (along @ y)
+
+        def height(y: np.ndarray) -> tuple[float, np.ndarray]:
+            value, gradient = self.at(middle + sds * across(y))
+            return value, across(sds * gradient)
+
+        y, value, _ = maximise(height, 0 * sds, 1.0 * (sds > 0), _FIRST_STEPS, NO_GAIN / 10)
+        top, is_high = End(middle + sds * across(y), value), value > (a.value + b.value) / 2 - 1
+        halves = (self.are_on_one_ridge(*ends, halvings - 1) for ends in ((a, top), (top, b)))
+        return bool(is_high and halvings) and all(halves)

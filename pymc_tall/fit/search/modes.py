@@ -29,11 +29,10 @@ from pymc_tall.kernels.laplace import laplace
 MOST_MODES = 8  # each costs a set-up
 # Beyond so many rows, or so many bytes of them, climbs read a sample. Newton's method on all follows.
 _MOST_ROWS, _MOST_BYTES = 10**6, 2**28
-_A_CLIMB = (
-    150  # gradients. One that needs more is among effects that only a factorisation untangles
-)
+_A_CLIMB = 150  # gradients. More are needed only where effects call for a factorisation
 _SURE_CLIMBS = 2  # from the best nominees, however far apart they seem
 _RETREATS = 0.5, 0.1, 0.0  # shares of the way out from a point at which every row is possible
+_BENT_WAYS = 2  # are tried from an end, to the nearest peaks: a ridge runs two ways
 _NEGLIGIBLE = 0.01  # of the mass
 _SWAPPED = 0.05  # of their distance, by which two values that have changed places may differ
 
@@ -191,20 +190,20 @@ class Search:
         end = rows.climb(x, NO_GAIN / (10 if len(self._effects) else 100), most)._replace(hits=hits)
         if end.value == -np.inf or self._joins(end):
             return
-        if (
-            self._ends and end.value > self._hopeful[-1].value - LOST
-        ):  # it may have stalled on a ridge
-            end = rows.climb(end.x, ROUNDING, most)._replace(hits=hits)
-        if end.value > -np.inf and not self._joins(end):
+        if may_have_mass := bool(self._ends and end.value > self._hopeful[-1].value - LOST):
+            end = rows.climb(end.x, ROUNDING, most)._replace(hits=hits)  # it may have stalled
+        if end.value > -np.inf and not self._joins(end, may_have_mass):
             self._ends = sorted([*self._ends, end], key=lambda end: -end.value)
 
-    def _joins(self, end: End) -> bool:
+    def _joins(self, end: End, may_bend: bool = False) -> bool:
         """Count ``end`` with a known peak, if it belongs to one."""
         nearest = sorted(
             self._ends, key=lambda known: np.linalg.norm((known.x - end.x)[self._others])
         )
         for k, known in enumerate(nearest):
             is_joined = k < FEW_PROBES and self._all.are_joined(end, known, self._bimodal)
+            if may_bend and k < _BENT_WAYS and abs(end.value - known.value) < LOST:
+                is_joined = is_joined or self._all.are_on_one_ridge(end, known)
             if is_joined or self._relabels(end, [known]):
                 higher = end if is_joined and end.value > known.value else known
                 others = [x for x in self._ends if x is not known]
@@ -303,7 +302,7 @@ class Search:
         for k in np.argsort(-masses, kind="stable"):
             has_mass = masses[k] >= least or (self.is_unfinished and len(kept) < 2)
             kept += [k] * (has_mass and not any(sites[j].holds(sites[k]) for j in kept))
-        self.has_more = softmax(masses[kept])[MOST_MODES:].sum() > _NEGLIGIBLE
+        self.has_more = bool(softmax(masses[kept])[MOST_MODES:].sum() > _NEGLIGIBLE)
         kept = kept[:MOST_MODES]
         self.modes, self.log_masses = [sites[k].mode for k in kept], masses[kept]
         if fits and len(kept) > 1:
