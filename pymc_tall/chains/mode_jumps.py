@@ -31,7 +31,10 @@ _EXPLORING = 0.1  # of the jumps go to any mode, in case an estimate of its mass
 class Modes:
     """What all chains know of the modes."""
 
-    def __init__(self, setups: Sequence[Setup], rng: np.random.Generator) -> None:
+    def __init__(
+        self, setups: Sequence[Setup], guesses: np.ndarray, rng: np.random.Generator
+    ) -> None:
+        """The ``guesses`` at their log masses stand where trial jumps say nothing."""
         self.setups, self._centres = setups, [setup.pilot.centre for setup in setups]
         self._log_volumes = [setup.pilot.metric.log_volume() for setup in setups]
         draws = [spaced(setup.pilot.thetas, FEWEST_DRAWS) for setup in setups]
@@ -46,6 +49,7 @@ class Modes:
         for _ in range(2):  # where modes overlap, masses and shares depend on each other
             pairs = [self._bridge(densities, draws, k) for k in range(1, len(setups))]
             log_masses, rates = np.array([(0.0, 1.0), *pairs]).T
+            log_masses = np.where(rates * FEWEST_DRAWS > 1, log_masses, guesses - guesses[0])
             self._shares = shares(log_masses)
         self.masses = softmax(log_masses)
         self.chances = (1 - _EXPLORING) * self.masses + _EXPLORING / len(setups)

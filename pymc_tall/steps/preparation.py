@@ -96,7 +96,7 @@ class Preparation:
             setup, setups = self._recipe.setup, [recipe.setup for recipe in self._recipes]
             may_jump = self._held is None and not job.model.parameters.is_discrete.any()
             self._modes = (
-                Modes(setups, job.rng)
+                Modes(setups, search.log_masses, job.rng)
                 if len(setups) > 1 and may_jump and not search.is_unfinished
                 else None
             )
