@@ -103,7 +103,8 @@ class ChainDriver:
 
     def _advance(self) -> tuple[np.ndarray, dict[str, Any]]:
         recipe, before = self._recipe, self._chain.theta
-        stats, theta = self._chain.advance(self._steps), self._chain.theta
+        steps = min(self._steps, recipe.most_steps) if self._window_length else self._steps
+        stats, theta = self._chain.advance(steps), self._chain.theta
         moved = before is not theta and not np.array_equal(before, theta) or not self._must_move
         if self._tuning and self._watch.needs_restart(moved):
             del self._chains[self._mode]

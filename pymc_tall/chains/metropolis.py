@@ -145,6 +145,11 @@ class MetropolisRecipe(Recipe):
         else:  # a walk needs about 2d steps to forget its start
             self.first_steps = min(2 * pilot.thetas.shape[1] + 1, self.most_steps)
 
+    def afford(self, steps: float) -> None:
+        """Where Hamiltonian steps are that dear, a low ESS is better than a run without end."""
+        if self.method.proposal == "hmc":
+            self.most_steps = int(np.clip(steps, 1, self.most_steps))
+
     def thin(self, correlation_time: float) -> int:
         """A chain's own tuning may be too short to see one slow parameter among many."""
         correlation = (correlation_time - 1) / (correlation_time + 1)

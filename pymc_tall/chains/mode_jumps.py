@@ -54,7 +54,8 @@ class Modes:
         self.masses = softmax(log_masses)
         self.chances = (1 - _EXPLORING) * self.masses + _EXPLORING / len(setups)
         rate = np.average(rates[1:], weights=self.chances[1:])
-        self.tries = int(min(1 / max(rate, TINY), _MOST_TRIES / 2) * 2) if rate < 0.5 else 1
+        is_worth_more = 1 / FEWEST_DRAWS < rate < 0.5  # or jumps are easy, or hopeless
+        self.tries = int(min(2 / rate, _MOST_TRIES)) if is_worth_more else 1
 
     def _bridge(self, densities: list[Density], draws: list, k: int) -> tuple[float, float]:
         """Return mode k's log mass beside the first's (Bennett 1976), and how often jumps succeed."""

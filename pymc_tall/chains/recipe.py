@@ -63,6 +63,9 @@ class Recipe:
             state = proposal.propose(state, rng).state
         return state.theta
 
+    def afford(self, steps: float) -> None:
+        """Learn how many steps make the dearest draw that anybody would wait for."""
+
     def thin(self, correlation_time: float) -> int:
         """Take in what a trial run has measured, and return the steps a draw that chains begin with."""
         return self.first_steps

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,12 +12,21 @@ from pymc_tall._meter import Meter, spend
 from pymc_tall.chains.recipe import Chain, Recipe
 from pymc_tall.fit import cost
 from pymc_tall.fit.job import FEWEST_DRAWS
-from pymc_tall.fit.pilot import SHORT_RUN, correlation_time, correlations, slowest, watched_places
+from pymc_tall.fit.pilot import (
+    SHORT_RUN,
+    SLOW,
+    correlation_time,
+    correlations,
+    slowest,
+    watched_places,
+)
+from pymc_tall.fit.result import Setup
+from pymc_tall.kernels.propose.proposal import NoUTurn
 
 _PASSES = 4  # by tests. A trial that has paid for so many knows that a draw costs much of a pass
 _FEWEST_EFFECTIVE = 8  # with fewer effective draws, the correlation time is only a lower limit
 _ENOUGH_EFFECTIVE = 20  # they give it to within a third
-_UNSEEN = 10  # times that limit: a guess at how slow such a chain really is
+_UNSEEN = 10  # times the length of a short run: a guess at how slow such a chain really is
 _UNSOUND = 1e12  # times its cost: any sound way is better, and any way is better than none
 _STILL = 1e-10  # relative: a chain that stays so near its start has not moved
 
@@ -48,6 +58,7 @@ class _Run:
         self._watched, self._model = watched_places(setup.model.parameters), setup.model
         self.traces = [[chain.theta[self._watched]] for chain in self.chains]
         self.meter, self.count, self.rows, self.accepted, self.tested = Meter(), 0, 0, 0.0, 0
+        self._pilot = setup.pilot
         self.passes = 0  # the steps whose test has taken one
 
     def advance(self) -> None:
@@ -76,8 +87,10 @@ class _Run:
 
         The cautious estimate allows nothing for chance.
         """
-        if not self._is_free or self.count < 2 * _FEWEST_EFFECTIVE:
-            return 1 / max(self.accepted / self.count, 0.5)
+        if not self._is_free or self.count < 2 * _FEWEST_EFFECTIVE:  # the pilot has seen more
+            of_pilot = slowest(self._pilot.traces) ** self._pilot.effort.repeats * self._is_free
+            tries = 1 / max(self.accepted / self.count, 0.5)
+            return tries * correlation_time(of_pilot * (of_pilot > SLOW), len(self._pilot.traces))
         traces = list(map(np.array, self.traces))
         found = correlations(*traces).max() if is_cautious else slowest(*traces)
         return correlation_time(found, self.count)
@@ -88,7 +101,20 @@ class _Run:
         return not has_luck and self.count >= _ENOUGH_EFFECTIVE * self.correlation_time(True)
 
 
-def trial_run(recipe: Recipe, steps_per_draw: int | None) -> Trial:
+def _is_known_slow(setup: Setup, earlier: Sequence[Trial]) -> bool:
+    """Say whether NUTS has been slow in the same coordinates, on a sound proxy.
+
+    On a curved ridge, a short run can seem to mix within one bend. The cheaper run has seen further.
+    """
+    slow = [x.recipe.setup for x in earlier if x.is_sound and not x.mixes]
+
+    def is_plain(x: Setup) -> bool:
+        return x.pilot.sampler is NoUTurn and not len(x.transport.origin)
+
+    return is_plain(setup) and any(is_plain(x) and x.way.subsamples for x in slow)
+
+
+def trial_run(recipe: Recipe, steps_per_draw: int | None, earlier: Sequence[Trial] = ()) -> Trial:
     """Run two chains with set-up's settings. That also loads every kernel, before PyMC forks."""
     setup, steps = recipe.setup, steps_per_draw or recipe.first_steps
     if not len(setup.pilot.traces):  # there has been no pilot: the chains will find the settings
@@ -109,8 +135,12 @@ def trial_run(recipe: Recipe, steps_per_draw: int | None) -> Trial:
     has_moved = run.has_moved() or count < _FEWEST_EFFECTIVE
     is_sound = has_moved and recipe.is_sound(accepted + 0.5 / count**0.5)
     agree = count < 2 * _FEWEST_EFFECTIVE or count >= _FEWEST_EFFECTIVE * time_needed
-    price = run.meter.spent / count * time_needed * (1 + setup.way.warm_up / cost.WANTED_DRAWS * 2)
-    price *= (1 if agree else _UNSEEN) * (1 if is_sound else _UNSOUND)
+    agree = agree and (count >= SHORT_RUN // 2 or not _is_known_slow(setup, earlier))
+    each, warm_up = run.meter.spent / count, 1 + setup.way.warm_up / cost.WANTED_DRAWS * 2
+    # A short run cannot see how slow it is, so all that do not mix count as equally slow.
+    price = each * warm_up * (time_needed if agree else _UNSEEN * SHORT_RUN)
+    price *= 1 if is_sound else _UNSOUND
+    recipe.afford(cost.dearest_draw(setup.model) / each)
     if agree and not steps_per_draw:
         steps = recipe.thin(time_needed)
     rows = steps * run.rows / count

@@ -68,6 +68,11 @@ def trial_budget(model: Split, rows: float) -> float:
     return max(MOMENT, of_step(model, _TRIAL, rows))
 
 
+def dearest_draw(model: Split) -> float:
+    """Return what a draw of several steps may cost: milliseconds, or one of plain NUTS."""
+    return max(MOMENT / ENOUGH_ROWS, on_all_rows(model, NUTS_GRADIENTS))
+
+
 def is_quick(rows: float, all_rows: int) -> bool:
     """Say whether gradients that sweep over ``rows`` are worth spending by the thousand."""
     return rows <= max(2 * STEP, all_rows / ENOUGH_ROWS)

@@ -45,6 +45,7 @@ class Job:
     prior_draws: Callable[[int, int], np.ndarray] | None = None  # (count, seed) → values of θ
     rng: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))
     meter: Meter = field(default_factory=Meter)  # of all its work
+    refining: Meter = field(default_factory=Meter)  # the part of that which has tuned proposals
     setbacks: dict[str, str] = field(default_factory=dict)  # what has failed, and how
     has_spike: bool = False  # whether a climb has found the density to be unbounded
 

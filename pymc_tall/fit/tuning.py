@@ -56,13 +56,16 @@ def tuned(job: Job, mode: Mode, setup: Setup) -> Setup:
         # Splines have straightened the funnels that they found, so a divergence is then no sign of one.
         has_funnel = pilot.divergences > 0 and not len(setup.transport.splines)
         # These only refine a proposal that works, so at the end of their budget it stands as it is.
-        with suppress(OverBudget), Meter(cost.first_budget(job.model)).running():
+        # Each may spend half of what is left for all ways and modes.
+        budget = cost.first_budget(job.model) - job.refining.spent / 2
+        with suppress(OverBudget), job.refining.running(), Meter(budget).running():
             pilot = _with_carried_effects(job, pilot, again, has_funnel)
             while pilot.divergences and pilot.effort.caution > 1 / _MOST_EFFORT:
                 pilot = again(_with_smaller_steps(pilot))
     if setup.way.subsamples and proxy.n_merged < proxy.n_rows:
         # Repeating NUTS until it has forgotten its start costs less than a test for each repeat.
-        repeats = min(repeats_needed(pilot), _MOST_EFFORT)
+        affordable = cost.dearest_draw(job.model) / (STEP + pilot.evaluations * density.cost)
+        repeats = int(np.clip(affordable, 1, min(repeats_needed(pilot), _MOST_EFFORT)))
         pilot = pilot._replace(effort=pilot.effort._replace(repeats=repeats))
     # The first draws stay, since the trust region was fitted to them.
     return setup._replace(pilot=pilot._replace(thetas=setup.pilot.thetas, phis=setup.pilot.phis))

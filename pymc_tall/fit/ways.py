@@ -74,6 +74,7 @@ class _Contest(Generic[T]):
         self._waiting: list[Way] = []  # for sound draws to start again from
         self._obstacles: dict[str, NotTallError] = {}
         self._best: T | None = None
+        self._is_hopeless = FLOOR.noun in job.setbacks  # nothing has mixed in an earlier mode
         self._at_last_gain = self._uncounted  # the job's meter
 
     def _entered(self, way: Way, is_second_try: bool = False) -> _Rival:
@@ -82,6 +83,8 @@ class _Contest(Generic[T]):
 
     def _could_pay(self, rival: _Rival) -> bool:
         """The stake doubles: it is twice what the rival has spent, or all since the last gain."""
+        if self._best and self._is_hopeless:
+            return False
         in_vain = self._job.meter.spent - self._at_last_gain
         return rival.saving(self._to_beat) > max(rival.stake, 2 * max(rival.meter.spent, in_vain))
 

@@ -32,6 +32,7 @@ _FAR = 3  # on the unconstrained scale: over a shorter move, no number's size ch
 # Shares of the way between two ends. No period fits them all, and a peak may be narrow.
 _ALONG = 0.38, 0.87, 0.09
 _MOST_HALVINGS = 6  # of a bent way: its pieces then fit a ridge that is 4⁶ times longer than wide
+_BEND = 0.25  # of a chord's length: so far from it, a ridge may well run
 _SPIKE = 20  # in a log scale or a row's log-likelihood: no data resolve a billionth of their range
 _LOW = 0.1  # a quantile of the rows that is clear of any spike, and of outliers
 _LEAST_BEND = 1 / 16  # an effect that seems flat has its sd raised four times at once, at most
@@ -165,18 +166,20 @@ class Landscape:
         if self.are_joined(a, b):
             return True
         step = b.x - a.x - self._turns(b.x - a.x)
-        sds = self.sds(middle := a.x + step / 2)
+        sds = self.sds(middle := a.x + step / 2) * np.isin(np.arange(len(step)), self.sharp)
         along = np.divide(step, sds, out=np.zeros(len(sds)), where=sds > 0)
-        along /= np.linalg.norm(along) + TINY
+        along /= (length := np.linalg.norm(along) + TINY)
+        pull = (_BEND * length) ** -2  # or the middle would wander along a ridge of more dimensions
 
         def across(y: np.ndarray) -> np.ndarray:
             return y - along * (along @ y)
 
         def height(y: np.ndarray) -> tuple[float, np.ndarray]:
             value, gradient = self.at(middle + sds * across(y))
-            return value, across(sds * gradient)
+            return value - pull * y @ y / 2, across(sds * gradient) - pull * y
 
         y, value, _ = maximise(height, 0 * sds, 1.0 * (sds > 0), _FIRST_STEPS, NO_GAIN / 10)
+        value += pull * y @ y / 2
         top, is_high = End(middle + sds * across(y), value), value > (a.value + b.value) / 2 - 1
         halves = (self.are_on_one_ridge(*ends, halvings - 1) for ends in ((a, top), (top, b)))
         return bool(is_high and halvings) and all(halves)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.spatial import KDTree
 
+from pymc_tall._meter import STEP, spend
 from pymc_tall.kernels.density import Density
 from pymc_tall.kernels.propose.proposal import Moves, State
 
@@ -92,6 +93,7 @@ class CarriedEffects(Moves):
         places, _, effects, *_ = self._funnel
         old = self._fit(state.theta)
         for _ in range(2 * len(places)):
+            spend(2 * STEP)
             theta = state.theta.copy()
             theta[places], log_hastings = self._new_value(theta[places], rng)
             new = self._fit(theta)
