@@ -11,6 +11,7 @@ from pymc_tall._provenance import attributes
 from pymc_tall.diagnostics.flat import logp_and_gradient
 from pymc_tall.kernels.laplace import laplace as newton
 from pymc_tall.kernels.optimise import guess_scale, maximise
+from pymc_tall.model.bambi_fit import pymc_model
 from pymc_tall.model.base import Parameters
 from pymc_tall.steps import arguments
 from pymc_tall.steps.playback import as_result
@@ -32,7 +33,7 @@ def laplace(
 
     Parameters
     ----------
-    model : pymc.Model, optional
+    model : pymc.Model or bambi.Model, optional
         By default, the model of the enclosing ``with`` block.
     draws, chains : int, default 1000 and 4
         The shape of the result. The draws are independent.
@@ -50,7 +51,7 @@ def laplace(
         If there is no mode with a Gaussian around it, as in many centred hierarchies. Also for
         discrete variables, and for more than 2,000 parameters.
     """
-    model, started = pm.modelcontext(model), time.perf_counter()
+    model, started = pymc_model(model), time.perf_counter()
     shape = arguments.count("chains", chains), arguments.count("draws", draws)
     if model.discrete_value_vars or not model.value_vars:
         raise ValueError("A Laplace approximation needs free variables that are all continuous.")

@@ -12,6 +12,7 @@ from pymc_tall._provenance import attributes
 from pymc_tall.fit.search.feasible import feasible
 from pymc_tall.kernels.density import quietly
 from pymc_tall.kernels.propose.adaptation import blas_threads
+from pymc_tall.model.bambi_fit import pymc_model
 from pymc_tall.model.reader import ModelReader
 from pymc_tall.model.split import Split
 from pymc_tall.proxy.likelihood import Likelihood
@@ -56,7 +57,7 @@ def sample_shards(
 
     Parameters
     ----------
-    model : pymc.Model, optional
+    model : pymc.Model or bambi.Model, optional
         By default, the model of the enclosing ``with`` block.
     shards : int
         How many, at least 2. A shard's rows must fit in the memory of a worker.
@@ -94,7 +95,7 @@ def sample_shards(
     TallWarning
         If the shards disagree, or the gradient of all rows shows the result to be off.
     """
-    started, model = time.perf_counter(), pm.modelcontext(model)
+    started, model = time.perf_counter(), pymc_model(model)
     shards = arguments.count("shards", shards, least=2)
     combine = arguments.choice("combine", combine, (*_PRODUCTS, *_CENTRES, "ep"))
     draws, chains = arguments.count("draws", draws), arguments.count("chains", chains)

@@ -17,6 +17,7 @@ from pymc_tall._provenance import attributes
 from pymc_tall.chains.driver import ChainDriver
 from pymc_tall.chains.watch import disagreement
 from pymc_tall.kernels.density import quietly
+from pymc_tall.model.bambi_fit import pymc_model
 from pymc_tall.rows.source import Seat
 from pymc_tall.steps import arguments
 from pymc_tall.steps.handover import Handover
@@ -62,7 +63,7 @@ class TallStep(Step, Preparation):
         temperature: float = 1.0,
         disperse: bool = True,
     ) -> None:
-        model = pm.modelcontext(model)
+        model = pymc_model(model)
         self._vars = arguments.variables(vars, model)
         if steps_per_draw is not None:
             steps_per_draw = arguments.count("steps_per_draw", steps_per_draw)

@@ -44,7 +44,7 @@ control_variate : bool, default True
     Whether the rows estimate only the gradient of their remainders. With False they estimate the
     whole gradient, and an independent draw costs passes over the data.""",
     "shared": """\
-model : pymc.Model, optional
+model : pymc.Model or bambi.Model, optional
     By default, the model of the enclosing ``with`` block.
 rng : int or numpy.random.Generator, optional
     Used only if you call ``step`` yourself. ``pm.sample`` gives each chain its own.
