@@ -11,8 +11,10 @@ import numpy as np
 from scipy import linalg, optimize, special
 
 from pymc_tall._errors import warn
+from pymc_tall._streams import stream
 from pymc_tall.diagnostics import belonging
 from pymc_tall.diagnostics.draws import Draws, failure_of
+from pymc_tall.fit.cost import UNUSUAL
 from pymc_tall.fit.job import Job
 from pymc_tall.fit.search.modes import Search
 from pymc_tall.kernels.density import quietly
@@ -23,6 +25,7 @@ from pymc_tall.model.split import Split
 _MOST_DRAWS = 8000
 _ROW_VALUES = 3e8  # that may be computed: a few seconds
 _FEWEST_POINTS = 100  # of each kind, whatever they cost; and the fewest draws that make a mode
+_FAR = 10  # in log(w / Z): further out, a point has no weight on one side
 _LARGEST_SE = 0.5  # beyond it, the standard error is itself too low more often than not
 
 
@@ -77,9 +80,10 @@ def evidence(idata: Any, model: Any = None, *, random_seed: int = 0, data: Any =
     Warns
     -----
     TallWarning
-        If no Gaussian fits the draws, their chains disagree, or they miss a mode.
+        If no Gaussian fits the draws, their chains disagree, they miss a mode, or they are not this
+        posterior's.
     """
-    draws, rng = Draws.of(idata, model, data, _MOST_DRAWS), np.random.default_rng(random_seed)
+    draws, rng = Draws.of(idata, model, data, _MOST_DRAWS), stream(random_seed, "evidence")
     with quietly():
         if improper := draws.reader.improper():
             raise ValueError(
@@ -89,14 +93,21 @@ def evidence(idata: Any, model: Any = None, *, random_seed: int = 0, data: Any =
         belonging.check_rows(draws, split := draws.split())
         belonging.check_logp(draws, lambda thetas: logps(split, thetas))
         search = Search(Job(split, prior_draws=draws.reader.prior_draws))
-        thetas = draws.thetas
-        if (is_angle := split.parameters.is_angle).any():  # centre each turn on the draws
-            middle = np.angle(np.exp(1j * thetas).sum(axis=(0, 1)))
-            thetas = np.where(
-                is_angle, (thetas - middle + np.pi) % (2 * np.pi) - np.pi + middle, thetas
+        middle = np.angle(
+            np.exp(1j * draws.thetas[..., is_angle := split.parameters.is_angle]).sum(axis=(0, 1))
+        )
+
+        def turned(thetas: np.ndarray) -> np.ndarray:
+            """Bring each angle into the one turn that is centred on the draws."""
+            new = thetas.copy()
+            new[..., is_angle] -= 2 * np.pi * np.round((new[..., is_angle] - middle) / (2 * np.pi))
+            return new
+
+        thetas = turned(draws.thetas)
+        peaks = turned(
+            np.array(
+                [mode.peak.theta for mode in search.modes] if search.modes[1:] else [thetas[0, 0]]
             )
-        peaks = np.array(
-            [mode.peak.theta for mode in search.modes] if search.modes[1:] else [thetas[0, 0]]
         )
         owners = _owners(peaks, thetas)
         parts = [
@@ -106,19 +117,20 @@ def evidence(idata: Any, model: Any = None, *, random_seed: int = 0, data: Any =
         ]
         if not parts:
             raise ValueError(f"The evidence needs at least {_FEWEST_POINTS} draws in one mode.")
-        values = np.split(
-            logps(split, np.vstack([part.points for part in parts])),
-            np.cumsum([len(part.points) for part in parts])[:-1],
-        )
-        logs, errors = np.transpose([part.bridge(own) for part, own in zip(parts, values)])
+        points = np.vstack([part.points for part in parts])
+        values = np.where((turned(points) == points).all(axis=1), logps(split, points), -np.inf)
+        values = np.split(values, np.cumsum([len(part.points) for part in parts])[:-1])
+        logs, errors, gaps = np.transpose([part.bridge(own) for part, own in zip(parts, values)])
         total, se = special.logsumexp(logs), np.linalg.norm(special.softmax(logs) * errors)
         masses = special.softmax(search.log_masses)
         missed = sum(
             masses[k] for k in range(len(peaks)) if all(part.number != k for part in parts)
         )
+    is_foreign = gaps.max() > UNUSUAL
     doubts = {
         "no Gaussian fits the draws well enough; more draws may help": not se < _LARGEST_SE,
         f"the draws miss modes that hold about {missed:.0%} of the mass": missed > max(se, 0.02),
+        "the draws are not from this posterior, but another prior or temperature": is_foreign,
         "there are more modes than can be weighed": search.has_more,
         "it covers only the labellings of the components that the draws visit": search.relabelled,
         "the chains disagree": len(peaks) == 1 and failure_of(draws.idata, draws.model),
@@ -155,8 +167,11 @@ class _Part:
         self._log_g = gaussian.logpdf(self.points)
         self._is_inside = _owners(peaks, self.points) == number
 
-    def bridge(self, logp: np.ndarray) -> tuple[float, float]:
-        """Return the logarithm of the mode's mass, and its standard error."""
+    def bridge(self, logp: np.ndarray) -> tuple[float, float, float]:
+        """Return the mode's log mass, its standard error, and how many errors the draws are off.
+
+        If they are the posterior's, the equation also holds with log(w / Z) as a factor on both sides.
+        """
         at_draws, at_new = np.split(np.where(self._is_inside, logp - self._log_g, -np.inf), 2)
         at_new = np.nan_to_num(at_new, nan=-np.inf, neginf=-np.inf)
 
@@ -166,11 +181,18 @@ class _Part:
         low, high = at_draws.min() - 700, max(at_draws.max(), at_new.max()) + 50  # where expit ends
         log_z = optimize.brentq(lambda x: sides(x)[0].mean() - sides(x)[1].mean(), low, high)
         new, old = sides(log_z)
-        correlation = autocorrelations((old - old.mean())[:, None]).clip(0, 0.99)[0]
-        variance = new.var() / new.mean() ** 2 + old.var() / old.mean() ** 2 * (1 + correlation) / (
-            1 - correlation
-        )
-        return log_z, np.sqrt(variance / len(new))
+        variance = _variance(new) / new.mean() ** 2 + _variance(old, True) / old.mean() ** 2
+        logs = [np.clip(x - log_z, -_FAR, _FAR) for x in (at_new, at_draws)]
+        level = np.average(np.concatenate(logs), weights=np.concatenate([new, old]))
+        new, old = ((x - level) * side / side.mean() for x, side in zip(logs, (new, old)))
+        noise = np.sqrt(_variance(new) + _variance(old, True) + variance / UNUSUAL**2)
+        return log_z, np.sqrt(variance), abs(new.mean() - old.mean()) / noise
+
+
+def _variance(x: np.ndarray, is_chain: bool = False) -> float:
+    """Return that of the mean."""
+    correlation = autocorrelations((x - x.mean())[:, None]).clip(0, 0.99)[0] * is_chain
+    return x.var() / len(x) * (1 + correlation) / (1 - correlation)
 
 
 class _Gaussian:

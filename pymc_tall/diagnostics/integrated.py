@@ -17,12 +17,16 @@ from pymc_tall._progress import tracked
 from pymc_tall.diagnostics.draws import Draws
 from pymc_tall.diagnostics.own_effects import own_effects
 from pymc_tall.diagnostics.units import Units
+from pymc_tall.fit.probing import FEW_PROBES
 from pymc_tall.model.split import Split
 from pymc_tall.model.terms.term import Term
 from pymc_tall.rows.source import Chunk
 
 _NODES = {0: 1, 1: 11, 2: 6, 3: 4}  # along each axis, by the effects of a group
 _POINTS = 64  # quasi-random ones serve for more effects than that
+_CLOSE = 0.03  # the mean gap between a rule's log m and the next finer rule's, if it is fine enough
+_PATIENCE = 30  # times the usual work, at most, for a finer rule
+_MOST_NODES = 2**14
 _WORK, _DRAWS = 1e9, (100, 1000)  # rows × nodes × draws take about 10 s; PSIS needs 100 draws
 _HELD = 2**21  # entries of θ or φ at a time
 _CURVATURES = 1 / 16, 1e8  # in units of the last fit: one round may widen it fourfold
@@ -34,6 +38,10 @@ def integrated_likelihoods(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return log m as (draws, groups), on evenly spaced draws, and the groups for which it failed."""
     integrator = _Integrator(fit, split, units, codes)
+    with np.errstate(all="ignore"):
+        integrator.refine(
+            fit.spaced(FEW_PROBES), min(_PATIENCE * _WORK / units.n / _DRAWS[0], _MOST_NODES)
+        )
     count = int(np.clip(_WORK // (units.n * len(integrator.nodes)), *_DRAWS))
     size = max(fit.flat.shape[1], split.base.n_coefficients, codes.max()) * len(integrator.nodes)
     draws = fit.spaced(count)
@@ -43,15 +51,15 @@ def integrated_likelihoods(
     return np.vstack(logs), np.sum(failures, axis=0) > 0.1 * len(draws)
 
 
-def _rule(d: int) -> tuple[np.ndarray, np.ndarray]:
+def _rule(d: int, level: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
     """Return nodes and log weights for an integral over d dimensions of about a standard normal."""
     if d in _NODES:
-        x, w = special.roots_hermitenorm(_NODES[d])
+        x, w = special.roots_hermitenorm(round(_NODES[d] * 1.5**level))
         grid = np.array(list(product(range(len(x)), repeat=d)), int)
         return x[grid], (np.log(w) + x**2 / 2)[grid].sum(axis=1)
-    half = stats.qmc.MultivariateNormalQMC(np.zeros(d), seed=0).random(_POINTS // 2)
+    half = stats.qmc.MultivariateNormalQMC(np.zeros(d), seed=rng).random(_POINTS * 4**level // 2)
     nodes = np.vstack([half, -half])
-    return nodes, -stats.norm.logpdf(nodes).sum(axis=1) - np.log(_POINTS)
+    return nodes, -stats.norm.logpdf(nodes).sum(axis=1) - np.log(len(nodes))
 
 
 class _Integrator:
@@ -65,19 +73,42 @@ class _Integrator:
         is_excluded = parameters.is_discrete | parameters.marks(names)
         self._own = own_effects(split, units.terms, codes, self._entries, fit.flat[0], is_excluded)
         self._is_real = self._own.places >= 0
-        self.nodes, self._log_weights = _rule(d := self._is_real.shape[1])
+        d, self._level, self._rng = self._is_real.shape[1], 0, np.random.default_rng(0)
         spread = fit.flat[fit.spaced(_DRAWS[0])].std(axis=0)[self._own.places]
         self._root = np.where(self._is_real & (spread > 0), spread, 1)[None, ..., None] * np.eye(d)
         self._rounds = 5  # of fitting, at first; later draws start from the last one's covariance
 
+    def refine(self, draws: np.ndarray, most_nodes: float) -> None:
+        """Take the first rule that agrees with the next finer one, on these draws."""
+        logs, nodes = self(draws)[0], self.nodes
+        while True:
+            self._level += 1
+            gaps = np.nan_to_num(abs(logs - (logs := self(draws)[0])), posinf=0)
+            if gaps.mean() < _CLOSE:
+                self._level, self.nodes = self._level - 1, nodes
+                return
+            if len(nodes := self.nodes) > most_nodes:
+                raise ValueError(
+                    f"With {nodes.shape[1]} effects to a group, their integral is still off by about "
+                    f"{gaps.mean():.2g} at {len(nodes):,} points. Leave out smaller groups, or fit "
+                    "again without some groups and use score."
+                )
+
     def __call__(self, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        # New points for each batch of draws, so that their errors average out.
+        self.nodes, log_weights = _rule(self._is_real.shape[1], self._level, self._rng)
         thetas = self._fit.flat[draws]
         centre, root = thetas[:, self._own.places] * self._is_real, self._root
         for _ in range(self._rounds if self._is_real.size else 0):
             centre, root = self._refitted(thetas, centre, root)
         self._root, self._rounds = root[-1:], 2
-        points = centre + np.einsum("...ij,nj->n...i", root, self.nodes)
-        logs = self._log_joint(thetas, draws, points) + self._log_weights[:, None, None]
+        count = -(-len(self.nodes) * thetas.size // _HELD)
+        parts = (
+            np.einsum("...ij,nj->n...i", root, x)
+            for x in np.array_split(self.nodes, min(count, len(self.nodes)))
+        )
+        logs = np.concatenate([self._log_joint(thetas, draws, centre + x) for x in parts])
+        logs += log_weights[:, None, None]
         totals = special.logsumexp(logs := np.nan_to_num(logs, nan=-np.inf, neginf=-np.inf), axis=0)
         has_failed = ~(logs.max(axis=0) - totals < np.log(_ONE_NODE)) & self._is_real.any(axis=1)
         return (totals + np.linalg.slogdet(root)[1]).astype("f4"), has_failed.sum(axis=0)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pymc_tall.fit.probing import NUDGE, with_entry
 from pymc_tall.kernels.density import add_base
 from pymc_tall.model.split import Split
 from pymc_tall.model.terms.term import Term
@@ -35,8 +36,14 @@ def own_effects(
 ) -> OwnEffects:
     """``codes`` gives the group of each row of ``terms``; ``entries`` is the reader's."""
     n_groups, parameters = codes.max() + 1, split.parameters
-    owners = _of_parameters(split, _of_coefficients(split, terms, codes), n_groups, theta)
+    owners = _of_parameters(split, of_phi := _of_coefficients(split, terms, codes), n_groups, theta)
+    _refuse_discrete(split, of_phi, n_groups, theta)
     owners[is_excluded] = _SHARED
+    while True:  # a school's effect may be read by no row, but only by the prior of its classes
+        parents = _of_parents(split, owners, n_groups, theta)
+        if not (is_found := (owners == _UNREAD) & (parents >= 0)).any():
+            break
+        owners[is_found] = parents[is_found]
     # One entry of a prior may cover several of θ, as with correlated slopes. They go together.
     priors, here = {}, entries(theta)
     for k, block in enumerate(parameters.slices):
@@ -103,19 +110,54 @@ def _reads(term: Term, codes: np.ndarray | None, chunk: Chunk) -> list[tuple]:
     return found
 
 
+def _gradient(split: Split, theta: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Return that of base + weights · φ."""
+    add_base(split.base.prior, theta, weights, result := np.full(len(theta), np.nan))
+    return result
+
+
+def _decoded(
+    probe: Callable[[np.ndarray], np.ndarray], owners: np.ndarray, n_groups: int
+) -> np.ndarray:
+    """Return the one group on which each entry of ``probe`` depends. It takes marks of ``owners``."""
+    plain = probe(np.zeros(len(owners), bool))
+    reaches = [probe(half[owners.clip(-1)]) != plain for half in _halves(n_groups)]
+    zeros, ones = np.array(reaches[::2]), np.array(reaches[1::2])
+    numbers = np.where((zeros | ones).all(axis=0), 2 ** np.arange(len(ones)) @ ones, _UNREAD)
+    return np.where((zeros & ones).any(axis=0), _SHARED, numbers)
+
+
 def _of_parameters(
     split: Split, owners: np.ndarray, n_groups: int, theta: np.ndarray
 ) -> np.ndarray:
     """Carry the owners of the coefficients back to θ."""
-    weights, prior = np.random.default_rng(0).uniform(1e6, 2e6, len(owners)), split.base.prior
+    weights = np.random.default_rng(0).uniform(1e6, 2e6, len(owners))
+    plain, shared = (_gradient(split, theta, weights * x) for x in (False, owners == _SHARED))
+    found = _decoded(lambda marks: _gradient(split, theta, weights * marks), owners, n_groups)
+    return np.where(shared != plain, _SHARED, found)
 
-    def gradient(is_weighted: np.ndarray | bool) -> np.ndarray:
-        add_base(prior, theta, weights * is_weighted, result := np.full(len(theta), np.nan))
-        return result
 
-    plain = gradient(False)
-    reaches = [gradient(half[owners.clip(-1)]) != plain for half in _halves(n_groups)]
-    zeros, ones = np.array(reaches[::2]), np.array(reaches[1::2])
-    is_shared = (gradient(owners == _SHARED) != plain) | (zeros & ones).any(axis=0)
-    numbers = np.where((zeros | ones).all(axis=0), 2 ** np.arange(len(ones)) @ ones, _UNREAD)
-    return np.where(is_shared, _SHARED, numbers)
+def _of_parents(split: Split, owners: np.ndarray, n_groups: int, theta: np.ndarray) -> np.ndarray:
+    """Return the one group whose effects change the prior's gradient in each entry of θ."""
+    noise, none = (
+        np.random.default_rng(0).normal(0, NUDGE, len(theta)),
+        np.zeros(split.base.n_coefficients),
+    )
+    return _decoded(lambda marks: _gradient(split, theta + noise * marks, none), owners, n_groups)
+
+
+def _refuse_discrete(split: Split, owners: np.ndarray, n_groups: int, theta: np.ndarray) -> None:
+    """Left in, a group's own discrete effect would flatter its score, and no Pareto k shows that."""
+    for name, (block, _, dtype) in split.parameters.blocks.items():
+        if dtype.kind == "f":
+            continue
+        moved = with_entry(theta, block.start, abs(theta[block.start] - 1))
+        readers = set(owners[np.not_equal(*split.coefficients(np.array([theta, moved])))])
+        readers.discard(_UNREAD)
+        is_in_prior = not readers and block.stop - block.start >= n_groups
+        if is_in_prior or (len(readers) == 1 and _SHARED not in readers):
+            raise ValueError(
+                f"The discrete variable {name!r} has entries that belong to single groups, and only "
+                "continuous effects can be integrated out. Sum it out in the model, as by logaddexp "
+                "in a Potential with an entry for each group, and sample again."
+            )

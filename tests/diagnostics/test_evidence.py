@@ -7,6 +7,7 @@ from scipy import special, stats
 
 import pymc_tall as tall
 from tests import helpers
+from tests.diagnostics.test_groups import as_result
 from tests.steps.test_modes import signs
 
 
@@ -37,7 +38,18 @@ def test_a_regression_and_draws_that_are_too_wide():
     assert found.se < 0.1
     b = idata.posterior["b"].values
     b += b - b.mean(axis=(0, 1))
-    assert z(tall.evidence(idata, model), truth) > 3
+    with pytest.warns(tall.TallWarning, match="not from this posterior"):
+        assert not tall.evidence(idata, model).reliable
+
+
+def test_an_angle_counts_for_one_turn():
+    y = np.random.default_rng(0).uniform(-np.pi, np.pi, 400)
+    with pm.Model() as model:
+        pm.Potential("y", np.cos(y - pm.VonMises("mu", 0, 0.01)) / 100)
+    pull = 0.01 + np.exp(1j * y).sum() / 100  # the posterior is a von Mises, and nearly flat
+    draws = np.random.default_rng(0).vonmises(np.angle(pull), abs(pull), 4000)
+    truth = np.log(special.i0(abs(pull)) / special.i0(0.01))
+    assert z(tall.evidence(as_result(mu=draws), model), truth) < 3
 
 
 @pytest.mark.parametrize("centred", [True, *helpers.slow(False)])

@@ -68,6 +68,55 @@ def test_a_score_that_does_not_integrate_is_caught(monkeypatch):
     assert result.warning
 
 
+def test_an_effect_that_only_a_prior_reads_is_integrated_out():
+    rng, room = np.random.default_rng(0), np.arange(360) // 4
+    design = np.c_[np.ones(360), np.eye(30)[room // 3], np.eye(90)[room]]
+    y = rng.normal(design @ rng.normal(size=121))
+    covariance = np.linalg.inv(design.T @ design + np.eye(121))
+    draws = rng.multivariate_normal(covariance @ design.T @ y, covariance, 1000)
+    schools = draws[:, :1] + draws[:, 1:31]
+    idata = as_result(mu=draws[:, 0], school=schools, room=schools.repeat(3, 1) + draws[:, 31:])
+    with pm.Model() as model:
+        school = pm.Normal("school", pm.Normal("mu"), shape=30)
+        pm.Normal("y", pm.Normal("room", school[np.arange(90) // 3])[room], observed=y)
+    each = stats.multivariate_normal(cov=design[:12, 1:] @ design[:12, 1:].T + np.eye(12))
+    logs = each.logpdf(y.reshape(30, 12) - draws[:, :1, None])
+    result = tall.loo(idata, model, groups=room // 3, progressbar=False)
+    truth = np.log(1000) - special.logsumexp(-logs, axis=0)
+    np.testing.assert_allclose(pointwise(result), truth, atol=0.02)
+
+
+def test_a_discrete_effect_of_each_group_is_refused():
+    rng = np.random.default_rng(0)
+    z = rng.integers(2, size=GROUPS)
+    y = rng.normal(9 * z[g])
+    with pm.Model() as model:
+        pm.Normal("y", pm.Normal("mu") + 9 * pm.Bernoulli("z", 0.5, shape=GROUPS)[g], observed=y)
+    mu = rng.normal((y - 9 * z[g]).mean(), len(g) ** -0.5, 200)
+    with pytest.raises(ValueError, match="'z' has entries that belong to single groups"):
+        tall.loo(as_result(mu=mu, z=np.tile(z, (200, 1))), model, groups=g, progressbar=False)
+
+
+@pytest.mark.slow
+@pytest.mark.slowest
+def test_many_skewed_effects_get_more_points(monkeypatch):
+    """Each row has its own Gamma rate, so a group's likelihood is a product of negative binomials."""
+    rng, n = np.random.default_rng(0), 400
+    y = rng.negative_binomial(8, 0.8, n)
+    with pm.Model() as model:
+        pm.Poisson("y", pm.Gamma("rate", 8, 4, shape=n)[np.arange(n)], observed=y)
+    idata = as_result(rate=rng.gamma(8 + y, 1 / 5, (100, n)))
+    truth = stats.nbinom.logpmf(y, 8, 0.8).reshape(4, -1).sum(axis=1)
+
+    def error():
+        found = tall.loo(idata, model, groups=np.arange(n) // 100, progressbar=False)
+        return abs(pointwise(found) - truth).mean()
+
+    assert error() < 0.05
+    monkeypatch.setattr(integrated, "_CLOSE", np.inf)
+    assert error() > 0.05
+
+
 def binary(keep):
     effects = np.random.default_rng(2).normal(0, 1.5, GROUPS)
     y = np.random.default_rng(3).random(len(g)) < special.expit(effects[g] + x)
