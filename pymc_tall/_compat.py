@@ -2,9 +2,7 @@
 
 import inspect
 import re
-import sys
 from collections.abc import Callable, Sequence
-from copy import copy
 from functools import partial
 from importlib import import_module
 from typing import Any, Self
@@ -213,42 +211,6 @@ def recorded_logp(idata: Any) -> np.ndarray | None:
         return None
 
 
-def is_bambi_model(model: Any) -> bool:
-    """Say whether ``model`` is a ``bambi.Model``. Bambi need not be installed."""
-    return isinstance(model, getattr(sys.modules.get("bambi"), "Model", ()))
-
-
-def is_bambi_result(posterior: Any) -> bool:
-    """Say whether Bambi has tidied these draws."""
-    return posterior.attrs.get("modeling_interface") == "bambi"
-
-
-def from_bambi(spec: Any, posterior: Any) -> tuple[Any, Any]:
-    """Return Bambi's PyMC model, and the draws as they were sampled from it."""
-    if spec.backend is None:
-        spec = copy(spec)
-        spec.build()
-    # Draws that have lost their attrs are Bambi's too. Those straight from a sampler are not.
-    if is_bambi_result(posterior) or "inference_library" not in posterior.attrs:
-        if not hasattr(spec, "_re_center_intercept"):
-            raise ValueError("This Bambi cannot undo its changes to the draws. Use Bambi 0.21.")
-        draws = posterior.to_dataset() if hasattr(posterior, "to_dataset") else posterior
-        try:
-            posterior = spec._re_center_intercept({"posterior": draws})["posterior"]
-        except KeyError as error:
-            raise ValueError(
-                f"The posterior lacks a term of the Bambi model ({error}). Pass the one fitted."
-            ) from None
-    return spec.backend.model, posterior
-
-
-def bambi_transforms(spec: Any) -> list[str]:
-    """Return the functions in a Bambi formula that learn from its table, such as ``scale``."""
-    known = import_module("formulae.transforms").TRANSFORMS
-    calls = re.findall(r"(\w+)\(", " ".join(spec.formula.get_all_formulas()))
-    return [name for name in calls if hasattr(known.get(name), "__stateful_transform__")]
-
-
 def result_of(groups: dict[str, xr.Dataset]) -> Any:
     """Return ArviZ's container for some groups."""
     return xr.DataTree.from_dict(groups) if _ARVIZ_1 else az.InferenceData(**groups)
@@ -293,6 +255,19 @@ if _ARVIZ_1:
             pass
 
 
+class Score(SubsampledLoo if _ARVIZ_1 else az.ELPDData):  # type: ignore[misc]
+    """The same kind of result, so that ``az.compare`` takes it. But nothing has been left out."""
+
+    def __str__(self) -> str:
+        total = self.elpd if _ARVIZ_1 else self.elpd_loo
+        return (
+            f"Log predictive density of {self.n_data_points:,} rows, from {self.n_samples:,} draws\n"
+            f"elpd  {total:.2f} ± {self.se:.2f}, or {total / self.n_data_points:.4f} a row"
+        )
+
+    __repr__ = __str__
+
+
 def subsampled_loo(
     *,
     pointwise: np.ndarray,
@@ -303,6 +278,7 @@ def subsampled_loo(
     pareto_k: np.ndarray,
     n_samples: int,
     labels: Any,
+    is_score: bool = False,
 ) -> Any:
     """Return ArviZ's kind of result for leave-one-out cross-validation. ``labels`` is named."""
     n, good_k = len(pointwise), min(1 - 1 / np.log10(n_samples), 0.7)
@@ -323,9 +299,10 @@ def subsampled_loo(
         "subsampling_se": float(subsampling_se),
     }
     if not _ARVIZ_1:
-        return az.ELPDData(data=list(fields.values()), index=list(fields))
-    kind = SubsampledLoo if hasattr(_STATS, "ELPDDataLOO") else partial(SubsampledLoo, kind="loo")
-    return kind(**fields, loo_subsample_observations=sampled, elpd_loo_approx=by_row(surrogate))
+        return (Score if is_score else az.ELPDData)(data=list(fields.values()), index=list(fields))
+    more = {"loo_subsample_observations": sampled, "elpd_loo_approx": by_row(surrogate)}
+    more |= {} if hasattr(_STATS, "ELPDDataLOO") else {"kind": "loo"}
+    return (Score if is_score else SubsampledLoo)(**fields, **more)
 
 
 def is_new_axis(item: Any) -> bool:

@@ -7,18 +7,12 @@ from typing import Any
 import numpy as np
 import pymc as pm
 
-from pymc_tall._compat import (
-    as_groups,
-    bambi_transforms,
-    from_bambi,
-    group,
-    is_bambi_model,
-    is_bambi_result,
-)
+from pymc_tall._compat import as_groups
 from pymc_tall._errors import warn
 from pymc_tall.chains.watch import disagreement
+from pymc_tall.model.bambi_fit import as_sampled, built, is_bambi_model, is_bambi_result
 from pymc_tall.model.checks.refusals import check_variables
-from pymc_tall.model.graph.inputs import has_centred_design, observed
+from pymc_tall.model.graph.inputs import has_centred_design
 from pymc_tall.model.graph.transforms import draws_of, unconstrain
 from pymc_tall.model.reader import ModelReader
 from pymc_tall.model.split import Split
@@ -26,19 +20,13 @@ from pymc_tall.model.split import Split
 _VERIFIED_DRAWS = 4  # each costs an evaluation of PyMC's logp, and probes add points around them
 
 
-def in_pymc(idata: Any, model: Any, most: int, new_rows: bool) -> tuple[pm.Model, slice, Any]:
+def in_pymc(idata: Any, model: Any, most: int) -> tuple[pm.Model, slice, Any]:
     """Return the PyMC model, which may be Bambi's, and up to ``most`` evenly spaced draws of it."""
     chains, draws = (idata["posterior"].sizes[dim] for dim in ("chain", "draw"))
     kept = slice(None, None, -(-draws // max(most // chains, 1)))
     posterior = idata["posterior"].isel(draw=kept)
     if is_bambi_model(model):
-        spec, (model, posterior) = model, from_bambi(model, posterior)
-        if new_rows and (learned := bambi_transforms(spec)) and not has_rows_of(idata, model):
-            raise ValueError(
-                f"The formula's {learned[0]}() takes its constants from the table, so this Bambi "
-                "model is not the one that was fitted. Apply it to the columns beforehand."
-            )
-        return model, kept, posterior
+        return (spec := built(model)).backend.model, kept, as_sampled(spec, posterior)
     model = pm.modelcontext(model)
     if is_bambi_result(posterior) and has_centred_design(model):
         raise ValueError(
@@ -51,23 +39,6 @@ def in_pymc(idata: Any, model: Any, most: int, new_rows: bool) -> tuple[pm.Model
 def evenly_spaced(count: int, total: int) -> np.ndarray:
     """Return up to ``count`` evenly spaced positions among ``total``."""
     return np.unique(np.linspace(0, total - 1, count).astype(int))
-
-
-def has_rows_of(idata: Any, model: pm.Model) -> bool:
-    """Say whether the result observed just what the model does."""
-    stored = group(idata, "observed_data")
-    return all(np.array_equal(stored.get(name, ()), y) for name, y in observed(model).items())
-
-
-def column(given: Any, data: Any, name: str) -> Any:
-    """Return a column of ``data=``, of Bambi's table, or of the model's ``pm.Data``."""
-    for table in (data, given.data if is_bambi_model(given) else None):
-        if table is not None and name in getattr(table, "columns", table):
-            return table[name]
-    model = None if is_bambi_model(given) else pm.modelcontext(given)
-    if model is None or name not in [var.name for var in model.data_vars]:
-        raise ValueError(f"Neither the model nor its data has a column {name!r}. Pass its values.")
-    return model[name].get_value(borrow=True)
 
 
 def failure_of(idata: Any, model: pm.Model) -> str | None:
@@ -95,19 +66,17 @@ class Draws:
 
     @classmethod
     def of(
-        cls,
-        idata: Any,
-        model: Any,
-        data: Any,
-        most: int,
-        allow_discrete: bool = False,
-        new_rows: int | None = None,
+        cls, idata: Any, model: Any, data: Any, most: int, allow_discrete: bool = False
     ) -> "Draws":
-        """Keep up to ``most`` draws. ``new_rows`` is a seed for the effects of new groups."""
-        idata = as_groups(idata)
-        model, kept, posterior = in_pymc(idata, model, most, new_rows is not None)
+        """Keep up to ``most`` draws."""
+        model, kept, posterior = in_pymc(idata := as_groups(idata), model, most)
         check_variables(model, allow_discrete)
-        thetas = unconstrain(model, draws_of(model, posterior, new_rows))
+        return cls.at(idata, model, data, kept, draws_of(model, posterior))
+
+    @classmethod
+    def at(cls, idata: Any, model: pm.Model, data: Any, kept: slice, values: list) -> "Draws":
+        """Take the ``values`` of the free variables."""
+        thetas = unconstrain(model, values)
         if not np.isfinite(thetas).all():
             chain, draw = np.argwhere(~np.isfinite(thetas))[0, :2]
             raise ValueError(

@@ -9,6 +9,7 @@ import numpy as np
 from pymc_tall._compat import as_groups
 from pymc_tall.diagnostics.costs import rows_read, total_rows
 from pymc_tall.diagnostics.decision import recipe_with_test, record
+from pymc_tall.diagnostics.survival import SURVIVAL
 from pymc_tall.kernels.density import quietly
 from pymc_tall.steps import arguments
 from pymc_tall.steps.approximate import AusterityMH
@@ -17,6 +18,7 @@ from pymc_tall.steps.subsampled import SubsampledMH
 
 _BLUE, _VERMILION, *_ = _COLOURS = "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9"
 _POINTS = 300  # of a curve
+_MOST_GROUPS, _MOST_CURVES = 60, 10  # that fit on a page
 
 
 def _axes(ax: Any) -> Any:
@@ -135,27 +137,49 @@ def plot_decision(
     return ax
 
 
+def misfit(table: Any) -> np.ndarray:
+    """Return how far each line of a check is from its replicates: by p, and then by their spread."""
+    gap, width = abs(table["observed"] - table["mean"]), table["upper"] - table["lower"]
+    return np.asarray(abs(table["p"] - 0.5).round(3) + 1e-4 * (gap / (gap + width)).fillna(0))
+
+
 def plot_check(table: Any, pit: np.ndarray) -> np.ndarray:
-    """Draw a ``PredictiveCheck``: a panel for each statistic, and one for the PIT values."""
+    """Draw a ``PredictiveCheck``: a panel for each statistic or survival curve, and one for the PIT."""
     import matplotlib.pyplot as plt
 
-    names = table.index.unique("statistic")
-    size = 10, 3 * (lines := len(names) // 3 + 1)
+    names, groups = (table.index.unique(level) for level in ("statistic", "group"))
+    is_curve = names[0].startswith(SURVIVAL)
+    worst = misfit(table).reshape(len(names), -1).max(axis=0)
+    kept = np.argsort(-worst[1:], kind="stable")[: _MOST_CURVES if is_curve else _MOST_GROUPS] + 1
+    groups = groups[np.append(0, np.sort(kept))]
+    if not is_curve and table.loc[["min", "max"], "observed"].isin([0, 1]).all():
+        names = names.drop(["min", "max"])  # those of a 0/1 outcome say nothing
+    panels = groups if is_curve else names
+    height = 3 if is_curve else max(3, 1 + len(groups) / 7)  # room for every label
+    size = 10, height * (lines := len(panels) // 3 + 1)
     axes = plt.subplots(lines, 3, figsize=size, layout="constrained")[1].ravel()
-    for ax, name in zip(axes, names):
-        part = table.loc[name]
-        at = np.arange(len(part))
-        ax.vlines(at, part["lower"], part["upper"], _BLUE, linewidth=4, label="Replicates")
-        ax.plot(at, part["mean"], "_", color=_BLUE, markersize=10)
-        ax.plot(at, part["observed"], "o", color=_VERMILION, markersize=4, label="Observed")
-        shown = at[:: -(-len(at) // 12)]  # more labels would overlap
-        ax.set_xticks(shown, part.index[shown], rotation=90)
+    for ax, name in zip(axes, panels):
+        if is_curve:
+            part, at = table.xs(name, level="group"), [float(x[len(SURVIVAL) :]) for x in names]
+            ax.fill_between(
+                at, part["lower"], part["upper"], color=_BLUE, alpha=0.4, label="Replicates"
+            )
+            ax.plot(at, part["observed"], "o-", color=_VERMILION, markersize=4, label="Observed")
+            ax.set(xlabel="Time", ylabel="Kaplan–Meier survival")
+        else:
+            part, at = table.loc[name].loc[groups], list(range(0, -len(groups), -1))
+            ax.hlines(at, part["lower"], part["upper"], _BLUE, linewidth=4, label="Replicates")
+            ax.plot(part["mean"], at, "|", color=_BLUE, markersize=10)
+            ax.plot(part["observed"], at, "o", color=_VERMILION, markersize=4, label="Observed")
+            ax.set_yticks(at, groups, fontsize="x-small")
         ax.set_title(name)
+    if len(groups) < len(worst):
+        axes[0].figure.suptitle(f"The {len(kept)} groups of {len(worst) - 1:,} that fit worst")
     axes[0].legend(fontsize="small")
-    ax = axes[len(names)]
+    ax = axes[len(panels)]
     ax.hist(pit.ravel(), 20, range=(0, 1), density=True, color=_BLUE, edgecolor="white")
     ax.axhline(1, color="black", linestyle="--")
     ax.set_title("PIT, which should be flat")
-    for ax in axes[len(names) + 1 :]:
+    for ax in axes[len(panels) + 1 :]:
         ax.remove()
-    return axes[: len(names) + 1]
+    return axes[: len(panels) + 1]

@@ -1,19 +1,20 @@
 """Posterior predictive draws, a few at a time, for ``predict`` and ``predictive_check``."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from pymc_tall._compat import as_groups
 from pymc_tall._progress import tracked
-from pymc_tall.diagnostics.draws import evenly_spaced, in_pymc, warn_if_chains_disagree
-from pymc_tall.model.graph.transforms import draws_of
+from pymc_tall.diagnostics.draws import evenly_spaced
+from pymc_tall.diagnostics.new_rows import NewRows
+from pymc_tall.model.outcomes import log_density
 from pymc_tall.model.simulator import Simulator
 from pymc_tall.steps import arguments
 
-_WORK, _FEWEST_DRAWS = 4e8, 200  # so many values are simulated in about 10 s
+WORK, _FEWEST_DRAWS = 4e8, 200  # so many values are simulated in about 10 s
 _HELD = 2**23  # values at a time: 64 MB
 _CHUNK = 2**20  # rows of data= that are read at a time
 
@@ -22,15 +23,21 @@ class Simulation:
     """A model and a result, from which the variables can be simulated one after another."""
 
     def __init__(
-        self, idata: Any, model: Any, data: Any, draws: int | None, seed: int, progressbar: bool
+        self,
+        idata: Any,
+        model: Any,
+        data: Any,
+        draws: int | None,
+        seed: int,
+        progressbar: bool,
+        has_outcome: bool,
     ) -> None:
         self._most = None if draws is None else arguments.count("draws", draws, least=2)
-        self._data, self._seed, self._progressbar = data, seed, progressbar
-        idata = as_groups(idata)
-        self.model, _, posterior = in_pymc(idata, model, 2**62, new_rows=True)
-        warn_if_chains_disagree(idata, self.model)
-        values = draws_of(self.model, posterior, seed)
-        self._draws = [x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]) for x in values]
+        rows = NewRows(idata, model, data, 2**62, seed, has_outcome)
+        self.idata, self.model, self._data = rows.idata, rows.model, rows.data
+        self._seed, self._progressbar = seed, progressbar
+        self._draws = [x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]) for x in rows.values]
+        self.n_parameters = sum(x[0].size for x in self._draws)
 
     def names(self, argument: str, given: Any) -> list[str]:
         """Return the variables that an argument names. By default, the observed ones."""
@@ -41,12 +48,16 @@ class Simulation:
             raise ValueError(f"{argument} must name observed variables or Deterministics: {known}.")
         return names
 
-    def open(self, name: str) -> Simulator:
-        """Return a variable's simulator, and choose the evenly spaced draws that it will use."""
-        simulator, total = Simulator(self.model, name, self._draws, self._data), len(self._draws[0])
-        count = self._most or max(int(_WORK // np.prod(simulator.shape)), _FEWEST_DRAWS)
-        self.kept = evenly_spaced(min(count, total), total)
-        return simulator
+    def open(self, name: str, ask: Callable | None = None) -> Simulator:
+        """Return a variable's simulator."""
+        return Simulator(self.model, name, self._draws, self._data, ask)
+
+    def choose_draws(self, simulators: Iterable[Simulator]) -> None:
+        """Choose the same for all. The spacing is a power of 2, so that any two tables share draws."""
+        total, size = len(self._draws[0]), max(np.prod(x.shape) for x in simulators)
+        spacing = min(2 * total * size / WORK, total / _FEWEST_DRAWS)
+        self.kept = np.arange(0, total, 2 ** int(np.log2(max(spacing, 1))))
+        self.kept = evenly_spaced(min(self._most, total), total) if self._most else self.kept
 
     def row_axis(self, shape: tuple[int, ...], by: Any) -> int:
         """Return the axis for which ``by`` has a label for each entry, or else the first."""
@@ -55,7 +66,7 @@ class Simulation:
     def axes(self, name: str, shape: tuple[int, ...]) -> list[pd.Index]:
         """Return the labels along each axis of a variable, named for their dims."""
         dims, axes = self.model.named_vars_to_dims.get(name) or [None] * len(shape), []
-        for k, (dim, n) in enumerate(zip(dims, shape)):
+        for k, (dim, n) in enumerate(zip_longest(dims, shape)):
             labels = self.model.coords.get(dim) or ()
             labels = pd.Index(labels, tupleize_cols=False) if len(labels) == n else pd.RangeIndex(n)
             axes.append(labels.rename(dim or f"{name}_dim_{k}"))
@@ -70,11 +81,17 @@ class Simulation:
             rows = range(start, min(start + size, n))
             yield simulator(self.kept, rows, np.empty((len(self.kept), len(rows), *others)))
 
-    def by_draws(self, simulator: Simulator, axis: int) -> Iterator[np.ndarray]:
-        """Yield all rows for one draw after another, with the rows first."""
+    def by_draws(self, simulator: Simulator, axis: int, repeats: int = 0) -> Iterator[np.ndarray]:
+        """Yield all rows for one draw after another, with the rows first. Then repeat the last draw."""
         n, others = simulator.shape[axis], np.delete(simulator.shape, axis)
         simulator.compile(axis, n if self._data is None else _CHUNK, self._seed)
-        count = max(_HELD // int(np.prod(simulator.shape)), 1)
-        for start in tracked(range(0, len(self.kept), count), "Simulating", self._progressbar):
-            draws = self.kept[start : start + count]
+        count, kept = (
+            max(_HELD // int(np.prod(simulator.shape)), 1),
+            np.pad(self.kept, (0, repeats), "edge"),
+        )
+        starts = range(0, len(kept), count)
+        for start in tracked(
+            starts, "Simulating", self._progressbar and simulator.ask is not log_density
+        ):
+            draws = kept[start : start + count]
             yield from simulator(draws, range(n), np.empty((len(draws), n, *others)))

@@ -5,7 +5,9 @@ at their mean. To second order, its log-likelihood then has the mean f + tr(HV)/
 gᵀVg. One pass gives both for every row.
 """
 
+from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -52,41 +54,47 @@ class Units:
         if self.terms:
             self.share = fit.reader.row_free_part(self.name, fit.flat) / self.n
 
-    def moments(self) -> tuple[np.ndarray, np.ndarray]:
-        """Return the mean and the variance of each one's log-likelihood, to second order."""
+    def moments(self) -> np.ndarray:
+        """Return the mean and the variance of each one's log-likelihood, to second order.
+
+        The third row is the size of the second-order part of the mean.
+        """
         fit, size = self._fit, self._split.base.n_coefficients
         some = fit.spaced(max(_MOST_FACTORS, _HELD // size))
         phis = np.column_stack([self._split.coefficients(fit.flat[some]), self.share[some]])
         centre, factors = phis.mean(axis=0), _factors(phis - phis.mean(axis=0))
-        moments = np.zeros((2, self.n))
+        moments = np.zeros((3, self.n))
         moments[0] = centre[-1]
         factors[:, -1] /= len(self.terms) or 1
         for term in self.terms:
             parts = term.rows.sum(partial(_moments, centre, factors, term))
             moments[:, term.numbers(slice(None))] += np.hstack(parts)
         for numbers, values in self.in_base:
-            moments[:, numbers] += values.mean(axis=0), values.var(axis=0)
-        return moments[0] / self.scale, moments[1] / self.scale**2
+            moments[:2, numbers] += values.mean(axis=0), values.var(axis=0)
+        moments /= [[self.scale], [self.scale**2], [self.scale]]
+        return moments
 
-    def log_likelihood(self, rows: np.ndarray) -> np.ndarray:
-        """Return that of some of them, whose numbers are sorted, as (draws, rows)."""
-        thetas, result = self._fit.flat, np.repeat(self.share[:, None], len(rows), axis=1)
+    def log_likelihoods(self, rows: np.ndarray) -> Iterator[np.ndarray]:
+        """Yield those of some of them, whose numbers are sorted, for one draw after another."""
         batches = []
         for term in self.terms:
-            at, positions = np.arange(len(rows)), rows
+            at: Any = slice(None)
+            positions = rows
             if term.row_numbers is not None:
                 _, at, positions = np.intersect1d(rows, term.row_numbers, return_indices=True)
             if len(positions):
                 batches.append((term, at, term.batch(term.rows.take(positions))))
-        for theta, values in zip(thetas, result):
-            (phi,) = self._split.coefficients(theta[None])
+        in_base = [(*np.intersect1d(rows, k, return_indices=True)[1:], x) for k, x in self.in_base]
+        for k, theta in enumerate(self._fit.flat):
+            (phi,), values = (
+                self._split.coefficients(theta[None]),
+                np.full(len(rows), self.share[k]),
+            )
             for term, at, batch in batches:
                 values[at] += term.log_likelihood(batch, phi)
-        for numbers, values in self.in_base:
-            _, at, positions = np.intersect1d(rows, numbers, return_indices=True)
-            result[:, at] += values[:, positions]
-        result /= self.scale
-        return result
+            for at, positions, x in in_base:
+                values[at] += x[k, positions]
+            yield values / self.scale
 
 
 def _factors(centred: np.ndarray) -> np.ndarray:
@@ -108,4 +116,5 @@ def _moments(centre: np.ndarray, factors: np.ndarray, term: Term, chunk: Chunk) 
     for (i, j), second in zip(term.formula.pairs, rest[k:]):
         curvature = curvature + (2 - (i == j)) * second * np.einsum("fr,fr->r", moves[i], moves[j])
     changes = np.einsum("jr,jfr->fr", rest[:k], moves) + factors[:, -1:]
-    return [np.array([f + curvature / 2, np.einsum("fr,fr->r", changes, changes)])]  # lists join
+    variance = np.einsum("fr,fr->r", changes, changes)
+    return [np.array([f + curvature / 2, variance, abs(curvature) / 2 + 0 * f])]  # lists join

@@ -4,7 +4,7 @@ All that depends on the data alone, such as a lag or a column's mean, is compute
 cut. The rest of the graph is rebuilt for a chunk, and checked against the whole.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -22,23 +22,40 @@ from pytensor.tensor.shape import Reshape, SpecifyShape
 
 from pymc_tall._compat import without_named_dims
 from pymc_tall._errors import BadDataError
+from pymc_tall._streams import stream
 from pymc_tall.model.checks import slips
 from pymc_tall.model.graph.facts import Graph, aligned
 from pymc_tall.model.graph.stand_ins import StandIns
+from pymc_tall.model.outcomes import log_density, uncensored
 
 
 class Simulator:
-    """``draws`` has the draws of each free variable, along its first axis."""
+    """``draws`` has the draws of each free variable, along its first axis.
 
-    def __init__(self, model: pm.Model, name: str, draws: Sequence[np.ndarray], data: Any) -> None:
-        self._draws = draws
+    With ``ask``, one of ``outcomes.py``, it computes that in place of a replicate.
+    """
+
+    def __init__(
+        self,
+        model: pm.Model,
+        name: str,
+        draws: Sequence[np.ndarray],
+        data: Any,
+        ask: Callable | None = None,
+    ) -> None:
+        self.name, self.ask, self._draws = name, ask, draws
         self._inputs = [
             pt.tensor(dtype=rv.dtype, shape=x.shape[1:]) for rv, x in zip(model.free_RVs, draws)
         ]
         typed = [rv.type.filter_variable(x) for rv, x in zip(model.free_RVs, self._inputs)]
         given = [model[name], model.rvs_to_values.get(model[name], model[name])]
         outputs = without_named_dims(clone_replace(given, dict(zip(model.free_RVs, typed))))
-        self._output, self._observed = pt.atleast_1d(outputs[0]), outputs[-1]
+        # A row's density is that of what was seen of it.
+        rv, self._limits = (outputs[0], {}) if ask is log_density else uncensored(outputs[0])
+        self._output, self._observed = (
+            pt.atleast_1d(ask(rv, outputs[-1]) if ask else rv),
+            outputs[-1],
+        )
         stand_ins = None if data is None else StandIns(model, data, outputs)
         point = {var: np.asarray(x[0]) for var, x in zip(self._inputs, draws)}
         graph = self._graph = Graph(point, stand_ins.values() if stand_ins else None)
@@ -57,6 +74,13 @@ class Simulator:
         """Return the observed values."""
         return np.atleast_1d(np.asarray(self._graph.value(self._observed, lazy=True)))
 
+    def limits(self) -> dict[str, np.ndarray]:
+        """Return the limits at which single rows are censored, by side."""
+        values = {
+            side: np.asarray(self._graph.value(x, lazy=True)) for side, x in self._limits.items()
+        }
+        return {side: np.broadcast_to(x, self.shape) for side, x in values.items()}
+
     def compile(self, axis: int, rows: int, seed: int) -> None:
         """Prepare to work on up to so many rows, which run along ``axis``."""
         self._axis, n = axis, self.shape[axis]
@@ -71,7 +95,7 @@ class Simulator:
         self._function = pm.pytensorf.compile(
             [*self._inputs, *self._copy.columns],
             pt.moveaxis(self._copy.output, axis, 0),
-            random_seed=seed,
+            random_seed=int(stream(seed, self.name).integers(2**62)),
             on_unused_input="ignore",
         )
 

@@ -7,9 +7,11 @@ import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
 import pytest
+import xarray as xr
 from scipy import special, stats
 
 import pymc_tall as tall
+from pymc_tall._compat import result_of
 from pymc_tall.diagnostics import simulation
 from tests import helpers
 from tests.diagnostics.test_groups import as_result
@@ -203,23 +205,141 @@ def test_bad_arguments(options, message):
         tall.predict(IDATA, regression(table(9)), **options, **QUIET)
 
 
-@pytest.mark.slow
-def test_bambi_on_a_test_set():
-    bambi = pytest.importorskip("bambi")
-    train, test = table(500), table(300).assign(x=lambda rows: rows["x"] + 1)
-    spec = bambi.Model("y ~ x", train)
-    idata = spec.fit(300, 300, chains=2, cores=1, random_seed=0, inference_method="pymc", **QUIET)
-    draws = {
-        name: idata.posterior[name].values.reshape(-1, 1) for name in ("Intercept", "x", "sigma")
+def test_numbered_groups_are_matched_by_label_too():
+    idata = as_result(a=a)
+    idata.posterior["a"] = idata.posterior["a"].rename(a_0="place").assign_coords(place=range(3))
+    for labels, truth in [([3, 4], [9, 9]), (list("xyz"), [9, 9, 9]), ([7, 2], [9, 1])]:
+        with pm.Model(coords={"place": labels}) as model:
+            pm.Deterministic("copy", 1.0 * pm.Normal("a", 9, 0.01, dims="place"))
+        found = tall.predict(idata, model, var_names="copy", **QUIET)["copy"].sel(summary="mean")
+        np.testing.assert_allclose(found, truth, atol=0.02)
+
+
+@pytest.mark.parametrize("dims", ["row", None])
+def test_new_rows_never_take_the_effects_of_the_fitted_rows(dims):
+    fitted = {
+        "posterior": xr.Dataset({"e": (("chain", "draw", dims or "e_0"), a[None] + 50)}),
+        "observed_data": xr.Dataset({"y": ("row", np.arange(3.0))}),
     }
-    mu = draws["Intercept"] + draws["x"] * test["x"].values
-    truth = np.log(stats.norm.pdf(test["y"].values, mu, draws["sigma"]).mean(axis=0))
-    held_out = bambi.Model("y ~ x", test)
-    np.testing.assert_allclose(helpers.pointwise(tall.score(idata, held_out, **QUIET)), truth)
-    found = tall.predict(idata, held_out, var_names="mu", by="g", **QUIET)["mu"].sel(summary="mean")
-    np.testing.assert_allclose(found, pd.Series(mu.mean(axis=0)).groupby(test["g"]).mean())
-    with pytest.raises(ValueError, match=r"scale\(\)"):
-        tall.score(
-            idata.map_over_datasets(lambda d: d.rename(x="scale(x)") if "x" in d else d),
-            bambi.Model("y ~ scale(x)", test),
-        )
+
+    def predicted(y):
+        with pm.Model(coords={"row": range(len(y))}):
+            pm.Normal("y", pm.Normal("e", dims=dims, shape=len(y)), observed=y, dims=dims)
+            return tall.predict(result_of(fitted), **QUIET)["y"].sel(summary="mean")
+
+    np.testing.assert_allclose(predicted(np.arange(3.0)), [49, 50, 51], atol=0.1)
+    np.testing.assert_allclose(predicted(np.ones(2)), 0, atol=4 * (2 / S) ** 0.5)
+    with pytest.raises(ValueError, match="an entry for each row"):
+        predicted(np.ones(3))
+
+
+def test_a_potential_that_ties_a_new_effect_is_refused():
+    with pm.Model() as model:
+        pm.Potential("walk", -(pt.diff(effects := pm.Normal("a", shape=4)) ** 2))
+        pm.Normal("y", effects[[3, 3]], observed=[0, 0])
+    with pytest.raises(ValueError, match="the Potential 'walk' ties"):
+        tall.predict(IDATA, model, **QUIET)
+
+
+def test_outcomes_share_their_draws_and_not_their_noise(monkeypatch):
+    monkeypatch.setattr(simulation, "WORK", 100 * S / 2)
+    with pm.Model() as model:
+        level = 50 * pm.Normal("b")
+        for name, n in [("u", 100), ("v", 100), ("w", 4)]:
+            pm.Normal(name, level, observed=np.zeros(n))
+    found = tall.predict(IDATA, model, by=True, summary=False, **QUIET).predictions
+    for name, sd in [("v", 0.02**0.5), ("w", 0.26**0.5)]:
+        gaps = (found["u"] - found[name]).values[..., 0]
+        assert abs(helpers.z_scores(gaps, 0, sd)).max() < helpers.Z_LIMIT
+
+
+CELLS = pd.DataFrame({"x": [0.0, 1, 2, 3, 4], "sex": list("fmfmf"), "age": [1, 1, 2, 2, 3]})
+EXPECTED = {
+    "a formula": (lambda mu: pm.Bernoulli("y", logit_p=mu, observed=np.zeros(5)), special.expit),
+    "replicates": (
+        lambda mu: pm.Censored("y", pm.Normal.dist(mu, 0.1), -9, None, observed=np.zeros(5)),
+        lambda mu: mu,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_weights_give_the_mean_of_the_population(name, monkeypatch):
+    monkeypatch.setattr("pymc_tall.diagnostics.predict.WORK", 4e6)
+    observe, mean = EXPECTED[name]
+    with pm.Model() as model:
+        observe(pm.Normal("b") * CELLS["x"].values)
+    people, options = np.arange(1e6, 6e6, 1e6), {"summary": False, **QUIET}
+    found = tall.predict(IDATA, model, by=True, weights=people, **options).predictions["y"]
+    truth = mean(np.outer(b, CELLS["x"])) @ people / people.sum()
+    np.testing.assert_allclose(found[0, :, 0], truth, atol=0.015 * (name == "replicates"))
+
+
+def test_an_outcome_without_a_mean_is_refused(monkeypatch):
+    monkeypatch.setattr("pymc_tall.diagnostics.predict.WORK", 4e6)
+    with pm.Model() as model:
+        pm.Normal("y", pm.Normal("other", pm.Normal("b"), 5, observed=[0, 0]), observed=[0, 0])
+    with pytest.raises(ValueError, match="too noisy"):
+        tall.predict(IDATA, model, var_names="y", by=True, weights=1, **QUIET)
+
+
+def test_each_column_of_by_is_a_dimension():
+    with pm.Model() as model:
+        pm.Deterministic("d", 0 * pm.Normal("b") + pm.Data("x", np.zeros(2)))
+    found = tall.predict(IDATA, model, var_names="d", by=["sex", "age"], data=CELLS, **QUIET)["d"]
+    truth = CELLS.pivot(index="sex", columns="age", values="x")
+    pd.testing.assert_frame_equal(found.sel(summary="mean").to_pandas(), truth, check_like=True)
+
+
+def test_rows_that_the_approximation_misses_are_scored_exactly(monkeypatch):
+    rng, g = np.random.default_rng(0), np.arange(3000) % 30
+    y = rng.normal(rng.normal(size=30)[g], 0.3)
+
+    def errors(noise=0.3):
+        with pm.Model():
+            pm.Normal("y", pm.Normal("a", shape=33)[3 + g], noise, observed=y)
+            found = tall.score(IDATA, observations=100, **QUIET)
+        assert "loo" not in repr(found)
+        return abs(helpers.pointwise(found) - stats.norm.logpdf(y, 0, np.hypot(1, noise)))
+
+    assert errors().mean() < 0.1
+    with pytest.raises(ValueError, match="few of the draws come near"):
+        errors(1e-4)
+    monkeypatch.setattr("pymc_tall.diagnostics.loo._CLOSE", np.inf)
+    assert errors().mean() > 1
+
+
+def test_a_single_row_of_data():
+    rows = table(9)
+    model, mu = regression(rows), means(rows[:1])
+    truth = np.log(stats.norm.pdf(rows["y"][0], mu).mean())
+    assert helpers.elpd(tall.score(IDATA, model, data=rows[:1], **QUIET)) == pytest.approx(truth)
+    found = tall.predict(IDATA, model, var_names="mu", data=rows[:1], **QUIET)["mu"]
+    np.testing.assert_allclose(found.sel(summary="mean"), [mu.mean()])
+
+
+def test_the_pit_leaves_each_row_out(monkeypatch):
+    rng, g = np.random.default_rng(3), np.arange(4500) // 3
+    y = rng.normal(rng.normal(size=1500)[g])
+    idata = as_result(a=rng.normal(np.bincount(g, y) / 4, 0.5, (300, 1500)))
+    with pm.Model() as model:
+        pm.Normal("y", pm.Normal("a", shape=1500)[g], observed=y)
+    for is_fitted in (True, False):
+        pit = tall.predictive_check(idata, model, **QUIET).pit
+        assert (stats.kstest(pit, "uniform").pvalue > 0.001) == is_fitted
+        monkeypatch.setattr("pymc_tall.diagnostics.predictive_check._is_fitted", lambda *_: False)
+
+
+def test_a_check_of_many_groups_shows_the_worst_and_labels_all():
+    rng, g = np.random.default_rng(0), np.arange(20_000) % 50
+    x = rng.uniform(-2, 2, len(g))  # and the outcomes take the next numbers of the same stream
+    with pm.Model() as model:
+        y = rng.binomial(1, special.expit(x / 2 + 3 * (g == 33)))
+        pm.Bernoulli("y", logit_p=pm.Normal("b") * x, observed=y)
+    check = tall.predictive_check(as_result(b=np.full(200, 0.5)), model, by=g, **QUIET)
+    assert stats.kstest(check.pit[g != 33], "uniform").pvalue > 0.001
+    assert "33" in repr(check).splitlines()[3].split()[:2]
+    plt.switch_backend("agg")
+    axes = check.plot()
+    assert [ax.get_title()[:3] for ax in axes] == ["mea", "sd", "PIT"]
+    assert len(axes[0].get_yticklabels()) == 51
