@@ -17,6 +17,7 @@ nav:
   - Checking a fit: checking.md
   - Writing an acceptance test: writing-a-test.md
   - After the fit: after-the-fit.md
+  - Post-stratification: post-stratification.md
   - Data beyond memory: dask.md
   - API reference: api.md
   - Benchmarks: benchmarks.md

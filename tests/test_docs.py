@@ -17,6 +17,30 @@ PAGES = {
 }
 
 
+# Bambi's own predictions for the cells of each state. The unseen one gets normal effects.
+BY_HAND = """
+import numpy as np
+from scipy.special import expit, logit
+
+def shares(state, like):
+    own = cells[cells["state"] == state].assign(state=like)
+    p = spec.predict(idata, data=own, inplace=False).posterior["p"].values
+    if state != like:
+        draws, rng = idata.posterior.sel(state__factor_dim=like), np.random.default_rng(0)
+        for name, x in [("1|state", 1), ("collegeed|state", own["collegeed"].values)]:
+            new = rng.normal(0, draws[f"{name}_sigma"]) - draws[name].values
+            p = expit(logit(p) + new[..., None] * x)
+    return (p @ own["count"].values / own["count"].sum()).ravel()
+
+for state in ["Ohio", "Vermont"]:
+    truth = shares(state, state)
+    np.testing.assert_allclose(table.loc[state], [truth.mean(), truth.std(ddof=1), *np.quantile(truth, [0.03, 0.97])])
+truth = shares("Wyoming", "Ohio")
+np.testing.assert_allclose(table.loc["Wyoming"][:2], [truth.mean(), truth.std()], atol=4 * truth.std() * (2 / len(truth)) ** 0.5)
+assert table["sd"].idxmax() == "Wyoming"
+"""
+
+
 def execute(notebook, folder, monkeypatch):
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     nbclient.NotebookClient(notebook, timeout=600).execute(cwd=folder)
@@ -38,6 +62,7 @@ def test_a_page(page, tmp_path, monkeypatch):
     if "import bambi" in page.read_text("utf-8"):
         pytest.importorskip("bambi")
     cells = [nbformat.v4.new_code_cell(code) for kind, code in PAGES[page] if kind == "python"]
+    cells += [nbformat.v4.new_code_cell(BY_HAND)] * (page.stem == "post-stratification")
     notebook = nbformat.v4.new_notebook(cells=cells)
     execute(notebook, tmp_path, monkeypatch)
     assert all(cell.execution_count for cell in notebook.cells)

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import arviz as az
 import numpy as np
+import pandas as pd
 import pymc as pm
 from scipy.special import expit
 
@@ -57,6 +58,27 @@ def measure(name, path):
             return
         start = time.perf_counter()
         CALLS[name](fit)
+    report(name, start)
+
+
+def bambi_table(n):
+    rng = np.random.default_rng(n)
+    rows = pd.DataFrame({"x": rng.normal(size=n), "age": rng.uniform(18, 80, n)})
+    rows = rows.assign(kind=rng.choice(list("abcdefgh"), n), g=rng.integers(50, size=n))
+    return rows.assign(y=rng.binomial(1, expit(rows["x"] + np.sin(rows["g"]))))
+
+
+def measure_bambi():
+    import bambi
+
+    spec = bambi.Model("y ~ x + bs(age, df=5) + kind + (1 | g)", bambi_table(20_000), "bernoulli")
+    fit = spec.fit(step=tall.ConfidenceMH(model=spec), chains=4, random_seed=0, progressbar=False)
+    new, start = bambi_table(ROWS), time.perf_counter()
+    tall.predict(fit, spec, data=new, progressbar=False)
+    report("predict, Bambi's new table", start)
+
+
+def report(name, start):
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6  # Linux counts in kB
     print(f"{name:32}{time.perf_counter() - start:6.0f} s {peak:6.2f} GB")
 
@@ -69,9 +91,11 @@ def fit_and_save(path):
 
 
 if __name__ == "__main__":
-    if sys.argv[1:]:
+    if sys.argv[1:2] == ["bambi"]:
+        measure_bambi()
+    elif sys.argv[1:]:
         fit_and_save(sys.argv[2]) if sys.argv[1] == "fit" else measure(*sys.argv[1:])
     else:
         with tempfile.TemporaryDirectory() as folder:
-            for name in ["fit", *CALLS, *PEERS]:
+            for name in ["fit", *CALLS, "bambi", *PEERS]:
                 subprocess.run([sys.executable, __file__, name, Path(folder, "fit.nc")], check=True)

@@ -119,8 +119,8 @@ def evidence(idata: Any, model: Any = None, *, random_seed: int = 0, data: Any =
             raise ValueError(f"The evidence needs at least {_FEWEST_POINTS} draws in one mode.")
         points = np.vstack([part.points for part in parts])
         values = np.where((turned(points) == points).all(axis=1), logps(split, points), -np.inf)
-        values = np.split(values, np.cumsum([len(part.points) for part in parts])[:-1])
-        logs, errors, gaps = np.transpose([part.bridge(own) for part, own in zip(parts, values)])
+        each = np.split(values, np.cumsum([len(part.points) for part in parts])[:-1])
+        logs, errors, gaps = np.transpose([part.bridge(own) for part, own in zip(parts, each)])
         total, se = special.logsumexp(logs), np.linalg.norm(special.softmax(logs) * errors)
         masses = special.softmax(search.log_masses)
         missed = sum(

@@ -65,6 +65,8 @@ def _rule(d: int, level: int, rng: np.random.Generator) -> tuple[np.ndarray, np.
 class _Integrator:
     """Arrays of effects are (draws, groups, effects). Absent effects are standard normal dummies."""
 
+    nodes: np.ndarray  # of the last call
+
     def __init__(self, fit: Draws, split: Split, units: Units, codes: np.ndarray) -> None:
         self._fit, self._split, self._units, self._codes = fit, split, units, codes
         self._sizes, self._entries = np.bincount(codes), fit.reader.base_entries()

@@ -16,7 +16,7 @@ def with_labels(model: Any, data: Any, **given: Any) -> tuple:
     Those in a Dask dataframe are read together with the columns of ``data``.
     """
     tables = _tables(model, data)
-    parts = {}  # by argument, and the name of the column if it has one
+    parts: dict[tuple, Any] = {}  # by argument, and the name of the column if it has one
     for argument, x in given.items():
         names = [x] if isinstance(x, str) else x if isinstance(x, list | tuple) else ()
         if names and all(isinstance(n, str) and any(n in t for t in tables) for n in names):

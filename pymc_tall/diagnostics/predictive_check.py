@@ -134,7 +134,7 @@ def predictive_check(
     def measure(x: np.ndarray) -> np.ndarray:
         if censoring:
             return censoring.curves(None if x is y else x.ravel(), rng)
-        x = x.clip(limits.get("lower"), limits.get("upper")) if limits else x
+        x = x.clip(limits.get("lower", -np.inf), limits.get("upper", np.inf)) if limits else x
         return np.hstack(
             [_statistics(x[order].ravel(), starts, own) for order, starts in groupings]
         )
