@@ -34,9 +34,11 @@ def shares(state, like):
 
 for state in ["Ohio", "Vermont"]:
     truth = shares(state, state)
-    np.testing.assert_allclose(table.loc[state], [truth.mean(), truth.std(ddof=1), *np.quantile(truth, [0.03, 0.97])])
+    summary = [truth.mean(), truth.std(ddof=1), *np.quantile(truth, [0.03, 0.97])]
+    np.testing.assert_allclose(table.loc[state], summary)
 truth = shares("Wyoming", "Ohio")
-np.testing.assert_allclose(table.loc["Wyoming"][:2], [truth.mean(), truth.std()], atol=4 * truth.std() * (2 / len(truth)) ** 0.5)
+error = truth.std() * (2 / len(truth)) ** 0.5
+np.testing.assert_allclose(table.loc["Wyoming"][:2], [truth.mean(), truth.std()], atol=4 * error)
 assert table["sd"].idxmax() == "Wyoming"
 """
 

@@ -11,7 +11,7 @@ import numpy as np
 from scipy import stats
 from scipy.special import softmax
 
-from pymc_tall._meter import Meter
+from pymc_tall._meter import Meter, OverBudget
 from pymc_tall.fit import cost
 from pymc_tall.fit.job import Job
 from pymc_tall.fit.pilot import unusual_change
@@ -29,7 +29,10 @@ from pymc_tall.kernels.laplace import laplace
 MOST_MODES = 8  # each costs a set-up
 # Beyond so many rows, or so many bytes of them, climbs read a sample. Newton's method on all follows.
 _MOST_ROWS, _MOST_BYTES = 10**6, 2**28
-_A_CLIMB = 150  # gradients. More are needed only where effects call for a factorisation
+_A_LOOK, _A_CLIMB = (
+    30,
+    150,
+)  # gradients. More are needed only where effects call for a factorisation
 _SURE_CLIMBS = 2  # from the best nominees, however far apart they seem
 _RETREATS = 0.5, 0.1, 0.0  # shares of the way out from a point at which every row is possible
 _BENT_WAYS = 2  # are tried from an end, to the nearest peaks: a ridge runs two ways
@@ -101,17 +104,11 @@ class Search:
             check_conditioning(job.model, peak, job.is_dense)
 
     def _search(self) -> None:
-        job, climber, n = self.job, self._climber, self.job.model.n_rows
+        job, climber = self.job, self._climber
         # Effects with modes of their own are left to the chains, and no Gaussian stands for them.
         self._bimodal, is_effect = bimodal_effects(climber), climber.structure.is_effect
         self._effects = np.setdiff1d(np.flatnonzero(is_effect & ~climber.is_scale), self._bimodal)
-        size = min(
-            _MOST_ROWS, n * _MOST_BYTES // (1 + sum(t.bytes_in_memory for t in job.model.terms))
-        )
-        size = n if job.why_rows_are_few() and job.fits_in_memory else min(size, n)
-        self._sampling = n / size if size < n else 0.0  # how much it inflates a climb's errors
-        rows = job.model.base.density(climber.no_proxy, job.likelihood.subsample(size, 1.0))
-        self._all = self._landscape(rows, climber.density(job.likelihood.subsample(worth=1.0)))
+        self._all = self._of_all_rows()
         self._others = np.setdiff1d(self._all.sharp, self._bimodal)
         self._from_pair(job.rng)
         self._from_nominees()
@@ -126,6 +123,21 @@ class Search:
         self._weigh()
         if len(self._ends) < 2:
             del self._all  # and with it, its copy of the rows
+
+    def _of_all_rows(self) -> Landscape:
+        """Where passes are too dear for climbs, something stands in, and Newton's method follows."""
+        job, climber, n = self.job, self._climber, self.job.model.n_rows
+        has_many = climber.is_free.sum() - len(self._effects) > FEW_ENTRIES
+        if has_many and not job.why_rows_are_few() and job.likelihood.is_concave():
+            # Such rows have one peak, so only the base can make more. Their expansion shows those.
+            _, anchor, expansion = self.modes[0].peak
+            self._sampling = 1.0  # how much the stand-in inflates a climb's errors
+            return self._landscape(job.model.base.density(expansion.polynomial(anchor)))
+        size = n * _MOST_BYTES // (1 + sum(term.bytes_in_memory for term in job.model.terms))
+        size = n if job.why_rows_are_few() and job.fits_in_memory else min(_MOST_ROWS, size, n)
+        self._sampling = n / size if size < n else 0.0
+        rows = job.model.base.density(climber.no_proxy, job.likelihood.subsample(size, 1.0))
+        return self._landscape(rows, climber.density(job.likelihood.subsample(worth=1.0)))
 
     def _landscape(self, density: Density, guide: Density | None = None) -> Landscape:
         free = np.flatnonzero(self._climber.is_free)
@@ -145,7 +157,7 @@ class Search:
     @property
     def _is_open(self) -> bool:
         """The share of starts that alone found their peak is the chance of a new one (Good 1953)."""
-        lone = sum(end.hits == 1 for end in self._hopeful)
+        lone = sum(end.hits == 1 and end.converged for end in self._hopeful)
         return len(self._ends) > 1 and lone > self._starts / STARTS / 2
 
     def _from_pair(self, rng: np.random.Generator) -> None:
@@ -186,13 +198,29 @@ class Search:
             for s in _RETREATS
         )
         x = next((y for y in chain([x], nearer) if rows.at(y)[0] > -np.inf), x)
-        most = max(cost.MOMENT / 4, _A_CLIMB * rows.density.cost)
-        end = rows.climb(x, NO_GAIN / (10 if len(self._effects) else 100), most)._replace(hits=hits)
+        # A short climb shows whether it leads to a known peak. Only a new one is worth a long one.
+        least, most = (
+            _A_LOOK * rows.density.cost,
+            max(cost.MOMENT / 4, _A_CLIMB * rows.density.cost),
+        )
+        short, long = np.clip([cost.MOMENT, cost.PATIENCE / 4], least, most)
+        tolerance = NO_GAIN / (10 if len(self._effects) else 100)
+        end = rows.climb(x, tolerance, short)._replace(hits=hits)
         if end.value == -np.inf or self._joins(end):
             return
-        if may_have_mass := bool(self._ends and end.value > self._hopeful[-1].value - LOST):
-            end = rows.climb(end.x, ROUNDING, most)._replace(hits=hits)  # it may have stalled
+        if len(self._ends) == 1 and not (first := self._ends[0]).converged:  # now it has a rival
+            self._ends = [rows.climb(first.x, tolerance, long)._replace(hits=first.hits)]
+        may_have_mass = bool(self._ends and end.value > self._hopeful[-1].value - LOST)
+        if may_have_mass or (self._ends and not end.converged):
+            end = rows.climb(end.x, ROUNDING, long)._replace(hits=hits)  # it may have stalled
         if end.value > -np.inf and not self._joins(end, may_have_mass):
+            if (
+                self._ends
+                and not end.converged
+                and self._meter.spent > cost.SCANS
+                and self.job.has_floor
+            ):
+                raise OverBudget  # ends that neither settle nor meet cannot be weighed
             self._ends = sorted([*self._ends, end], key=lambda end: -end.value)
 
     def _joins(self, end: End, may_bend: bool = False) -> bool:
@@ -200,8 +228,10 @@ class Search:
         nearest = sorted(
             self._ends, key=lambda known: np.linalg.norm((known.x - end.x)[self._others])
         )
+        # The effects' sds settle slowly, and tell no modes apart while the scales are held.
+        ignored = np.append(self._bimodal, np.arange(self.job.d, len(end.x)))
         for k, known in enumerate(nearest):
-            is_joined = k < FEW_PROBES and self._all.are_joined(end, known, self._bimodal)
+            is_joined = k < FEW_PROBES and self._all.are_joined(end, known, ignored)
             if may_bend and k < _BENT_WAYS and abs(end.value - known.value) < LOST:
                 is_joined = is_joined or self._all.are_on_one_ridge(end, known)
             if is_joined or self._relabels(end, [known]):
@@ -246,7 +276,7 @@ class Search:
             self.modes = [Mode(climber, is_searched=not job.has_floor)]
             return
         hopeful = self._ends[:2] if self.is_unfinished and len(hopeful) == 1 else hopeful
-        sites = [self._site(end.x, not self._sampling) for end in hopeful]
+        sites = [self._site(end.x, end.converged and not self._sampling) for end in hopeful]
         sites = [x for site in sites for x in self._with_free_scales(site, len(sites) > 1)]
         small = [j for j in self._others if job.model.parameters.sizes[j] <= FEW_ENTRIES]
         sites += [self._site(x.x) for s in sites for x in shoulders(s.landscape, s.end, small)]
