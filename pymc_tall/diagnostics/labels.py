@@ -23,7 +23,7 @@ def with_labels(model: Any, data: Any, **given: Any) -> tuple:
             parts |= {(argument, n): next(t[n] for t in tables if n in t) for n in names}
         elif isinstance(x, str):
             raise ValueError(f"Neither the model nor its data has a column {x!r}. Pass its values.")
-        elif hasattr(x, "columns"):
+        elif hasattr(x, "columns") and x.ndim == 2:
             parts |= {(argument, name): x[name] for name in x.columns}
         elif x is not None and not np.isscalar(x):
             parts[argument, getattr(x, "name", None)] = x

@@ -38,7 +38,7 @@ CONTAINERS = {
     "dask": lambda a: da.from_array(a, 2500, asarray=False),
     "pandas": pd.Series,
     "nullable": lambda a: pd.Series(a).convert_dtypes(),
-    "frame": lambda a: dd.from_pandas(pd.Series(a).convert_dtypes(), 3),
+    "frame": lambda a: pd.Series(a).convert_dtypes(),
     "xarray": lambda a: xr.DataArray(a).chunk(2500),
 }
 FAULTS = [None, None, None, "masked", "high", "low"]
@@ -82,6 +82,7 @@ def test_the_same_sum_or_the_same_refusal(mean, dtype, container, fault):
     elif fault:
         columns["g"][5500] = 3 if fault == "high" else -4
     data = {name: CONTAINERS[container](a) for name, a in columns.items()}
+    data = dd.from_pandas(pd.DataFrame(data), 3) if container == "frame" else data
     expected = outcome(lambda: uncompiled.sum_of_rows(build(MEANS[mean], *columns.values())))
     found = outcome(lambda: uncompiled.sum_of_rows(few, data))
     is_bad = fault == "masked" or (fault and mean in ("group", "nested", "choice"))

@@ -117,7 +117,7 @@ def test_the_stand_ins_alone_would_be_caught(in_memory):
 
 
 def test_workers_give_the_same_draws_and_refills_are_counted(monkeypatch):
-    monkeypatch.setattr("pymc_tall.rows.remote._POOL_BYTES", 20_000)
+    monkeypatch.setattr("pymc_tall.rows.remote._POOL_BYTES", 26_000)
     model = build()
     step = tall.ExactMH(model=model, data=lazy(), steps_per_draw=10)
     first = sample(model, step, draws=250, tune=0)
