@@ -128,7 +128,7 @@ def trial_run(recipe: Recipe, steps_per_draw: int | None, earlier: Sequence[Tria
         while run.count < wanted and run.meter.spent < budget and run.tested < most_tested:
             run.advance()
             if run.count == wanted and steps == 1 and not run.is_telling():
-                wanted *= 2
+                wanted = min(2 * wanted, _UNSEEN * SHORT_RUN)
     count, accepted, time_needed = run.count, run.accepted / run.count, run.correlation_time()
     seconds = (time.perf_counter() - started - sum(compiling)) / count
     # Allow for the luck of a short run. One that has never left its start has measured nothing.

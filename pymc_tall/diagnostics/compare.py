@@ -93,7 +93,7 @@ def compare(
         or first["r_hat"] > _LARGEST_R_HAT
         or first["divergences"] > 0
     ):
-        diverged = f", and {first['divergences']:.0f} divergences" * (first["divergences"] > 0)
+        diverged = f", and {first['divergences']:.0f} divergences" * bool(first["divergences"])
         warn(
             f"The reference {name!r} has an ESS of {first['ess']:.0f} and an R-hat of "
             f"{first['r_hat']:.2f}{diverged}, so the errors in this table may be its own. Run it "

@@ -123,7 +123,7 @@ def plot_decision(
         outcome = "Left to a full pass"
     elif d.accepted != (d.truth > d.threshold):
         outcome = f"Wrongly {outcome.lower()}"
-    free = f"\n{1 - d.share:.0%} of decisions read no row" * (d.share < 1)
+    free = f"\n{1 - d.share:.0%} of decisions read no row" * bool(d.share < 1)
     ax.set(
         xscale="log",
         xlim=(first, 1.1 * d.limit),

@@ -104,9 +104,7 @@ class ModelReader:
             reading = Reading([array])
             remote = graph.is_remote(array)  # then it is never small, however few its rows
             if not remote and 1 < max(graph.shape(array), default=0) < refusals.FEWEST_ROWS:
-                reading.long_rows = (
-                    length  # few rows join the base, whatever it takes to compute them
-                )
+                reading.long_rows = length  # few rows join the base, whatever they take
             elif remote or length >= max(refusals.FEWEST_ROWS, min(_FEW_ROWS, n_rows // _MINOR)):
                 must_split = remote or length >= max(_FEW_ROWS, n_rows // refusals.TOLERATED)
                 try:

@@ -30,7 +30,7 @@ def describe(job: Job, setup: Setup) -> list[tuple[str, str]]:
         for k in [t.design.n_predictors]
     ]
     small = "".join(f", {name}" for name in split.in_base)
-    merged = f", merged into {proxy.n_merged:,}" * (proxy.n_merged < proxy.n_exact)
+    merged = f", merged into {proxy.n_merged:,}" * bool(proxy.n_merged < proxy.n_exact)
     kind, bounded = proxy.kind.name, proxy.weighted is not None or proxy.cells
     why, failed = setup.way.reason(job), [f"{name} {how}" for name, how in job.setbacks.items()]
     if proxy.cells:

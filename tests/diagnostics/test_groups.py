@@ -127,6 +127,7 @@ def binary(keep):
 
 
 @pytest.mark.slow
+@pytest.mark.slowest
 def test_a_binary_hierarchy_against_refits():
     model, y = binary(g >= 0)
     idata = helpers.sample(model, pm.NUTS(model=model), tune=500)

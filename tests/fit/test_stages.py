@@ -10,7 +10,7 @@ import pytest
 
 from pymc_tall.fit.job import Job, Needs
 from pymc_tall.fit.result import Rivals
-from pymc_tall.fit.search import modes
+from pymc_tall.fit.search import nominate
 from pymc_tall.fit.search.modes import Search
 from pymc_tall.fit.taylor import explore
 from pymc_tall.fit.taylor import way as setup
@@ -131,8 +131,8 @@ def test_the_weights_of_a_basis_have_one_mode_and_need_no_scans(monkeypatch):
         y = rng.negative_binomial(50, 50 / (50 + np.exp(4 + np.sin(5 * x[:, 0]) / 5)))
         mu = pm.math.exp(pm.Normal("a", 4) + trend)
         pm.NegativeBinomial("y", mu=mu, alpha=pm.Gamma("alpha", 2, 0.01), observed=y)
-    scanned, scan = set(), modes.scan
-    monkeypatch.setattr(modes, "scan", lambda *a, **k: scanned.add(a[3]) or scan(*a, **k))
+    scanned, scan = set(), nominate.scan
+    monkeypatch.setattr(nominate, "scan", lambda *a, **k: scanned.add(a[3]) or scan(*a, **k))
     (mode,) = Search(Job(ModelReader(model).split())).modes
     assert len(mode.bimodal) == 0
     assert 0 < len(scanned) <= 4

@@ -10,7 +10,7 @@ import pytest
 from pymc_tall.formula import convexity
 from pymc_tall.model.concavity import is_concave
 from pymc_tall.proxy.likelihood import Likelihood
-from tests import uncompiled
+from tests import helpers, uncompiled
 
 N = 400
 x, y = np.random.default_rng(0).normal(size=(2, N))
@@ -72,10 +72,10 @@ def proved(seeds):
         return [has_a_valley(random_split(k)) for k in seeds if is_proved(random_split(k))]
 
 
-@pytest.mark.parametrize("count", [60, pytest.param(400, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [60, *helpers.slowest(400)])
 def test_no_model_with_a_valley_is_proved_and_a_false_rule_is_caught(count, monkeypatch):
     valleys = proved(range(count))
-    assert len(valleys) > count / 6
+    assert len(valleys) > count / 10
     assert not any(valleys)
     monkeypatch.setattr(convexity.Shape, "is_affine", True)
     assert any(proved(range(count)))

@@ -37,7 +37,7 @@ def test_bambi_with_group_terms_matches_nuts():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("formula", ["y ~ x + f", "y ~ x + f + (f | g)"])
+@pytest.mark.parametrize("formula", [*helpers.slowest("y ~ x + f"), "y ~ x + f + (f | g)"])
 def test_loo_and_audit_undo_what_bambi_did_to_the_draws(formula):
     bambi = pytest.importorskip("bambi")
     rng, n = np.random.default_rng(0), 1500

@@ -97,7 +97,7 @@ def miscalibration(method, **options):
     return np.abs(errors).max() * ranks.shape[1] ** 0.5, means
 
 
-@pytest.mark.parametrize("method", [*METROPOLIS[:2], *helpers.slowest(*METROPOLIS[2:], *PIECEWISE)])
+@pytest.mark.parametrize("method", [*METROPOLIS[:1], *helpers.slowest(*METROPOLIS[1:], *PIECEWISE)])
 def test_ranks_are_uniform(method):
     error, stats = miscalibration(method)
     assert error < helpers.Z_LIMIT

@@ -86,6 +86,7 @@ def test_a_chain_that_forgets_the_jacobian_of_its_coordinates_is_caught(monkeypa
     assert worst_z(drawn(model, step, tune=0)[0], truth) > Z_LIMIT
 
 
+@pytest.mark.slowest
 def test_many_short_walks_with_their_own_scales():
     rng = np.random.default_rng(0)
     series, time = rng.integers((8, 60), size=(5000, 2)).T
@@ -110,6 +111,7 @@ def assert_right_in_few_gradients(model, name, truth):
     assert worst_z(idata, {name: np.transpose(truth)}) < Z_LIMIT
 
 
+@pytest.mark.slowest
 def test_hyperparameters_on_a_ridge():
     rng, size, each = np.random.default_rng(0), 2000, 15
     series = signal.lfilter([0.2], [1, -1.2, 0.35], rng.normal(size=size))

@@ -43,6 +43,7 @@ def test_no_events_leave_a_long_tail(kind):
     assert kind != "identical" or step.plan.rows_per_draw < 100
 
 
+@pytest.mark.slowest
 def test_rates_by_group_under_vague_priors():
     rng = np.random.default_rng(0)
     year, x = rng.geometric(0.35, 3 * N).clip(1, 16) - 1, rng.normal(1, 1, 3 * N)

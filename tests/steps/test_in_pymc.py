@@ -133,8 +133,7 @@ def test_chains_start_apart_unless_asked_not_to():
     model, start = helpers.logistic(), np.array([-1.0, 0.0, 1.0])
 
     def first_draws(initvals=None, **options):
-        still = {"proposal_scale": 1e-9, "steps_per_draw": 1, "way": "proxy"}
-        step = tall.ConfidenceMH(model=model, **still, **options)
+        step = tall.ConfidenceMH(model=model, proposal_scale=1e-9, steps_per_draw=1, **options)
         idata = helpers.sample(model, step, tune=0, draws=2, chains=3, initvals=initvals)
         return idata.posterior["beta"].values[:, 0]
 

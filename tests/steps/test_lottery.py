@@ -34,7 +34,7 @@ def curve(rng):
     """Given u the model is Gaussian, with or without group effects."""
     signal, (means, sds) = (x[rng.integers(len(x))] for x in (SIGNALS, PRIORS))
     has_groups, t = rng.random() < 0.4, rng.uniform(0, 1, size := 40)
-    groups, true = rng.choice([50, 200] if has_groups else [150, 2500]), rng.uniform(-0.8, 0.8)
+    groups, true = int(rng.choice([50, 200] if has_groups else [150, 2500])), rng.uniform(-0.8, 0.8)
     y = signal(true, t, np) + rng.normal(size=(groups, size))
     y += has_groups * rng.normal(size=(groups, 1))
     grid = np.unique([*np.linspace(-2.5, 2.5, 100_001), *np.linspace(-1e-3, 1e-3, 401)])
@@ -50,7 +50,7 @@ def curve(rng):
 
 def hierarchy(rng):
     """The scale u has a second mode where the outcomes are far from the prior of their mean."""
-    groups, size = rng.choice([10, 60, 300]), rng.choice([5, 80])
+    groups, size = int(rng.choice([10, 60, 300])), rng.choice([5, 80])
     level, spread = rng.choice([0, 10, 30]), rng.choice([0.1, 0.5, 3])
     y = rng.normal(rng.normal(level, spread, (groups, 1)), size=(groups, size))
     grid, means = np.geomspace(1e-5, 300, 20_000), y.mean(axis=1)
@@ -79,7 +79,7 @@ def verdict(seed):
     return "told" if is_told else "silently wrong"
 
 
-@pytest.mark.parametrize("first", [0, 6, *helpers.slowest(*range(12, 120, 6))])
+@pytest.mark.parametrize("first", [0, *helpers.slowest(*range(6, 120, 6))])
 def test_six_random_models(first):
     verdicts = [verdict(seed) for seed in range(first, first + 6)]
     assert "silently wrong" not in verdicts

@@ -16,7 +16,7 @@ from pymc_tall.chains.mode_jumps import ModeJumps
 from pymc_tall.fit.search.landscape import Landscape
 from pymc_tall.fit.search.modes import Search
 from tests import helpers
-from tests.helpers import Z_LIMIT, quietly, sample, share_z, slow
+from tests.helpers import Z_LIMIT, quietly, sample, share_z
 
 pytestmark = pytest.mark.slow
 
@@ -173,7 +173,7 @@ def test_the_mode_that_has_all_the_mass_gets_all_the_draws(build):
     assert abs(b - place).max() < reach
 
 
-@pytest.mark.parametrize("width", ["known", *slow("unknown")])
+@pytest.mark.parametrize("width", ["known", *helpers.slowest("unknown")])
 def test_a_narrow_feature_of_unknown_place(width):
     rng = np.random.default_rng(0)
     t = rng.uniform(0, 100, 50_000)

@@ -15,17 +15,14 @@ from pymc_tall.kernels.transport import UNCHANGED, Floor, Transport
 _SHIFT = 0.2  # of a hyperparameter, in its sds, to measure what it does
 # A precision changes by about e^0.6 between knots, and they reach out a factor of e^1.5 at least.
 _SPACING, REACH, _MOST_KNOTS = 0.6, 1.5, 16
-_CLOSER = (
-    4  # times, at most, where the posterior is narrow; and each gap may be so many times the last
-)
+# So many times closer, at most, where the posterior is narrow; and each gap may grow so many times.
+_CLOSER = 4
 # A scale that is within 8 sds of 0 may go far down on the log scale, so its knots reach e^-8 of it.
 _DEEPEST = 8
 _RIDGE = 5  # times its variance given the other hyperparameters, as at a correlation of 0.9
 _UNFELT = 1e-7  # a relative change in all precisions, for which a hyperparameter gets no spline
 _ONE_WAY = 0.9  # of the precisions' squared changes have one sign, if a hyperparameter is a scale
-_ITERATIONS = (
-    100  # for the prior mean. What they leave is smooth, and the rows decide it at any scale
-)
+_ITERATIONS = 100  # for the prior mean. What they leave is smooth, and the rows decide it
 _NEGLIGIBLE = 0.01  # the squared error in w, summed over all effects, for which no spline is kept
 # A floor's corner is this share of the scale, and this share of its sd. A sharper one shortens steps.
 _CORNER, _CORNER_IN_SDS = 0.25, 0.5
@@ -197,9 +194,7 @@ def _along(conditional: Conditional, axis: _Axis, sign: int) -> dict[float, Gaus
         if not (new := conditional.at(theta, last.mean)):
             break
         found[sign * distance] = last = new
-        spacing = min(
-            _CLOSER * spacing, max(usual, distance / _CLOSER)
-        )  # far out, all is nearly straight
+        spacing = min(_CLOSER * spacing, max(usual, distance / _CLOSER))  # far out, all is straight
     return found
 
 

@@ -53,9 +53,7 @@ def _needs_nuts(job: Job, mode: Mode) -> bool:
     """
     if job.d <= FEW_ENTRIES or not job.needs.recentre or len(mode.bimodal):
         return True
-    return (
-        2 * int(np.sum(mode.climber.structure.local)) > job.d
-    )  # local scales are far from Gaussian
+    return 2 * int(np.sum(mode.climber.structure.local)) > job.d  # those are far from Gaussian
 
 
 def _start(mode: Mode) -> np.ndarray:

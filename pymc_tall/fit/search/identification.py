@@ -15,12 +15,8 @@ _MOST_SUSPECTS = 200  # each costs a part of a pass
 # A Hessian with a unit diagonal is known to about 1e-15. This far along an eigenvector, that error
 # reaches 0.1 in the log-density; so something must stop the posterior before.
 _REACH = 1e7
-_CERTAIN = (
-    1e-9  # the log-probability that is left once separating coefficients have grown by that reach
-)
-_INVOLVED = (
-    1e-3  # of the largest move along such a direction: a variable that moves so much is named
-)
+_CERTAIN = 1e-9  # the log-probability that is left once separating coefficients have grown so far
+_INVOLVED = 1e-3  # of the largest move along such a direction, for a variable to be named
 _FEW_SEPARATED = 0.01  # of the rows: a rare category may well have no events
 
 

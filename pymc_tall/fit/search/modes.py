@@ -145,8 +145,12 @@ class Search:
 
     @property
     def _hopeful(self) -> list[End]:
-        """The ends that may have mass. While the scales are held, each effect adds doubt."""
-        doubt = LOST + len(self._effects) / 2 + self._sampling * self._luck
+        """The ends that may have mass."""
+        return self._within(LOST)
+
+    def _within(self, gap: float) -> list[End]:
+        """Return the ends so near the top. While the scales are held, each effect adds doubt."""
+        doubt = gap + len(self._effects) / 2 + self._sampling * self._luck
         return [end for end in self._ends if end.value > self._ends[0].value - doubt]
 
     @property
@@ -156,8 +160,12 @@ class Search:
 
     @property
     def _is_open(self) -> bool:
-        """The share of starts that alone found their peak is the chance of a new one (Good 1953)."""
-        lone = sum(end.hits == 1 and end.converged for end in self._hopeful)
+        """The share of starts that alone found their peak is the chance of a new one (Good 1953).
+
+        Bumps of noise far below the best peak are no sign of a rival to it.
+        """
+        rivals = self._within(unusual_change(len(self._others)))
+        lone = sum(bool(end.hits == 1 and end.converged) for end in rivals)
         return len(self._ends) > 1 and lone > self._starts / STARTS / 2
 
     def _from_pair(self, rng: np.random.Generator) -> None:
@@ -180,7 +188,8 @@ class Search:
             pooled[where] = pooled[where].mean()
         found: list[End] = []
         for end in nominees(climber, pooled, places):
-            found += [end] * (end.value > -np.inf and not self._relabels(end, found))
+            if end.value > -np.inf and not self._relabels(end, found):
+                found.append(end)
         starts = ((with_entry(best, places, end.x[places]), end.hits) for end in found)
         found = sorted((End(x, rows.at(x)[0], hits=k) for x, k in starts), key=lambda e: -e.value)
         luck = LOST + self._luck * self.job.model.n_rows / max(climber.subsample_size, 1)
@@ -331,7 +340,8 @@ class Search:
         kept: list[int] = []
         for k in np.argsort(-masses, kind="stable"):
             has_mass = masses[k] >= least or (self.is_unfinished and len(kept) < 2)
-            kept += [k] * (has_mass and not any(sites[j].holds(sites[k]) for j in kept))
+            if has_mass and not any(sites[j].holds(sites[k]) for j in kept):
+                kept.append(k)
         self.has_more = bool(softmax(masses[kept])[MOST_MODES:].sum() > _NEGLIGIBLE)
         kept = kept[:MOST_MODES]
         self.modes, self.log_masses = [sites[k].mode for k in kept], masses[kept]
