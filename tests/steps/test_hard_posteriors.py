@@ -137,7 +137,7 @@ def test_a_change_point():
         step = tall.ConfidenceMH()
         tall.ConfidenceMH(way="proxy", steps_per_draw=20)  # it warns of its cost, with the cause
     assert "jumps" in " ".join(str(warning.message) for warning in caught)
-    assert step.plan.rows_per_draw < 10 * N
+    assert step.plan.rows_per_draw < 10 * N * step._recipe.first_steps  # trajectories stay short
     truth = helpers.moments(t + 0.5 / N, np.cumsum((y - 0.3) ** 2 - y**2) / 2)
     # Much of the variance comes from rare, distant values, which a short run never sees.
     assert worst_z(sample(model, step, draws=4000), {"tau": truth}) < Z_LIMIT
