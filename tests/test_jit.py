@@ -51,6 +51,7 @@ NEVER_RUN = {"push_forward", "pull_back", "_cubic", "_foreign", "lgamma", "sin_o
 
 
 @pytest.mark.slow
+@pytest.mark.slowest
 def test_two_first_fits_at_once_compile_only_what_they_run_and_leave_a_sound_cache(tmp_path):
     def start():
         env = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}

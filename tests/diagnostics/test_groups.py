@@ -50,7 +50,7 @@ def gaussian(d, centred):
     return model, as_result(mu=draws[:, 0], u=u), np.array(truth)
 
 
-@pytest.mark.parametrize("d", [1, *helpers.slow(2, 5)])
+@pytest.mark.parametrize("d", [1, *helpers.slow(2), *helpers.slowest(5)])
 def test_a_gaussian_hierarchy(d):
     model, idata, truth = gaussian(d, centred=d != 2)
     result = tall.loo(idata, model, groups=g, progressbar=False)

@@ -152,6 +152,7 @@ def test_the_result_is_like_that_of_pm_sample():
 
 
 @pytest.mark.parametrize("combine", ["consensus", *helpers.slowest("ep")])
+@pytest.mark.slowest
 def test_logistic_regression_in_eight_shards(combine):
     model = helpers.logistic(100_000, 5)
     full = helpers.sample(model, tall.ExactMH(model=model), draws=4000)

@@ -75,6 +75,7 @@ def test_data_refuses_ragged_blocks():
 
 
 @pytest.mark.slow
+@pytest.mark.slowest
 def test_the_posterior_and_the_score_of_choices():
     model, each = choices(SIZES)
     with model:

@@ -115,6 +115,7 @@ def test_a_step_samples_given_the_other_variables_and_leaves_them_alone(broken, 
 
 
 @pytest.mark.parametrize("options", [{}, {"cores": 2, "mp_ctx": "spawn"}])
+@pytest.mark.slowest
 def test_two_of_our_steps_take_turns(options):
     model, truth = correlated()
     with model:

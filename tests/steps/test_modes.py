@@ -205,6 +205,7 @@ def test_modes_that_swap_labels_keep_one_labelling():
     assert sample(model, step, draws=200).posterior["mu"].std(["chain", "draw"]).max() < 0.1
 
 
+@pytest.mark.slowest
 def test_a_component_that_collapses_onto_tied_values_is_no_mode(monkeypatch):
     rng = np.random.default_rng(0)
     y = rng.normal(np.where(rng.random(20_000) < 0.3, 4, 0)).round(1)

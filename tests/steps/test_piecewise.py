@@ -29,6 +29,7 @@ def skew_z(idata, truth):
 
 
 @both
+@pytest.mark.slowest
 def test_a_skewed_posterior_needs_the_residuals(method, monkeypatch):
     model, truth = skewed()
     step = quietly(method, model)

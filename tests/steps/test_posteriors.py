@@ -51,6 +51,7 @@ def test_toy_without_the_proxy(kind, n):
     ("method", "options"),
     [(tall.AusterityMH, {}), (tall.NaiveMH, {}), (tall.NaiveMH, {"noise_decides": True})],
 )
+@pytest.mark.slowest
 def test_methods_with_no_guarantee_fail_the_toy(method, options):
     model, truth = helpers.normal(helpers.toy_data("lognormal", 20_000))
     idata = sample(model, quietly(method, model, steps_per_draw=1, **options), draws=3000)
@@ -99,6 +100,7 @@ def test_temperature_divides_short_terms_and_what_reads_no_row(monkeypatch):
         assert error(tall.ConfidenceMH, model, {name: truth[name]}, temperature=4) > Z_LIMIT
 
 
+@pytest.mark.slowest
 def test_rare_categories(monkeypatch):
     sizes, events = [300, 400, 5000, 20_000], [0, 1, 60, 900]
     group = np.repeat(np.arange(4), sizes)
@@ -140,6 +142,7 @@ def test_a_constraint_that_only_a_parameter_check_states():
     assert error(tall.ConfidenceMH, model, {"mu": moments(mu, logp)}) < Z_LIMIT
 
 
+@pytest.mark.slowest
 def test_an_operation_with_no_interval_rule_costs_passes_and_warns():
     y = np.random.default_rng(0).vonmises(0, 1, 1000)
     x = np.linspace(0.5, 1.5, len(y))

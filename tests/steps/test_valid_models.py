@@ -117,6 +117,7 @@ def test_a_bound_that_is_broken_raises_however_small_it_is(by):
 
 
 @pytest.mark.slow
+@pytest.mark.slowest
 def test_an_explicit_bound_runs_its_own_test():
     rng = np.random.default_rng(0)
     x = rng.lognormal(0, 0.5, 20_000)
