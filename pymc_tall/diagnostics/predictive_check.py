@@ -1,6 +1,7 @@
 """Predictive checks: statistics of replicated data, and each row's rank among its replicates."""
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import repeat
 from typing import Any
@@ -141,7 +142,8 @@ def predictive_check(
 
     weights: Iterator = repeat(np.True_)
     if is_fitted and _FEW_ROWS * simulation.n_parameters > y.size:
-        weights = _leaving_out(simulation, name, axis)
+        with suppress(NotImplementedError):  # a simulator has no density, and no such fit
+            weights = _leaving_out(simulation.by_draws(simulation.open(name, log_density), axis))
     observed, replicates, (below, equal), total = measure(y), [], np.zeros((2, *y.shape)), 0.0
     for x, weight in zip(simulation.by_draws(simulator, axis), weights):
         replicates.append(measure(x))
@@ -184,9 +186,8 @@ def _is_fitted(idata: Any, name: str, y: np.ndarray, n_outcomes: int) -> bool:
     return total is None or n_outcomes > 1 or int(total.max()) in (*y.shape, y.size)
 
 
-def _leaving_out(simulation: Simulation, name: str, axis: int) -> Iterator[np.ndarray]:
-    """Yield each draw's weight for each row. A fit has been drawn towards its own rows."""
-    each = simulation.by_draws(simulation.open(name, log_density), axis)
+def _leaving_out(each: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
+    """Yield each draw's weight for each row, from its logp. A fit leans towards its own rows."""
     yield np.ones((first := next(each).copy()).shape)
     yield from (np.exp(np.nan_to_num(first - x).clip(max=_LARGEST_LOG)) for x in each)
 

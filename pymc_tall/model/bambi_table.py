@@ -105,8 +105,11 @@ def _gaussian_process(on_fitted_rows: Any, term: Any, x: np.ndarray) -> Any:
 class _Rows(np.ndarray):
     """Bambi squeezes the outcome, which would take the axis from a single row."""
 
+    has_settings = False  # in further columns, which Bambi will take apart and squeeze again
+
     def squeeze(self, axis: Any = None) -> Any:  # type: ignore[override]
-        return self.reshape(len(self), *(n for n in self.shape[1:] if n > 1))
+        new = self.reshape(len(self), *(n for n in self.shape[1:] if n > 1))
+        return new if self.has_settings else np.asarray(new)
 
 
 def _response(spec: Any, rows: "_Table", has_outcome: bool) -> SimpleNamespace:
@@ -128,6 +131,7 @@ def _response(spec: Any, rows: "_Table", has_outcome: bool) -> SimpleNamespace:
         first = new.term.data[:1, 0] if any(flags.values()) else new.term.data[:1]
         new.term.data, flags = first.repeat(len(table), axis=0), dict.fromkeys(flags, False)
     data = np.asarray(new.data).view(_Rows)
+    data.has_settings = has_settings or any(flags.values())
     return SimpleNamespace(data=data, name=new.name, alias=new.alias, **flags)
 
 

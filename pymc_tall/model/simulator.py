@@ -20,7 +20,7 @@ from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.random.type import RandomType
 from pytensor.tensor.shape import Reshape, SpecifyShape
 
-from pymc_tall._compat import without_named_dims
+from pymc_tall._compat import total_sizes, without_named_dims
 from pymc_tall._errors import BadDataError
 from pymc_tall._streams import stream
 from pymc_tall.model.checks import slips
@@ -50,8 +50,13 @@ class Simulator:
         typed = [rv.type.filter_variable(x) for rv, x in zip(model.free_RVs, self._inputs)]
         given = [model[name], model.rvs_to_values.get(model[name], model[name])]
         outputs = without_named_dims(clone_replace(given, dict(zip(model.free_RVs, typed))))
-        # A row's density is that of what was seen of it.
-        rv, self._limits = (outputs[0], {}) if ask is log_density else uncensored(outputs[0])
+        # A row's density is that of what was seen of it, counted once.
+        rv = (
+            outputs[0].owner.inputs[0]
+            if outputs[0].owner and total_sizes(outputs[0])
+            else outputs[0]
+        )
+        rv, self._limits = (rv, {}) if ask is log_density else uncensored(rv)
         self._output, self._observed = (
             pt.atleast_1d(ask(rv, outputs[-1]) if ask else rv),
             outputs[-1],
@@ -165,7 +170,7 @@ class _Copy:
     def _copy(self, var: Variable) -> Variable:
         if var not in self._new:
             graph = self._graph
-            if isinstance(var.type, RandomType) and not var.owner:
+            if isinstance(var.type, RandomType) and len(getattr(var.owner, "inputs", ())) < 2:
                 # Seeding the model's own generator would change the model.
                 self._new[var] = pytensor.shared(np.random.default_rng(len(self._new)))
             elif graph.by_parameter(var) or graph.is_random(var):

@@ -172,3 +172,14 @@ def test_a_model_of_another_table_is_refused():
     for other in (rows[:500], rows.assign(x=rows["z"])):
         with pytest.raises(ValueError, match="the new table as data="):
             tall.predict(idata, bambi.Model("y ~ scale(x)", other), **QUIET)
+
+
+def test_a_censored_outcome_of_one_row():
+    rows = table(300, 0).assign(status=lambda rows: np.where(rows["x"] > 0, "right", "none"))
+    spec, idata = made_up("censored(z, status) ~ x", rows, family="exponential", link="log")
+    row = rows[rows["status"] == "right"][:1]
+    mean = np.exp(idata.posterior["Intercept"] + idata.posterior["x"] * row["x"].item()).values
+    found = tall.predict(idata, spec, data=row[["x"]], by=True, weights=1, **QUIET)
+    assert found.to_array().sel(summary="mean").item() == pytest.approx(mean.mean())
+    truth = np.log(np.exp(-row["z"].item() / mean).mean())
+    assert tall.score(idata, spec, data=row, **QUIET).elpd == pytest.approx(truth)

@@ -5,6 +5,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pymc as pm
+import pymc.dims as pmd
 import pytensor.tensor as pt
 import pytest
 import xarray as xr
@@ -343,3 +344,11 @@ def test_a_check_of_many_groups_shows_the_worst_and_labels_all():
     axes = check.plot()
     assert [ax.get_title()[:3] for ax in axes] == ["mea", "sd", "PIT"]
     assert len(axes[0].get_yticklabels()) == 51
+
+
+def test_a_model_with_named_dims():
+    x = pmd.as_xtensor(X, dims=("row",))
+    with pm.Model(coords={"row": range(len(X))}) as model:
+        pmd.Normal("y", pmd.Normal("b") * x, 1, observed=x)
+    found = tall.predict(IDATA, model, **QUIET)["y"].sel(summary="mean")
+    np.testing.assert_allclose(found, b.mean() * X, atol=5 * S**-0.5)
