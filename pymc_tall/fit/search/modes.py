@@ -111,6 +111,7 @@ class Search:
         self._all = self._of_all_rows()
         self._others = np.setdiff1d(self._all.sharp, self._bimodal)
         self._from_pair(job.rng)
+        self._give_up_if_unsettled()
         self._from_nominees()
         cheap = self._meter.spent + cost.MOMENT / 2
         while self._meter.spent < cost.search_budget(job.model) / 2 and (
@@ -198,6 +199,7 @@ class Search:
                 break
             if not self._joins(end):
                 self._arrive(end.x, end.hits)
+                self._give_up_if_unsettled()
 
     def _arrive(self, x: np.ndarray, hits: int = 1) -> None:
         """Climb on all rows, and note the end."""
@@ -208,11 +210,8 @@ class Search:
         )
         x = next((y for y in chain([x], nearer) if rows.at(y)[0] > -np.inf), x)
         # A short climb shows whether it leads to a known peak. Only a new one is worth a long one.
-        least, most = (
-            _A_LOOK * rows.density.cost,
-            max(cost.MOMENT / 4, _A_CLIMB * rows.density.cost),
-        )
-        short, long = np.clip([cost.MOMENT, cost.PATIENCE / 4], least, most)
+        most = max(cost.MOMENT / 4, _A_CLIMB * rows.density.cost)
+        short, long = np.clip([cost.MOMENT, cost.PATIENCE / 4], _A_LOOK * rows.density.cost, most)
         tolerance = NO_GAIN / (10 if len(self._effects) else 100)
         end = rows.climb(x, tolerance, short)._replace(hits=hits)
         if end.value == -np.inf or self._joins(end):
@@ -223,14 +222,14 @@ class Search:
         if may_have_mass or (self._ends and not end.converged):
             end = rows.climb(end.x, ROUNDING, long)._replace(hits=hits)  # it may have stalled
         if end.value > -np.inf and not self._joins(end, may_have_mass):
-            if (
-                self._ends
-                and not end.converged
-                and self._meter.spent > cost.SCANS
-                and self.job.has_floor
-            ):
-                raise OverBudget  # ends that neither settle nor meet cannot be weighed
             self._ends = sorted([*self._ends, end], key=lambda end: -end.value)
+
+    def _give_up_if_unsettled(self) -> None:
+        """Ends that neither settle nor meet cannot be weighed, unless one trails on every row."""
+        rivals = self._within(self.job.model.n_rows)
+        is_unsettled = len(rivals) > 1 and not any(end.converged for end in rivals[:2])
+        if is_unsettled and self._meter.spent > cost.SCANS and self.job.has_floor:
+            raise OverBudget
 
     def _joins(self, end: End, may_bend: bool = False) -> bool:
         """Count ``end`` with a known peak, if it belongs to one."""
