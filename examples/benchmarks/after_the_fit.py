@@ -71,7 +71,11 @@ def bambi_table(n):
 def measure_bambi():
     import bambi
 
-    spec = bambi.Model("y ~ x + bs(age, df=5) + kind + (1 | g)", bambi_table(20_000), "bernoulli")
+    formula, priors = (
+        "y ~ x + bs(age, df=5) + kind + (1 | g)",
+        {"common": bambi.Prior("Normal", mu=0, sigma=2)},
+    )
+    spec = bambi.Model(formula, bambi_table(20_000), "bernoulli", priors)
     fit = spec.fit(step=tall.ConfidenceMH(model=spec), chains=4, random_seed=0, progressbar=False)
     new, start = bambi_table(ROWS), time.perf_counter()
     tall.predict(fit, spec, data=new, progressbar=False)
