@@ -237,14 +237,10 @@ def _corrected(
     rough: np.ndarray, exact: np.ndarray, sampled: np.ndarray, known: np.ndarray
 ) -> tuple:
     """Return each row's value by the difference estimator, and the standard error of their sum."""
-    values, n, m = rough.copy(), len(rough), len(sampled)
-    values[known] = exact[known]
     others = np.setdiff1d(sampled, known)
-    errors = exact[others] - values[others]
-    if len(others):
-        values += errors.mean()
-        values[known], values[others] = exact[known], exact[others]
-    n, m = n - len(known), len(others)
+    errors, n, m = exact[others] - rough[others], len(rough) - len(known), len(others)
+    values = rough + (errors.mean() if m else 0)
+    values[known], values[others] = exact[known], exact[others]
     return values, n * errors.std() * np.sqrt((1 - m / n) / max(m - 1, 1)) if m else 0.0
 
 

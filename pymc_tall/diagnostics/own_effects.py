@@ -139,10 +139,8 @@ def _of_parameters(
 
 def _of_parents(split: Split, owners: np.ndarray, n_groups: int, theta: np.ndarray) -> np.ndarray:
     """Return the one group whose effects change the prior's gradient in each entry of θ."""
-    noise, none = (
-        np.random.default_rng(0).normal(0, NUDGE, len(theta)),
-        np.zeros(split.base.n_coefficients),
-    )
+    noise = np.random.default_rng(0).normal(0, NUDGE, len(theta))
+    none = np.zeros(split.base.n_coefficients)
     return _decoded(lambda marks: _gradient(split, theta + noise * marks, none), owners, n_groups)
 
 

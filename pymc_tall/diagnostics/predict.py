@@ -87,10 +87,8 @@ def predict(
         )
     data, by, weights = with_labels(model, data, by=by, weights=weights)
     simulation = Simulation(idata, model, data, draws, random_seed, progressbar, has_outcome=False)
-    names, outcomes = (
-        simulation.names("var_names", var_names),
-        [rv.name for rv in simulation.model.observed_RVs],
-    )
+    names = simulation.names("var_names", var_names)
+    outcomes = [rv.name for rv in simulation.model.observed_RVs]
     curve = None
     if times is not None:
         if set(names) - set(outcomes):

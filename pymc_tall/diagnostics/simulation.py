@@ -85,13 +85,9 @@ class Simulation:
         """Yield all rows for one draw after another, with the rows first. Then repeat the last draw."""
         n, others = simulator.shape[axis], np.delete(simulator.shape, axis)
         simulator.compile(axis, n if self._data is None else _CHUNK, self._seed)
-        count, kept = (
-            max(_HELD // int(np.prod(simulator.shape)), 1),
-            np.pad(self.kept, (0, repeats), "edge"),
-        )
-        starts = range(0, len(kept), count)
-        for start in tracked(
-            starts, "Simulating", self._progressbar and simulator.ask is not log_density
-        ):
+        count = max(_HELD // int(np.prod(simulator.shape)), 1)
+        kept = np.pad(self.kept, (0, repeats), "edge")
+        is_shown = self._progressbar and simulator.ask is not log_density  # it runs beside another
+        for start in tracked(range(0, len(kept), count), "Simulating", is_shown):
             draws = kept[start : start + count]
             yield from simulator(draws, range(n), np.empty((len(draws), n, *others)))

@@ -86,10 +86,8 @@ class Units:
                 batches.append((term, at, term.batch(term.rows.take(positions))))
         in_base = [(*np.intersect1d(rows, k, return_indices=True)[1:], x) for k, x in self.in_base]
         for k, theta in enumerate(self._fit.flat):
-            (phi,), values = (
-                self._split.coefficients(theta[None]),
-                np.full(len(rows), self.share[k]),
-            )
+            (phi,) = self._split.coefficients(theta[None])
+            values = np.full(len(rows), self.share[k])
             for term, at, batch in batches:
                 values[at] += term.log_likelihood(batch, phi)
             for at, positions, x in in_base:

@@ -13,6 +13,7 @@ UNUSUAL = 5  # sds: what lies further out is not chance
 WANTED_DRAWS = 1000  # the ESS within which more set-up must pay for itself
 
 MOMENT = 3e7  # half a second, which nobody notices
+_BLINK = MOMENT / 100  # for a draw: 4 × 1,000 of them then take 20 seconds
 PATIENCE = 3e8  # under five seconds, which anybody will wait
 SCANS = 4e8  # for the search on few rows. A mode that it misses costs more than time
 # In gradients on all rows. A way's first budget is a quarter of the least that NUTS spends on a fit,
@@ -70,7 +71,7 @@ def trial_budget(model: Split, rows: float) -> float:
 
 def dearest_draw(model: Split) -> float:
     """Return what a draw of several steps may cost: milliseconds, or one of plain NUTS."""
-    return max(MOMENT / ENOUGH_ROWS, on_all_rows(model, NUTS_GRADIENTS))
+    return max(_BLINK, on_all_rows(model, NUTS_GRADIENTS))
 
 
 def is_quick(rows: float, all_rows: int) -> bool:

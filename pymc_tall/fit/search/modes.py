@@ -29,10 +29,7 @@ from pymc_tall.kernels.laplace import laplace
 MOST_MODES = 8  # each costs a set-up
 # Beyond so many rows, or so many bytes of them, climbs read a sample. Newton's method on all follows.
 _MOST_ROWS, _MOST_BYTES = 10**6, 2**28
-_A_LOOK, _A_CLIMB = (
-    30,
-    150,
-)  # gradients. More are needed only where effects call for a factorisation
+_A_LOOK, _A_CLIMB = 30, 150  # gradients. Only effects that call for a factorisation need more
 _SURE_CLIMBS = 2  # from the best nominees, however far apart they seem
 _RETREATS = 0.5, 0.1, 0.0  # shares of the way out from a point at which every row is possible
 _BENT_WAYS = 2  # are tried from an end, to the nearest peaks: a ridge runs two ways
