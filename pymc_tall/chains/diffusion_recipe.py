@@ -11,7 +11,7 @@ from pymc_tall.chains.dynamics import Dynamics
 from pymc_tall.chains.gradient import StochasticGradient
 from pymc_tall.chains.recipe import Recipe
 from pymc_tall.fit.result import Setup
-from pymc_tall.kernels.propose.metric import DenseMetric, whiten_gradient
+from pymc_tall.kernels.propose.metric import DenseMetric
 from pymc_tall.kernels.propose.proposal import State
 
 _WALL = 500  # a whitened gradient; a typical one is 1, and one step at this one goes 10 sds
@@ -77,12 +77,13 @@ class DiffusionRecipe(Recipe):
         gradient, density = StochasticGradient(self.setup, _ROWS, rng), self.setup.density()
         pilot = self.setup.pilot
         thetas = pilot.thetas[:: len(pilot.thetas) // _DRAWS]
-        white = np.empty((2, *thetas.shape))
-        for theta, signal, noise in zip(thetas, *white):
+
+        def squares(theta: np.ndarray) -> list[np.ndarray]:
             one, other = (gradient.at(theta, gradient.reserve(1).start) for _ in range(2))
-            whiten_gradient(self._metric, State.at(density, theta).gradient, signal)
-            whiten_gradient(self._metric, one - other, noise)
-        signal, noise = np.nanmean(white**2, axis=1)
+            both = State.at(density, theta).gradient, one - other
+            return [self._metric.whiten_gradient(x) ** 2 for x in both]
+
+        signal, noise = np.nanmean(list(map(squares, thetas)), axis=0)
         # With no proxy the density lacks the rows, so go by the pilot's spread.
         if not self.setup.proxy.kind.expands:
             signal = np.ones(len(signal)) if self._precondition else thetas.var(axis=0) ** -1
@@ -91,12 +92,10 @@ class DiffusionRecipe(Recipe):
     def _steepest(self) -> float:
         """Return the largest whitened gradient within a step of the pilot's draws."""
         pilot, density, rng = self.setup.pilot, self.setup.density(), np.random.default_rng(0)
-        metric, steepest = cast(DenseMetric, pilot.metric), 0.0
-        for theta in pilot.thetas[-_DRAWS:]:
-            step = metric.colour(_STRIDE * rng.standard_normal(len(theta)))
-            whiten_gradient(metric, State.at(density, theta + step).gradient, white := 0 * step)
-            steepest = max(steepest, np.abs(white).max())
-        return steepest
+        thetas = pilot.thetas[-_DRAWS:]
+        steps = map(pilot.metric.colour, _STRIDE * rng.standard_normal(thetas.shape))
+        gradients = (State.at(density, x + step).gradient for x, step in zip(thetas, steps))
+        return float(np.nanmax(np.abs([pilot.metric.whiten_gradient(x) for x in gradients])))
 
     def chain(self, theta: np.ndarray, rng: np.random.Generator) -> DiffusionChain:
         """Return a chain at θ."""

@@ -2,37 +2,14 @@
 
 import math
 from collections.abc import Callable
-from copy import copy, deepcopy
-from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import numpy as np
 
-from pymc_tall.chains.gradient import StochasticGradient
-from pymc_tall.chains.recipe import Recipe
-from pymc_tall.fit.result import Setup
 from pymc_tall.kernels.accept.acceptance import Move
 from pymc_tall.kernels.accept.decision import Decision, Test
-from pymc_tall.kernels.propose.langevin import Langevin
-from pymc_tall.kernels.propose.metric import DenseMetric
 from pymc_tall.kernels.propose.proposal import Proposal, State
-from pymc_tall.kernels.propose.random_walk import RandomWalk
 from pymc_tall.proxy.residuals import Point, Residuals
-
-_LANGEVIN_BATCH = 100  # with a control variate, its noise is small beside the proposal's
-
-
-class Method(NamedTuple):
-    """What tells one Metropolis method from another."""
-
-    test: Test  # each chain gets a copy, so it may keep state
-    proposal: str = "hmc"
-    scale: float | None = None  # of a walk that is not tuned
-    target: float | None = None  # NUTS's target_accept
-    tuning_test: Test | None = None  # a cheaper test for the draws that are not kept
-    noisy: bool = False  # whether tight bounds on large residuals make the test reject at random
-    acceptance: float = 1.0  # how often the test accepts, relative to the rule of Metropolis
-    guarantee: str | None = None  # of the test, if the step does not claim it
 
 
 class MetropolisChain:
@@ -126,102 +103,3 @@ class MetropolisChain:
         """Freeze the proposal."""
         self._tuning = False
         self.proposal.stop_tuning()
-
-
-class MetropolisRecipe(Recipe):
-    """Joins a method's test to the proposal that set-up has tuned."""
-
-    def __init__(
-        self, setup: Setup, method: Method, rng: np.random.Generator, held: np.ndarray | None = None
-    ) -> None:
-        self.setup, self.method, self.tuned, self.held = setup, method, method.scale is None, held
-        self._power, pilot = 1.0, setup.pilot
-        if method.proposal == "hmc":
-            # Repeats, jumps of effects and carried moves each make a step several times dearer.
-            price = (1 + pilot.effort.repeats) / 2 * (3 if pilot.bimodal or pilot.funnel else 1)
-            self.most_steps = max(round(setup.way.most_steps / price), 1)
-            self._power = setup.way.power(setup, rng)
-            self.tuning_draws = setup.way.tuning_draws(setup) if held is None else math.inf
-        else:  # a walk needs about 2d steps to forget its start
-            self.first_steps = min(2 * pilot.thetas.shape[1] + 1, self.most_steps)
-
-    def afford(self, steps: float) -> None:
-        """Where Hamiltonian steps are that dear, a low ESS is better than a run without end."""
-        if self.method.proposal == "hmc":
-            self.most_steps = int(np.clip(steps, 1, self.most_steps))
-
-    def thin(self, correlation_time: float) -> int:
-        """A chain's own tuning may be too short to see one slow parameter among many."""
-        correlation = (correlation_time - 1) / (correlation_time + 1)
-        if self.method.proposal == "hmc" and correlation > self.correlation:
-            needed = math.ceil(math.log(self.correlation) / math.log(correlation))
-            self.first_steps = self.fewest_steps = min(needed, self.most_steps)
-        return self.first_steps
-
-    def with_test(self, test: Test, guarantee: str | None = None) -> "MetropolisRecipe":
-        """Return the same proposal before another test."""
-        new = copy(self)
-        new.method = self.method._replace(test=test, guarantee=guarantee)
-        return new
-
-    def chain(self, theta: np.ndarray, rng: np.random.Generator) -> MetropolisChain:
-        """Return a chain at θ."""
-        setup, method, power = self.setup, self.method, self._power
-        inflate = method.noisy and not setup.proxy.kind.expands
-        residuals = Residuals(setup.proxy, setup.density(power), power, inflate)
-        test = deepcopy(method.test)
-        tests = setup.way.test(method.tuning_test or test), setup.way.test(test)
-        proposal = self._new_proposal(residuals, rng)
-        return MetropolisChain(residuals, proposal, tests, theta, rng, self.threads)
-
-    def _new_proposal(self, residuals: Residuals, rng: np.random.Generator) -> Proposal:
-        pilot, density = self.setup.pilot, residuals.density
-        method, d = self.method, pilot.thetas.shape[1]
-        if method.proposal == "hmc":
-            effort = pilot.effort._replace(target=method.target or pilot.effort.target)
-            window = self.setup.way.first_window(self.setup)
-            return pilot._replace(effort=effort).proposal(density, window, self.held)
-        # The sizes and acceptance rates that are best for a Gaussian (Roberts & Rosenthal 2001).
-        is_walk = method.proposal == "random_walk"
-        size, rate = (2.38 / d**0.5, 0.234 + 0.2 / d) if is_walk else (1.65 / d ** (1 / 6), 0.574)
-        settings: tuple[Any, float, float | None] = pilot.metric, size, method.acceptance * rate
-        if method.scale is not None:
-            settings = DenseMetric.diagonal(np.ones(d)), method.scale, None
-        if self.held is not None:
-            settings = settings[0].holding(self.held), *settings[1:]
-        if is_walk:
-            return RandomWalk(density, *settings)
-        gradient = StochasticGradient(self.setup, _LANGEVIN_BATCH, rng)
-
-        def new_gradient() -> Callable[[np.ndarray], np.ndarray]:
-            residuals.rows_read += gradient.size
-            return partial(gradient.at, batch=gradient.reserve(1).start)
-
-        return Langevin(density, *settings, new_gradient)
-
-    def guarantee(self) -> str | None:
-        """Return the guarantee of the test that runs, if that is not the method's own."""
-        return self.setup.way.guarantee(self.setup) or self.method.guarantee
-
-    def is_sound(self, acceptance: float) -> bool:
-        """A sound proxy has over 70% of its Hamiltonian proposals accepted."""
-        if self.method.proposal != "hmc" or self.setup.proxy.n_exact == self.setup.proxy.n_rows:
-            return True
-        return acceptance >= self.method.acceptance / 2 and not self.setup.proxy.damping
-
-    def details(self) -> list[tuple[str, str]]:
-        """Return the proposal's line of the plan."""
-        if self.method.proposal != "hmc":
-            return [("proposal", self.method.proposal.replace("_", " "))]
-        pilot, is_whole = self.setup.pilot, self.setup.proxy.n_exact == self.setup.proxy.n_rows
-        target = "posterior itself" if is_whole else "proxy posterior"
-        parts = {
-            f"{pilot.sampler.name} on the {target}": True,
-            f"{pilot.effort.repeats} times over": pilot.effort.repeats > 1,
-            f"with {pilot.effort.caution:g} of its step size to avoid divergences": pilot.effort.caution
-            < 1,
-            f"tempered by {self._power:.3f} to cover the tails": self._power < 0.9995,
-            "and jumps between the modes of single effects": pilot.bimodal,
-            "and joint moves of each scale and its effects": pilot.funnel,
-        }
-        return [("proposal", ", ".join(part for part, applies in parts.items() if applies))]

@@ -168,17 +168,14 @@ class ModeJumps:
         if not -self._rng.standard_exponential() < there.known - here.known < math.inf:
             return False
         ends, threshold = [(-1, *here[:2]), (1, *there[:2])], -self._rng.standard_exponential()
-        if any(residuals.proxy.cells for _, residuals, _ in ends):  # as in the squeeze test
-            bounds = (r.error_bound(point) if r.proxy.cells else math.inf for _, r, point in ends)
-            if abs(threshold) > sum(bounds):
-                return True
-            return sum(sign * r.totals(point)[0] for sign, r, point in ends) > threshold
+        if abs(threshold) > sum(residuals.error_bound(point) for _, residuals, point in ends):
+            return True
         return sum(self._residual(*end) for end in ends) > threshold
 
     def _residual(self, sign: int, residuals: Residuals, point: Point) -> float:
         """Return one end's part of the log ratio, as the test of ``ExactMH`` would."""
         proxy = residuals.proxy
-        if proxy.n_exact == proxy.n_rows:
+        if proxy.is_whole:
             return 0.0
         bound = residuals.point_bound(point) if point.inside and proxy.kind.expands else None
         if bound is None or bound.total >= residuals.pass_cost:

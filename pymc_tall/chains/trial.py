@@ -26,7 +26,8 @@ from pymc_tall.kernels.propose.proposal import NoUTurn
 _PASSES = 4  # by tests. A trial that has paid for so many knows that a draw costs much of a pass
 _FEWEST_EFFECTIVE = 8  # with fewer effective draws, the correlation time is only a lower limit
 _ENOUGH_EFFECTIVE = 20  # they give it to within a third
-_UNSEEN = 10  # times the length of a short run: a guess at how slow such a chain really is
+_LONGEST = 10 * SHORT_RUN  # steps of a trial. Chains that still disagree count as that slow
+_TESTED = cost.MOMENT / 10  # rows that tests may always read: fetching them takes about a moment
 _UNSOUND = 1e12  # times its cost: any sound way is better, and any way is better than none
 _STILL = 1e-10  # relative: a chain that stays so near its start has not moved
 
@@ -120,7 +121,7 @@ def trial_run(recipe: Recipe, steps_per_draw: int | None, earlier: Sequence[Tria
     if not len(setup.pilot.traces):  # there has been no pilot: the chains will find the settings
         return Trial(recipe, math.nan, math.nan)
     run, budget = _Run(recipe), cost.trial_budget(setup.model, setup.proxy.n_merged)
-    most_tested = max(_PASSES * setup.proxy.n_rows, cost.MOMENT / _UNSEEN)
+    most_tested = max(_PASSES * setup.proxy.n_rows, _TESTED)
     wanted = SHORT_RUN // (1 if setup.way.subsamples else 2)  # for the acceptance rate, to 0.05
     compiling: list[float] = []
     started = time.perf_counter()
@@ -128,7 +129,7 @@ def trial_run(recipe: Recipe, steps_per_draw: int | None, earlier: Sequence[Tria
         while run.count < wanted and run.meter.spent < budget and run.tested < most_tested:
             run.advance()
             if run.count == wanted and steps == 1 and not run.is_telling():
-                wanted = min(2 * wanted, _UNSEEN * SHORT_RUN)
+                wanted = min(2 * wanted, _LONGEST)
     count, accepted, time_needed = run.count, run.accepted / run.count, run.correlation_time()
     seconds = (time.perf_counter() - started - sum(compiling)) / count
     # Allow for the luck of a short run. One that has never left its start has measured nothing.
@@ -138,7 +139,7 @@ def trial_run(recipe: Recipe, steps_per_draw: int | None, earlier: Sequence[Tria
     agree = agree and (count >= SHORT_RUN // 2 or not _is_known_slow(setup, earlier))
     each, warm_up = run.meter.spent / count, 1 + setup.way.warm_up / cost.WANTED_DRAWS * 2
     # A short run cannot see how slow it is, so all that do not mix count as equally slow.
-    price = each * warm_up * (time_needed if agree else _UNSEEN * SHORT_RUN)
+    price = each * warm_up * (time_needed if agree else _LONGEST)
     price *= 1 if is_sound else _UNSOUND
     recipe.afford(cost.dearest_draw(setup.model) / each)
     if agree and not steps_per_draw:

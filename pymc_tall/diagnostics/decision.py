@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pymc_tall.chains.metropolis import MetropolisChain, MetropolisRecipe
+from pymc_tall.chains.metropolis import MetropolisChain
+from pymc_tall.chains.metropolis_recipe import MetropolisRecipe
 from pymc_tall.fit.job import Job
 from pymc_tall.fit.search.modes import Search
 from pymc_tall.fit.ways import set_up
@@ -117,7 +118,7 @@ def recipe_with_test(step: Any) -> MetropolisRecipe:
         job = Job(job.model, job.needs._replace(way="proxy"), job.temperature)
         with quietly():
             setup = set_up(job, Search(job).modes[0])
-    return MetropolisRecipe(setup, method, np.random.default_rng(0))
+    return method.recipe(setup, np.random.default_rng(0))
 
 
 def record(chain: MetropolisChain, which: str, rng: np.random.Generator) -> Record:

@@ -88,7 +88,6 @@ class Way:
     noun: str  # in the plan, if it has failed
     summary: str  # in the plan, if it is chosen
     subsamples = True  # whether a draw is meant to cost less than a pass
-    most_steps = 10  # Hamiltonian ones in a draw. One that needs more is warned of
     warm_up = 0  # the draws that each chain needs, if set-up's tuning does not serve it
 
     def attempt(self, job: Job, mode: Mode, rivals: Rivals) -> Iterator[Forecast]:
@@ -122,5 +121,4 @@ class Way:
 
     def guarantee(self, setup: Setup) -> str | None:
         """Return the guarantee, if it is not that of the method's own test."""
-        is_whole = setup.proxy.n_exact == setup.proxy.n_rows
-        return "exact, since no row is left to a test" if is_whole else None
+        return "exact, since no row is left to a test" if setup.proxy.is_whole else None

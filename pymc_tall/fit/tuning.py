@@ -18,7 +18,7 @@ from pymc_tall.fit.pilot import (
     repeats_needed,
     rerun,
 )
-from pymc_tall.fit.probing import FEWEST_EFFECTS, NUDGE, TINY
+from pymc_tall.fit.probing import FEWEST_EFFECTS, NOWHERE, NUDGE, TINY
 from pymc_tall.fit.result import Setup, Unsettled
 from pymc_tall.fit.search.mode import Mode
 from pymc_tall.kernels.propose.moves import Bimodal, Funnel
@@ -46,7 +46,7 @@ def tuned(job: Job, mode: Mode, setup: Setup) -> Setup:
         """Make enough draws to see 1% of them diverge; or 5%, if trajectories are dear."""
         affordable = cost.MOMENT / (STEP + pilot.n_steps * density.cost)
         count = int(np.clip(2 * affordable, WINDOW, draws))
-        return rerun(density, pilot, count, job.rng, places=np.empty(0, int))
+        return rerun(density, pilot, count, job.rng, places=NOWHERE)
 
     if setup.unsettled:
         pilot = again(pilot._replace(bimodal=_bimodal(job, setup, setup.unsettled)))

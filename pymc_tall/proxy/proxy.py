@@ -52,6 +52,11 @@ class Proxy:
         return sum(map(len, self.exact_positions))
 
     @property
+    def is_whole(self) -> bool:
+        """Whether every row is exact, so that none is left to a test."""
+        return self.n_exact == self.n_rows
+
+    @property
     def n_merged(self) -> int:
         """The rows that one evaluation of the density reads."""
         return sum(len(rows.counts) for rows in self.exact)
@@ -62,8 +67,9 @@ class Proxy:
         return sum(dot(term.log_likelihood(rows.batch, phi), rows.counts) for term, rows in pairs)
 
     def error_bound(self, phi: np.ndarray) -> float:
-        """Bound the size of the sum of all residuals, for a proxy on cells."""
-        assert self.cells is not None
+        """Bound the size of the sum of all residuals, as tightly as can be done with no row read."""
+        if self.cells is None:
+            return 0.0 if self.is_whole else np.inf
         return self.tempering * sum(cells.errors(phi).sum() for cells in self.cells)
 
     def rounding(self, phi: np.ndarray) -> float:

@@ -98,7 +98,7 @@ class Residuals:
         return self._bound(self.proxy.kind.point_factors(point.position.radii))
 
     def error_bound(self, point: Point) -> float:
-        """Bound the size of the sum of all residuals, for a proxy on cells."""
+        """Return the proxy's ``error_bound`` at a point."""
         if point.error_bound is None:
             point.error_bound = self.proxy.error_bound(point.phi)
         return point.error_bound

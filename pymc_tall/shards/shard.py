@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pymc_tall.chains.metropolis import Method, MetropolisRecipe
+from pymc_tall.chains.metropolis_recipe import Method
 from pymc_tall.fit.job import Job, Needs
 from pymc_tall.fit.search.modes import Search
 from pymc_tall.fit.ways import set_up
@@ -52,7 +52,7 @@ def sample_shard(
         search = Search(job := Job(model, Needs(hamiltonian=True), 1 / target.likelihood_power))
         search.check()
         setup = set_up(job, search.modes[0])
-        recipe = MetropolisRecipe(setup, Method(partial(poisson_test, screen=False)), rng)
+        recipe = Method(partial(poisson_test, screen=False)).recipe(setup, rng)
         with _TURN if setup.proxy.n_merged < _FEW_ROWS else nullcontext():
             for c in range(shape[0]):
                 chain = recipe.dispersed(rng)

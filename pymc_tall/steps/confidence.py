@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from pymc_tall._meter import STEP
-from pymc_tall.chains.metropolis import Method
+from pymc_tall.chains.metropolis_recipe import Method
 from pymc_tall.chains.trial import Trial, trial_run
 from pymc_tall.fit.job import Needs
 from pymc_tall.fit.result import Setup

@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from pymc_tall.chains.metropolis import Method
+from pymc_tall.chains.metropolis_recipe import Method
 from pymc_tall.chains.trial import Trial
 from pymc_tall.fit.job import Needs
 from pymc_tall.kernels.accept.delayed import delayed_test, full_data_test

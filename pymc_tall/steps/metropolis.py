@@ -5,7 +5,10 @@ from typing import Any
 import numpy as np
 
 from pymc_tall._errors import NotTallError
-from pymc_tall.chains.metropolis import Method, MetropolisRecipe
+from pymc_tall.chains.metropolis_recipe import (
+    Method,
+    MetropolisRecipe,
+)
 from pymc_tall.chains.trial import Trial
 from pymc_tall.fit.result import Setup
 from pymc_tall.fit.ways import WAYS
@@ -81,7 +84,7 @@ class MetropolisStep(TallStep):
             )
 
     def _new_recipe(self, setup: Setup, rng: np.random.Generator) -> MetropolisRecipe:
-        return MetropolisRecipe(setup, self._chosen, rng, self._held)
+        return self._chosen.recipe(setup, rng, self._held)
 
     def _warning(self, trial: Trial) -> str | None:
         if not trial.is_sound:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from pymc_tall.chains.metropolis import Method
+from pymc_tall.chains.metropolis_recipe import Method
 from pymc_tall.kernels.accept.decision import Decision, Test
 from pymc_tall.kernels.accept.delayed import full_data_test
 from pymc_tall.steps.docstrings import with_shared_docs

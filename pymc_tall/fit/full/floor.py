@@ -21,7 +21,7 @@ class PlainNuts(Way):
     """Each chain has a start of its own, and a whole warm-up, as under ``pm.sample()``."""
 
     name, noun, summary = "nuts", "plain NUTS", "plain NUTS on all rows"
-    subsamples, most_steps = False, 1
+    subsamples = False
     warm_up = 500  # five windows for the metric, and then time for the step size
 
     def attempt(self, job: Job, mode: Mode, rivals: Rivals) -> Iterator[Forecast]:

@@ -18,7 +18,7 @@ from pymc_tall.fit.full.rows import all_rows, gathered, in_small_groups
 from pymc_tall.fit.full.start import Start, find_start, refitted
 from pymc_tall.fit.job import FEWEST_DRAWS, Job
 from pymc_tall.fit.pilot import SHORT_RUN, begin, run_nuts
-from pymc_tall.fit.probing import FEW_ENTRIES
+from pymc_tall.fit.probing import FEW_ENTRIES, NOWHERE
 from pymc_tall.fit.result import Forecast, Rivals, Setup, Way
 from pymc_tall.fit.search.mode import Mode
 from pymc_tall.fit.taylor.misfits import light_tailed
@@ -87,7 +87,7 @@ class FullPasses(_OnRows):
                 start = find_start(target, structure, Start.cold(target, structure, theta))
             theta, transport = start.draw, start.transport
             if not with_nuts:
-                transport, pilot = run_split(target, structure, start, np.empty(0, int))
+                transport, pilot = run_split(target, structure, start, NOWHERE)
                 of_nuts = cost.on_all_rows(model, cost.WIDE_NUTS_GRADIENTS)
                 yield Forecast(of_nuts, Setup(self, model, proxy, pilot, transport), True, True)
                 theta = transport.to_model(pilot.thetas[-1])  # NUTS may do better, in these too

@@ -170,7 +170,7 @@ class Mode:
     near: np.ndarray | None = None  # None: it is the only one, and any climb gets there
     has_arrived: bool = False  # whether that is the end of a climb on all rows
     # The places of effects that each have several modes of their own.
-    bimodal: np.ndarray = field(default_factory=lambda: np.empty(0, int))
+    bimodal: np.ndarray = field(default_factory=NOWHERE.copy)
     was_chosen: bool = False  # whether climbs have ended at other peaks too
     has_others: bool = False  # whether some of those have mass
     log_share: LogShare | None = None  # of the density, that its pilots keep to

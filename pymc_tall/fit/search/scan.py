@@ -6,7 +6,7 @@ import numpy as np
 
 from pymc_tall.fit.cost import MOMENT
 from pymc_tall.fit.pilot import KEPT
-from pymc_tall.fit.probing import FEW_PROBES, ROUNDING, with_entry
+from pymc_tall.fit.probing import FEW_PROBES, NOWHERE, ROUNDING, with_entry
 from pymc_tall.fit.search.landscape import NO_GAIN, End, Landscape
 from pymc_tall.fit.search.mode import Climber
 from pymc_tall.kernels.density import Density
@@ -126,7 +126,7 @@ def shoulders(landscape: Landscape, peak: End, places: list[int]) -> list[End]:
 
 def bimodal_effects(climber: Climber) -> np.ndarray:
     """Return the entries of each variable in which many have two modes of their own."""
-    found, draws = [np.empty(0, int)], climber.draws
+    found, draws = [NOWHERE], climber.draws
     theta = climber.climb(climber.subsample, climber.nearby(), NO_GAIN).x
     for block in (parameters := climber.job.model.parameters).slices:
         if (

@@ -16,6 +16,7 @@ from pymc_tall.fit.effects.target import Target
 from pymc_tall.fit.full.start import Start
 from pymc_tall.fit.job import DRAWS_TO_CORRELATE, Job
 from pymc_tall.fit.pilot import SHORT_RUN, begin
+from pymc_tall.fit.probing import NOWHERE
 from pymc_tall.fit.result import Forecast, Rivals, Setup, Way
 from pymc_tall.fit.search.mode import Mode
 from pymc_tall.fit.taylor import explore as pilots
@@ -103,7 +104,7 @@ def _tested_rows(job: Job, setup: Setup) -> float:
 def at_mode(job: Job, mode: Mode, way: Way) -> Setup:
     """Expand the rows at the mode."""
     model, peak = job.model, mode.peak
-    none, region = [np.empty(0, int) for _ in model.terms], Region.point(peak.anchor)
+    none, region = [NOWHERE] * len(model.terms), Region.point(peak.anchor)
     proxy = Proxy(
         model.terms, job.likelihood.tempering, QUADRATIC, region, peak.expansion, [], none
     )

@@ -20,6 +20,9 @@ class Metric(Protocol):
     def whiten(self, step: np.ndarray) -> np.ndarray:
         """Undo ``colour``."""
 
+    def whiten_gradient(self, gradient: np.ndarray) -> np.ndarray:
+        """Return Aᵀ·gradient: from a gradient in θ to one in whitened coordinates."""
+
     def log_volume(self) -> float:
         """Return log |det A|."""
 
@@ -52,6 +55,11 @@ class DenseMetric(NamedTuple):
         """Undo ``colour``."""
         white = np.divide(step, self.scale, out=0 * step, where=self.scale > 0)
         white[self.block] = np.linalg.solve(self.matrix, white[self.block])
+        return white
+
+    def whiten_gradient(self, gradient: np.ndarray) -> np.ndarray:
+        """Return Aᵀ·gradient."""
+        whiten_gradient(self, gradient, white := np.empty(len(gradient)))
         return white
 
     def log_volume(self) -> float:
