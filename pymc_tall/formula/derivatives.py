@@ -4,7 +4,8 @@
 arithmetic: the third derivatives of a formula cost a small multiple of the formula.
 """
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Collection, Mapping, Sequence
 
 from pymc_tall.formula import expressions as ex
 from pymc_tall.formula.expressions import ZERO, Expr, make
@@ -38,6 +39,22 @@ def gradient(f: Expr, arguments: Sequence[Expr]) -> list[Expr]:
                     slope = _rule(y, [ex.ONE if j == k else ZERO for j in range(len(y.args))])
                     parts.setdefault(x, []).append(weight @ slope)
     return [ex.total(parts.get(x, [])) for x in arguments]
+
+
+def degree(f: Expr, unknowns: Collection[Expr]) -> float:
+    """Bound the degree of f as a polynomial in some leaves. It is infinite unless rules prove one."""
+    found: dict[Expr, float] = {}
+    for e in ex.walk([f], stop=lambda e: not e.by_parameter):
+        own = [found.get(arg, 0) for arg in e.args]
+        if e.op in (Op.MUL, Op.SQUARE):
+            found[e] = own[0] + own[-1]
+        elif e.op in (Op.ADD, Op.SUB, Op.NEG) or (e.op == Op.SWITCH and not own[0]):
+            found[e] = max(own)
+        elif e.op == Op.DIV and not own[1]:
+            found[e] = own[0]
+        else:
+            found[e] = math.inf if any(own) else float(e in unknowns)
+    return found[f]
 
 
 def _rule(y: Expr, rates: list[Expr]) -> Expr:

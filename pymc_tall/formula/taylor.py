@@ -14,7 +14,7 @@ from typing import Any
 from pymc_tall.formula import expressions as ex
 from pymc_tall.formula.assemble import assemble
 from pymc_tall.formula.convexity import AFFINE, Shape, shape_of
-from pymc_tall.formula.derivatives import Derivative, gradient, rounding
+from pymc_tall.formula.derivatives import Derivative, degree, gradient, rounding
 from pymc_tall.formula.expressions import Expr, chain
 from pymc_tall.formula.operations import STEPS, Op
 from pymc_tall.formula.program import FOREIGN_FUNCTIONS, Program
@@ -84,6 +84,11 @@ class Formula:
             ex.make(Op.COLUMN, payload=k): Shape.of_data(x) for k, x in zip(self.columns, values)
         }
         return shape_of(self._f, dict.fromkeys(self._eta, AFFINE) | data).concave
+
+    @cached_property
+    def is_quadratic(self) -> bool:
+        """Whether f is proved to be its own expansion."""
+        return degree(self._f, set(self._eta)) <= 2
 
     @cached_property
     def columns(self) -> list[int]:

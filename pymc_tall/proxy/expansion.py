@@ -107,7 +107,8 @@ def hessian(design: Design, batch: Batch, curvature: dict, size: int) -> Any:
 
     for (j, k), f in curvature.items():
         (x, rows), (y, columns) = dense[j], dense[k]
-        add((x * f) @ y.T * (0.5 if j == k else 1), rows[:, None], columns)
+        if j == k or np.any(f):  # in a sum of squares, most pairs of predictors do not meet
+            add((x * f) @ y.T * (0.5 if j == k else 1), rows[:, None], columns)
     for q, (j, multiplier, index) in enumerate(indexed):
         groups = np.flatnonzero(np.bincount(index))
         local = np.cumsum(np.bincount(index) > 0)[index] - 1

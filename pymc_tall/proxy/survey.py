@@ -139,7 +139,8 @@ def _survey_chunk(
     batch, size, k = term.batch(chunk), len(region.anchor), term.design.n_predictors
     eta = predictors(term.design, batch, region.anchor)
     derivatives = run(kind.expansion(term.formula), batch.columns, eta)
-    boxes = Boxes(term, batch, eta, region)
+    # A quadratic is its own expansion, so it needs no boxes.
+    boxes = None if kind.expands and term.formula.is_quadratic else Boxes(term, batch, eta, region)
     exact = ~np.isfinite(derivatives).all(axis=0)
     exact[within(chunk, already_exact)] = True
     if light is not None:
@@ -148,7 +149,7 @@ def _survey_chunk(
 
     weights = np.zeros((1 + len(batch.indices), len(exact)))
     suspects = np.flatnonzero(~exact)
-    if bounded:
+    if boxes and bounded:
         negligible = max(_NEGLIGIBLE_TOTAL / term.rows.n, _NEGLIGIBLE_WEIGHT) / tempering
         weights = tempering * boxes.weights(kind, derivatives[-k:], negligible)
         row_weights = weights.sum(axis=0)
@@ -158,7 +159,7 @@ def _survey_chunk(
         dense, indexed = kind.point_factors(radii), kind.point_factors(np.array(PROBE_SDS))
         at_probe = dense * weights[0] + indexed * (row_weights - weights[0])
         suspects = np.flatnonzero(~exact & (at_probe > _LARGEST_RESIDUAL))
-    if kind.expands and len(suspects):
+    if boxes and kind.expands and len(suspects):
         exact[suspects] = ~(tempering * _probe(boxes, suspects, kind) <= _LARGEST_RESIDUAL)
 
     rows = np.flatnonzero(exact)
@@ -167,7 +168,7 @@ def _survey_chunk(
     read[batch.indices[:, ~exact]] = True
     if kind.expands:
         expansion = expand(term, batch, derivatives, size)
-        if kind.has_cubic:
+        if boxes and kind.has_cubic:
             thirds, moves = derivatives[-k:], boxes.along_factors
             expansion.cubic = expand_cubic(term.design, batch, thirds, moves, size)
     else:
