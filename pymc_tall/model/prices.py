@@ -47,7 +47,9 @@ def base_cost(graph: Graph, roots: Sequence[Variable]) -> float:
                 total += (
                     entries * max(graph.shape(var.owner.inputs[0])[-1:], default=1) / ENTRIES**2
                 )
-            total += entries / ENTRIES
+            total += entries / ENTRIES + sum(
+                len(x.code) for x in getattr(var.owner.op, "programs", ())
+            )
     return _BASE + max(total, _PARAMETER * graph.n_parameters)
 
 

@@ -1,12 +1,21 @@
 """A model's logp, as a base and terms that are sums over rows."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from pymc_tall.kernels.density import add_base, coefficients_at
 from pymc_tall.model.base import Base, Parameters
 from pymc_tall.model.terms.term import Term
+
+
+class Integrated(NamedTuple):
+    """The latent variables that are integrated out, and so are no part of θ."""
+
+    sizes: dict[str, int]  # of their value variables
+    unit: str  # what has values of its own: a "row", or a "block"
+    has_classes: bool  # whether any of them is discrete
 
 
 @dataclass
@@ -17,6 +26,7 @@ class Split:
     base: Base
     terms: list[Term]
     in_base: list[str]  # in words: what the base computes beside the priors
+    integrated: Integrated | None = None
 
     @property
     def n_rows(self) -> int:

@@ -1,7 +1,7 @@
 """Facts about the variables of a PyTensor graph, found without compiling or changing it."""
 
 from collections import ChainMap, Counter
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -36,19 +36,24 @@ class Graph:
     """Shapes, values and dependence, for graphs of the parameters in ``point``.
 
     The ``remote`` values replace the model's own data, with other shapes. They may be Dask arrays.
+    The ``latent`` variables count as parameters, but are no part of θ.
     """
 
     def __init__(
-        self, point: Mapping[Variable, np.ndarray], remote: Mapping[Variable, Any] | None = None
+        self,
+        point: Mapping[Variable, np.ndarray],
+        remote: Mapping[Variable, Any] | None = None,
+        latent: Mapping[Variable, np.ndarray] | None = None,
     ) -> None:
-        self.point, self._remote = dict(point), dict(remote or {})
+        self.point, self._remote, self.latent = dict(point), dict(remote or {}), dict(latent or {})
         self._values = dict(self._remote)
         self.passes = 0  # over the remote rows, each for a check, or a statistic such as a mean
         self.n_parameters = sum(value.size for value in point.values())
-        self._by_parameter: dict[Variable, bool] = dict.fromkeys(point, True)
+        self._by_parameter: dict[Variable, bool] = dict.fromkeys([*point, *self.latent], True)
+        self._by_latent: dict[Variable, bool] = dict.fromkeys(self.latent, True)
         self._is_remote = {var: np.ndim(value) > 0 for var, value in self._values.items()}
         self._has_lazy = any(map(is_lazy, self._values.values()))
-        self._shapes = {var: value.shape for var, value in (self.point | self._values).items()}
+        self._shapes = {v: x.shape for v, x in (self.point | self.latent | self._values).items()}
         self._inlined: dict[Apply, list[Variable]] = {}
         self._canonical: dict[Variable, Variable] = {}
         self._by_structure: dict[Hashable, Variable] = {}
@@ -58,6 +63,17 @@ class Graph:
     def by_parameter(self, var: Variable) -> bool:
         """Say whether the value of ``var`` depends on the parameters."""
         return _inherits(var, self._by_parameter)
+
+    def by_latent(self, var: Variable) -> bool:
+        """Say whether the value of ``var`` depends on a latent variable."""
+        return bool(self.latent) and _inherits(var, self._by_latent)
+
+    def apart(self, latent: Collection[Variable]) -> "Graph":
+        """Return the graph in which some of the parameters are latent."""
+        point = {var: x for var, x in self.point.items() if var not in latent}
+        new = Graph(point, self._remote, {v: x for v, x in self.point.items() if v in latent})
+        new.passes, new._values = self.passes, self._values
+        return new
 
     def is_remote(self, var: Variable) -> bool:
         """Say whether the value of ``var`` depends on the rows of ``data=``."""
@@ -78,11 +94,16 @@ class Graph:
             var: aligned(x[: head(len(x))] if x.ndim else head(int(x)), var.dtype)
             for var, x in self._remote.items()
         }
-        return Graph(self.point, heads)
+        latent = {
+            var: x[tuple(slice(head(k) if k in lengths else k) for k in x.shape)]
+            for var, x in self.latent.items()
+        }
+        return Graph(self.point, heads, latent)
 
     def random_point(self, sd: float, rng: np.random.Generator) -> dict[Variable, np.ndarray]:
         """Return a Gaussian draw around ``point``."""
-        return {v: rng.normal(a, sd, a.shape).astype(a.dtype) for v, a in self.point.items()}
+        given = (self.point | self.latent).items()
+        return {var: rng.normal(x, sd, x.shape).astype(x.dtype) for var, x in given}
 
     def _shape_nearby(self, var: Variable, sd: float, rng: np.random.Generator) -> tuple[int, ...]:
         return self.value(var, self.random_point(sd, rng)).shape
@@ -162,7 +183,7 @@ class Graph:
         self, roots: Sequence[Variable], point: Mapping[Variable, np.ndarray] | None = None
     ) -> list:
         """Compute variables with each op's own Python code. Data comes back as a view."""
-        live = dict(self.point if point is None else point)
+        live = self.latent | dict(self.point if point is None else point)
         order = list(ancestors(roots, ChainMap(live, self._values)))
         uses = Counter([*roots, *(parent for v in order for parent in inputs_read(v))])
 

@@ -68,6 +68,15 @@ class StandIns:
                 values[length] = np.asarray(len(column), length.dtype)
         return values
 
+    def lengthened(self, point: Mapping[Variable, np.ndarray]) -> dict[Variable, np.ndarray]:
+        """Return the value variables whose shapes follow the rows, with their real shapes."""
+        real, short, found = Graph({}, self.values()), Graph({}), {}
+        for var, x in point.items():
+            (rv,) = without_named_dims([self._model.values_to_rvs[var]])
+            if x.size and x.shape == short.shape(rv) != real.shape(rv):
+                found[var] = np.broadcast_to(x.flat[0], real.shape(rv))
+        return found
+
     def check(self, graph: Graph) -> None:
         """Raise if a stand-in would be used as if it were real."""
         for var in ancestors(self._logps):

@@ -37,9 +37,16 @@ class _Index:
         self.entries: list[Any] = []
         self.variables: dict[int, Variable] = {}  # the graphs behind the arrays, by axis
         self.lazy: dict[int, Any] = {}  # the arrays that are in Dask, by axis
+        self.latent: set[int] = set()  # the axes along which a latent value chooses
         items, value = _compat.index_of(var.owner), partial(_value, s, var)
         # For each axis of the result: the axis that is sliced, None for a new one, or "arrays".
-        layout = [self._add(resolved(item, value), item) for item in items]
+        layout = []
+        for item in items:
+            if isinstance(var.owner.op, _compat.GET_ITEM) and _is_latent(s, item):
+                self.latent.add(len(self.entries))
+                layout.append(self._add(np.broadcast_to(0, s.graph.shape(item)), item))
+            else:
+                layout.append(self._add(resolved(item, value), item))
         layout += [self._add(slice(None)) for _ in self.shape[len(self.entries) :]]
 
         # NumPy's rule: the arrays' axes stand where the arrays do, or first if those are apart.
@@ -76,6 +83,10 @@ class _Index:
         return np.expand_dims(taken, new_axes)
 
 
+def _is_latent(s: Scalarizer, item: Any) -> bool:
+    return "int" in getattr(item, "dtype", "") and s.graph.by_latent(item)
+
+
 def _value(s: Scalarizer, var: Variable, item: Variable) -> Any:
     """Return the value of a variable in the index of ``var``."""
     if s.graph.by_parameter(item):
@@ -91,7 +102,7 @@ def _value(s: Scalarizer, var: Variable, item: Variable) -> Any:
 def _get(s: Scalarizer, var: Variable, axis: int, pick: Pick) -> np.ndarray:
     x, index = var.owner.inputs[0], _Index(s, var)
     sliced = index.layout[axis]
-    if sliced != "arrays":
+    if sliced != "arrays" and not index.latent:
         inner = Pick.of(pick.take(range(index.shape[sliced])[index.entries[sliced]]))
         return index.apply(s.rows(x, sliced, inner), {sliced: slice(None)})
 
@@ -110,7 +121,11 @@ def _get(s: Scalarizer, var: Variable, axis: int, pick: Pick) -> np.ndarray:
             wrapped = elementwise(partial(_wrap_index, length=length), raw)
             positions[x_axis] = wrapped.reshape(raw.shape + trailing)
 
-    for x_axis in positions:
+    if index.latent and (sliced != "arrays" or index.latent - positions.keys()):
+        raise ties_rows(var)
+    if index.latent and index.latent == positions.keys():
+        return _select(partial(index.apply, s.row_free(x)), zeros, positions, index.shape)
+    for x_axis in sorted(positions.keys() - index.latent):
         entry, length = index.entries[x_axis], index.shape[x_axis]
         if s.runs_over_rows(x, x_axis):
             if x_axis not in index.lazy:  # a row may read several, as in ``mu[alternatives]``
@@ -133,10 +148,15 @@ def _get(s: Scalarizer, var: Variable, axis: int, pick: Pick) -> np.ndarray:
     table = s.graph.canonical(x)
     if (size := s.graph.size(table)) > max(_PER_PARAMETER * s.graph.n_parameters, _LARGEST_TABLE):
         raise ties_rows(var, f"reads a table of {size:,} entries that does not run row by row")
-    flat = index.apply(np.arange(size).reshape(index.shape), zeros).astype(object)
-    for x_axis, position in positions.items():
-        flat = position * float(np.prod(index.shape[x_axis + 1 :])) + flat
-    return elementwise(partial(s.lookup, table), flat)
+    chosen = {x_axis: positions.pop(x_axis) for x_axis in index.latent}
+
+    def look_up(fixed: dict) -> np.ndarray:
+        flat = index.apply(np.arange(size).reshape(index.shape), fixed).astype(object)
+        for x_axis, position in positions.items():
+            flat = position * float(np.prod(index.shape[x_axis + 1 :])) + flat
+        return elementwise(partial(s.lookup, table), flat)
+
+    return _select(look_up, zeros, chosen, index.shape)
 
 
 def _counts_rows(index: Any) -> bool:

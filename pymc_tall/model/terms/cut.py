@@ -33,10 +33,7 @@ def fewest_predictors(root: Expr) -> list[Expr]:
     cuts, the one nearest the coefficients is taken: μ and σ rather than (y − μ)/σ and σ.
     """
     order = [e for e in ex.walk([root], stop=lambda e: not e.by_parameter) if e.by_parameter]
-    linear: dict[Expr, int] = {}  # expression k enters at vertex 2k and leaves at 2k + 1
-    for expr in order:
-        if _is_linear(expr, linear):
-            linear[expr] = len(linear)
+    linear = linear_parts(root)  # expression k enters at vertex 2k and leaves at 2k + 1
     source, sink, unlimited = 2 * len(linear), 2 * len(linear) + 1, len(linear) + 1
     edges = {(2 * k, 2 * k + 1): 1 for k in linear.values()}
     if root in linear:
@@ -57,21 +54,30 @@ def fewest_predictors(root: Expr) -> list[Expr]:
     return [e for e, k in linear.items() if 2 * k in reached and 2 * k + 1 not in reached]
 
 
+def linear_parts(root: Expr) -> dict[Expr, int]:
+    """Number the parts of ``root`` that could be predictors."""
+    linear: dict[Expr, int] = {}
+    for expr in ex.walk([root], stop=lambda e: not e.by_parameter):
+        if expr.by_parameter and _is_linear(expr, linear):
+            linear[expr] = len(linear)
+    return linear
+
+
 def _is_linear(expr: Expr, linear: dict[Expr, int]) -> bool:
     if not expr.by_row or expr.op == ex.LOOKUP:
         return True
     if any(arg.by_parameter and arg not in linear for arg in expr.args):
         return False
     if expr.op == Op.MUL:
-        return any(map(_is_factor, expr.args))
+        return any(map(is_factor, expr.args))
     if expr.op == Op.DIV:
-        return _is_factor(expr.args[1])
+        return is_factor(expr.args[1])
     if expr.op == Op.SWITCH:  # an infinite branch would leave nothing to expand around
         return not expr.args[0].by_parameter and ex.MINUS_INFINITY not in expr.args
     return expr.op in (Op.ADD, Op.SUB, Op.NEG)
 
 
-def _is_factor(expr: Expr) -> bool:
+def is_factor(expr: Expr) -> bool:
     """Whether it can join the multipliers (data) or the coefficients (row-free)."""
     return not (expr.by_row and expr.by_parameter)
 
@@ -79,7 +85,7 @@ def _is_factor(expr: Expr) -> bool:
 def linear_form(root: Expr) -> LinearForm:
     """Write a predictor as a sum of slots. Row-free factors are folded into the coefficients."""
     forms: dict[Expr, LinearForm] = {}
-    for expr in ex.walk([root], stop=lambda e: _is_factor(e) or e.op == ex.LOOKUP):
+    for expr in ex.walk([root], stop=lambda e: is_factor(e) or e.op == ex.LOOKUP):
         if not expr.by_parameter:
             forms[expr] = {OFFSET: expr}
         elif not expr.by_row:
@@ -89,7 +95,7 @@ def linear_form(root: Expr) -> LinearForm:
         elif expr.op == Op.NEG:
             forms[expr] = {slot: -multiplier for slot, multiplier in forms[expr.args[0]].items()}
         elif expr.op in (Op.MUL, Op.DIV):
-            a, b = expr.args if _is_factor(expr.args[1]) else expr.args[::-1]
+            a, b = expr.args if is_factor(expr.args[1]) else expr.args[::-1]
             forms[expr] = _scale(
                 forms[a], b, ex.multiply if expr.op == Op.MUL else Expr.__truediv__
             )

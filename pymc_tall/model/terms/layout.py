@@ -50,7 +50,7 @@ class Coefficients:
             return self._placed(self._folded(slot.factor), 1)
         table = slot.table
         if slot.factor is not ex.ONE:
-            table = self._graph.canonical(table * self._scalar(slot.factor))
+            table = self._graph.canonical(table * self.scalar(slot.factor))
         return self._placed((pt.as_tensor(table), _WHOLE), self._graph.size(table))
 
     def reserve(self, slots: Sequence[Slot]) -> None:
@@ -75,11 +75,12 @@ class Coefficients:
             return self.origins[expr]
         if expr.op in (Op.MUL, Op.DIV) and expr.args[0].by_parameter:
             var, position = self._folded(expr.args[0])
-            product = _in_pytensor(expr.op)(var, self._scalar(expr.args[1]))
+            product = _in_pytensor(expr.op)(var, self.scalar(expr.args[1]))
             return self._graph.canonical(product), position
-        return self._scalar(expr), 0
+        return self.scalar(expr), 0
 
-    def _scalar(self, expr: Expr) -> Variable:
+    def scalar(self, expr: Expr) -> Variable:
+        """Return a row-free expression as a PyTensor variable."""
         if expr not in self._scalars:
             if expr.op == Op.CONSTANT:
                 scalar = pt.constant(np.float64(expr.payload))
@@ -87,7 +88,7 @@ class Coefficients:
                 var, position = self._folded(expr)
                 scalar = var[tuple(map(int, np.unravel_index(position, self._graph.shape(var))))]
             else:
-                args = list(map(self._scalar, expr.args))
+                args = list(map(self.scalar, expr.args))
                 if expr.op == Op.POLYGAMMA:  # PyTensor wants its order as an integer
                     args[0] = args[0].astype("int64")
                 scalar = _in_pytensor(expr.op)(*args)

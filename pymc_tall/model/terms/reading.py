@@ -112,7 +112,7 @@ class _Reader:
             formulas = list(self._formulas(range(len(blocks))))
         if not formulas or not all(formula.cut for formula in formulas):
             return Reading([written], long_rows=self._long_rows)
-        result = Reading(self._untested(formulas), long_rows=self._long_rows)
+        result = Reading(checks(graph, [x.scalarizer for x in formulas]), long_rows=self._long_rows)
         for rows, scalarizer, root, cut in formulas:
             phi.origins.update(scalarizer.origins)
             term, entries = lay_out(self._name, len(rows.positions), root, cut, phi), written
@@ -125,8 +125,6 @@ class _Reader:
             result.long_numbers = np.concatenate(self._long)
             entries = on_rows(graph, self._array, self._axis, result.long_numbers)
             result.long_blocks = [entries.sum(tuple(range(1, entries.ndim)))]
-        if tests := [c for formula in formulas for c in formula.scalarizer.row_free_checks]:
-            result.rest.append(_required(list(dict.fromkeys(map(graph.canonical, tests)))))
         return result
 
     def _formulas(self, rows: range | np.ndarray) -> Iterator[_Formula]:
@@ -171,26 +169,21 @@ class _Reader:
                     return logs
         return plain
 
-    def _untested(self, formulas: list[_Formula]) -> list[Variable]:
-        """PyMC checks all rows. Return the checks of those that no formula reads, for the base."""
-        graph, tests = self._graph, []
-        picks: dict[tuple[Variable, int], set[Pick]] = {}
-        for condition, axis, pick in (x for formula in formulas for x in formula.scalarizer.tested):
-            picks.setdefault((condition, axis), set()).add(pick)
-        for (condition, axis), some in picks.items():
-            if Pick.of(range(length := graph.shape(condition)[axis])) in some:
-                continue
-            if graph.is_remote(condition):
-                tests.append(condition)
-            elif len(
-                rows := np.setdiff1d(np.arange(length), np.hstack([p.positions for p in some]))
-            ):
-                tests.append(on_rows(graph, condition, axis, rows))
-        return [_required(tests)] if tests else []
 
-
-def _required(conditions: list[Variable]) -> Variable:
-    return pt.switch(reduce(pt.and_, map(pt.all, conditions)), 0.0, -np.inf)
+def checks(graph: Graph, scalarizers: list[Scalarizer]) -> list[Variable]:
+    """Return the checks that the base must make: those of no row, and of rows that no formula reads."""
+    tests = list(dict.fromkeys(graph.canonical(c) for s in scalarizers for c in s.row_free_checks))
+    picks: dict[tuple[Variable, int], set[Pick]] = {}
+    for condition, axis, pick in (x for s in scalarizers for x in s.tested):
+        picks.setdefault((condition, axis), set()).add(pick)
+    for (condition, axis), some in picks.items():
+        if Pick.of(range(length := graph.shape(condition)[axis])) in some:
+            continue
+        if graph.is_remote(condition):
+            tests.append(condition)
+        elif len(rows := np.setdiff1d(np.arange(length), np.hstack([p.positions for p in some]))):
+            tests.append(on_rows(graph, condition, axis, rows))
+    return [pt.switch(reduce(pt.and_, map(pt.all, tests)), 0.0, -np.inf)] if tests else []
 
 
 def _last_to_combine_rows(graph: Graph, array: Variable) -> str:
