@@ -1,7 +1,7 @@
 """Split a model's logp into a base and terms that are sums over rows."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property, partial
@@ -10,7 +10,9 @@ from typing import Any
 
 import numpy as np
 import pymc as pm
+import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
+from pytensor.graph.traversal import ancestors as all_ancestors
 
 from pymc_tall._compat import without_named_dims
 from pymc_tall._errors import BadDataError, NotTallError
@@ -26,6 +28,7 @@ from pymc_tall.model.graph.facts import Graph
 from pymc_tall.model.graph.spelling import spelled_out
 from pymc_tall.model.graph.stand_ins import StandIns
 from pymc_tall.model.graph.traversal import ancestors
+from pymc_tall.model.latent.choice import chosen
 from pymc_tall.model.rules.rearranging import with_fewer_rows
 from pymc_tall.model.rules.summands import longest_axis, summands
 from pymc_tall.model.slopes import slopes_program
@@ -51,51 +54,80 @@ def _deep_recursion() -> Iterator[None]:
 
 
 class ModelReader:
-    """Reads a model once, and later checks the split against it."""
+    """Reads a model once, and later checks the split against it.
+
+    Of the ``offered`` value variables, those that can be are integrated out; with ``must``, all.
+    """
 
     @_deep_recursion()
-    def __init__(self, model: pm.Model, data: Any = None, allow_discrete: bool = False) -> None:
+    def __init__(
+        self,
+        model: pm.Model,
+        data: Any = None,
+        allow_discrete: bool = False,
+        offered: Collection[Variable] = (),
+        must: bool = False,
+    ) -> None:
         check_enabled()
-        refusals.check_variables(model, allow_discrete)
+        refusals.check_variables(model, allow_discrete=True)
         self._model = model
         self._named = model.observed_RVs + model.potentials
         self._logps = without_named_dims(model.logp(model.free_RVs + self._named, sum=False))
         point = _initial_point(model)
         values = {var: point[var.name] for var in model.value_vars}
         self._stand_ins = None if data is None else StandIns(model, data, self._logps)
-        self._graph = Graph(values, self._stand_ins.values() if self._stand_ins else None)
+        remote = self._stand_ins.values() if self._stand_ins else None
+        by_row = self._stand_ins.lengthened(values) if self._stand_ins else {}
+        self._graph = Graph(values | by_row, remote)
         self._logps = as_compiled(self._graph, self._graph.varies.exposed(self._logps))
         if self._stand_ins:
             self._stand_ins.check(self._graph)
         angles, n_free = wrapped_angles(self._graph, self._logps), len(model.free_RVs)
         self._logps[n_free:] = [unwrapped(self._graph, x, angles) for x in self._logps[n_free:]]
         self._logps[n_free:] = spelled_out(self._graph, self._logps[n_free:])
+        priors = dict(zip((model.rvs_to_values[rv] for rv in model.free_RVs), self._logps))
+        named = {var.name: logp for var, logp in zip(self._named, self._logps[n_free:])}
+        for name, logp in named.items():
+            refusals.check_not_random(self._graph, name, logp)
+            slips.check_shapes(self._graph, name, logp)
+        indices: set = set()
+        for var, logp in zip(model.free_RVs + self._named, self._logps):
+            slips.check_indices(self._graph, var.name, logp, indices)
+        self.latents, self._obstacles = chosen(self._graph, priors, named, offered, must)
+        self._graph = self.latents.graph if self.latents else self._graph
+        self.latent = list(self._graph.latent)  # the value variables that are integrated out
+        for var in by_row.keys() - self.latent:
+            why = self._obstacles.get(var, "this method does not do that")
+            raise NotTallError(
+                f"{var.name!r} has an entry for each row of data=, and cannot be integrated out: "
+                f"{why}. Put the rows in the model, in memory."
+            )
+        self._priors = {var: logp for var, logp in priors.items() if var not in self.latent}
+        self._n_rows = max((longest_axis(self._graph, x) for x in named.values()), default=0)
+        refusals.check_discrete_are_row_free(model, self._graph, self._n_rows, self._obstacles)
+        refusals.check_variables(model, allow_discrete, self.latent)
+        point = {var.name: x for var, x in self._graph.point.items()}
         self.parameters = Parameters(point, [var.name for var in angles.values()])
 
     @_deep_recursion()
     def split(self, adjustable: bool = False) -> Split:
         """Return the split, or raise ``NotTallError`` with the cause. See ``Base.adjusted``."""
-        graph, n_free = self._graph, len(self._model.free_RVs)
-        base, sums = list(self._logps[:n_free]), []
-        indices: set = set()
-        for var, logp in zip(self._model.free_RVs, base):
-            slips.check_indices(graph, var.name, logp, indices)
-            cause = Causes(graph, var.name, logp).spread()
+        graph, n_rows, n_free = self._graph, self._n_rows, len(self._model.free_RVs)
+        for var, logp in self._priors.items():
+            cause = Causes(graph, self._model.values_to_rvs[var].name, logp).spread()
             if cause and not np.isfinite(graph.value(logp)).all():
                 raise BadDataError(cause)
-        for var, logp in zip(self._named, self._logps[n_free:]):
-            refusals.check_not_random(graph, var.name, logp)
-            slips.check_shapes(graph, var.name, logp)
-            slips.check_indices(graph, var.name, logp, indices)
-            sums += [(var.name, array) for array in summands(graph, logp)]
+        named = zip(self._named, self._logps[n_free:])
+        sums = [(var.name, array) for var, logp in named for array in summands(graph, logp)]
+        sums = [(name, array) for name, array in sums if not graph.by_latent(array)]
         lengths = [longest_axis(graph, array) for _, array in sums]
-        n_rows = self._n_rows = max(lengths, default=0)
-        refusals.check_discrete_are_row_free(graph, n_rows)
         refusals.check_parameter_count(graph)
         # The prior of a missing value picks its own rows out of the likelihood's arguments.
-        base = [with_fewer_rows(graph, logp) for logp in base]
-        is_imputed = (rv.name.endswith("_unobserved") for rv in self._model.free_RVs)
-        priors = [logp for logp, imputed in zip(base, is_imputed) if not imputed]
+        base = [
+            pt.zeros(()) if graph.by_latent(logp) else with_fewer_rows(graph, logp)
+            for logp in self._priors.values()
+        ]
+        priors = [logp for var, logp in zip(self._priors, base) if not refusals.is_imputed(var)]
         refusals.check_reads_no_rows(graph, priors, n_rows, "a prior")
 
         self._readings: dict[str, list[Reading]] = {}
@@ -121,14 +153,71 @@ class ModelReader:
                     self._stand_ins.check_term(name, term.rows.n)
                 terms.append(term)
                 self._arrays.append(entries)
+        if self.latents:
+            reading = self.latents.reading(phi)
+            base, terms = base + reading.rest, terms + [term for term, _ in reading.terms]
+            refusals.check_reads_no_rows(graph, phi.pieces(), n_rows, "the likelihood")
         self._row_free = base, phi.pieces()
         compiled = Base(graph, self.parameters, *self._row_free, adjustable)
-        return Split(self.parameters, compiled, terms, list(self._in_base(phi)))
+        in_base, integrated = (
+            list(self._in_base(phi)),
+            self.latents.summary if self.latents else None,
+        )
+        return Split(self.parameters, compiled, terms, in_base, integrated)
+
+    def with_latents(self) -> list[str]:
+        """Return the names of the observed variables and Potentials that read latent values."""
+        named = zip(self._named, self._logps[len(self._model.free_RVs) :])
+        return [var.name for var, logp in named if self._graph.by_latent(logp)]
+
+    @_deep_recursion()
+    def scored(self, split: Split, name: str) -> Split:
+        """Return a split whose terms give the rows of ``name``, each given the rest of its block."""
+        if not (self.latents and name in self.with_latents()):
+            return split
+        if name in self._readings and any(x.terms for x in self._readings[name]):
+            raise ValueError(f"{name!r} adds up sums with and without latent values. Join them.")
+        terms = list(self.latents.scores(name, phi := Coefficients(self._graph)))
+        return replace(
+            split, terms=terms, base=Base(self._graph, self.parameters, [], phi.pieces())
+        )
+
+    @_deep_recursion()
+    def conditional(self) -> Callable[[np.ndarray, np.random.Generator], dict[str, np.ndarray]]:
+        """Compile (θ, generator) → a draw of the latent value variables. It can be pickled."""
+        assert self.latents
+        conditional, read = self.latents.conditional()
+        values = by_entry(self._graph, self.parameters, read)
+        return lambda theta, rng: conditional(values(theta), rng)[0]
+
+    def latent_draws(
+        self, rvs: list[Variable]
+    ) -> Callable[[np.ndarray, np.random.Generator], list]:
+        """Return the same for some latent variables, on their own scales."""
+        conditional, model = self.conditional(), self._model
+        outputs = without_named_dims(model.replace_rvs_by_values(rvs))
+
+        def draw(theta: np.ndarray, rng: np.random.Generator) -> list:
+            point = self.parameters.unravel(theta) | conditional(theta, rng)
+            return self._graph.values(outputs, {var: point[var.name] for var in model.value_vars})
+
+        return draw
+
+    @_deep_recursion()
+    def reading_latents(self) -> set[str]:
+        """Return the names of the latent variables, and of all in a result that is made from them."""
+        model, rvs = self._model, {self._model.values_to_rvs[var] for var in self.latent}
+        made = (
+            x
+            for x in model.unobserved_RVs
+            if not rvs.isdisjoint(all_ancestors([x], model.free_RVs))
+        )
+        return {x.name for x in [*made, *self.latent]}
 
     @_deep_recursion()
     def tempered(self, split: Split, temperature: float) -> Split:
         """Divide what the base has of the log-likelihood: all but the free variables' own priors."""
-        (parts, pieces), n_free = self._row_free, len(self._model.free_RVs)
+        (parts, pieces), n_free = self._row_free, len(self._priors)
         if temperature == 1 or len(parts) == n_free:
             return split
         parts = parts[:n_free] + [part / np.float64(temperature) for part in parts[n_free:]]
@@ -163,7 +252,13 @@ class ModelReader:
     @_deep_recursion()
     def left_out(self) -> set[str]:
         """Return the names of all that PyMC would compute from stand-in rows, and store."""
-        return self._stand_ins.left_out(self._graph) if self._stand_ins else set()
+        if not self._stand_ins:
+            return set()
+        return self._stand_ins.left_out(self._graph) | self.reading_latents()
+
+    def size(self, var: Variable) -> int:
+        """Return the number of a value variable's entries."""
+        return self._graph.size(var)
 
     def _values(self, variables: list[Variable], theta: np.ndarray) -> list[np.ndarray]:
         point = self.parameters.unravel(theta)
@@ -172,14 +267,14 @@ class ModelReader:
     @_deep_recursion()
     def row_free_part(self, name: str, thetas: np.ndarray) -> np.ndarray:
         """Return, at each θ, the part of a variable's logp that is in the base and in no term."""
-        parts = [part for reading in self._readings[name] for part in reading.rest]
+        parts = [part for reading in self._readings.get(name, []) for part in reading.rest]
         values = (self._values(parts, theta) for theta in thetas)
         return np.array([sum(np.sum(x, dtype=float) for x in each) for each in values], float)
 
     @_deep_recursion()
     def long_blocks(self, name: str, thetas: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Yield the numbers of a variable's blocks that are in the base, and their logp at each θ."""
-        for reading in self._readings[name]:
+        for reading in self._readings.get(name, []):
             for blocks in reading.long_blocks:
                 yield reading.long_numbers, np.array([self._values([blocks], x)[0] for x in thetas])
 
@@ -209,19 +304,19 @@ class ModelReader:
 
     def tied(self) -> list[str]:
         """Return the value variables whose prior is not one term for each entry."""
-        pairs = zip(self._model.value_vars, self._logps)
-        return [var.name for var, logp in pairs if logp.ndim < var.ndim]
+        return [var.name for var, logp in self._priors.items() if logp.ndim < var.ndim]
 
     @cached_property
     def _prior(self) -> tuple[Callable, np.ndarray]:
         """PyMC's function for draws from the prior, and the entries that it cannot draw."""
         model, drawn = self._model, []
-        for rv in model.free_RVs:
+        free = [model.values_to_rvs[var] for var in self._priors]
+        for rv in free:
             with suppress(Exception):  # a prior may be flat, or given by its density alone
                 Graph({}).value(without_named_dims([rv])[0])
                 drawn.append(rv)
         overrides = dict.fromkeys(drawn, "prior")
-        rest = [model.rvs_to_values[rv].name for rv in model.free_RVs if rv not in overrides]
+        rest = [model.rvs_to_values[rv].name for rv in free if rv not in overrides]
         draw = pm.initial_point.make_initial_point_fn(model=model, overrides=overrides)
         return draw, self.parameters.marks(rest)
 
@@ -239,11 +334,11 @@ class ModelReader:
     def improper(self) -> list[str]:
         """Return the variables whose prior does not fall, however far they go."""
         parameters, found = self.parameters, []
-        for rv, block, logp in zip(self._model.free_RVs, parameters.slices, self._logps):
+        for (var, logp), block in zip(self._priors.items(), parameters.slices):
             thetas = np.tile(parameters.initial, (3, 1))
             thetas[1:, block] = [[1e30], [-1e30]]
             here, *far = (np.sum(self._values([logp], theta)[0]) for theta in thetas)
-            found += [rv.name] * (
+            found += [self._model.values_to_rvs[var].name] * (
                 any(x > here - 1 for x in far) and not parameters.is_angle[block].any()
             )
         return found
@@ -268,7 +363,7 @@ class ModelReader:
     @_deep_recursion()
     def verify(self, split: Split, thetas: np.ndarray) -> float:
         """Raise unless base + rows is the model's logp at each θ. Return PyMC's passes."""
-        return Verifier(self._model, self._graph, self._arrays).verify(split, thetas)
+        return Verifier(self._model, self._graph, self._arrays, self.latents).verify(split, thetas)
 
 
 def _initial_point(model: pm.Model) -> dict[str, np.ndarray]:

@@ -1,6 +1,6 @@
 """Reasons to refuse a model, or to warn about it, that need no arithmetic on its rows."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 import pymc as pm
@@ -35,40 +35,47 @@ class PastLimit(NotTallError):
     """A term is past a size limit. Its rows may well be independent."""
 
 
-def check_variables(model: pm.Model, allow_discrete: bool = False) -> None:
-    """Refuse discrete parameters, imputed ones always, and a model with nothing to sample."""
-    free = {
-        rv.name for rv in model.free_RVs if model.rvs_to_values[rv] in model.discrete_value_vars
-    }
-    for rv in model.observed_RVs:
-        name = rv.name.removesuffix("_observed")
-        if f"{name}_unobserved" in free:
-            graph, imputed = Graph({}), model[f"{name}_unobserved"]
-            marks = {rv: np.zeros(graph.shape(rv)), imputed: np.ones(graph.shape(imputed))}
-            joined = Graph(marks).value(model[name])
-            rows = joined.reshape(len(joined), -1).any(axis=1)
-            raise BadDataError(
-                f"{name!r} is missing (NaN) in {rows.sum():,} rows, first in row {rows.argmax()}, "
-                "so PyMC has imputed a discrete parameter for each. Drop those rows "
-                "(DataFrame.dropna) and build the model again, or sum those values out."
-            )
+def is_imputed(var: Variable) -> bool:
+    """Say whether a variable, or its value variable, holds what PyMC imputes."""
+    return "_unobserved" in var.name
+
+
+def check_variables(
+    model: pm.Model, allow_discrete: bool = False, latent: Collection[Variable] = ()
+) -> None:
+    """Refuse a model with nothing to sample, and discrete parameters that are not summed out."""
     if not model.free_RVs:
         raise ValueError("The model has no free variables to sample.")
-    if not allow_discrete and (discrete := [var.name for var in model.discrete_value_vars]):
+    discrete = [var.name for var in model.discrete_value_vars if var not in latent]
+    if discrete and not allow_discrete:
         raise NotTallError(
             f"The free variables {discrete} are discrete, and this method needs derivatives. "
             f"{_SUM_OUT}, or sample with ConfidenceMH or ExactMH."
         )
 
 
-def check_discrete_are_row_free(graph: Graph, n_rows: int) -> None:
-    """Refuse a discrete variable with about as many entries as there are rows."""
-    for var in graph.point:
-        if "float" not in var.dtype and graph.size(var) >= max(_FEW_DISCRETE, n_rows / 2):
+def check_discrete_are_row_free(
+    model: pm.Model, graph: Graph, n_rows: int, obstacles: Mapping[Variable, str]
+) -> None:
+    """Refuse discrete values for single rows. The ``obstacles`` say why they are not summed out."""
+    for var in (var for var in graph.point if "float" not in var.dtype):
+        why = f" It cannot be summed out: {obstacles[var]}." if var in obstacles else ""
+        if is_imputed(var) and graph.size(var) > 1:
+            name = var.name.removesuffix("_unobserved")
+            halves = model[f"{name}_observed"], model[var.name]
+            marks = {rv: np.full(Graph({}).shape(rv), k) for k, rv in enumerate(halves)}
+            joined = Graph(marks).value(model[name])
+            rows = joined.reshape(len(joined), -1).any(axis=1)
+            raise BadDataError(
+                f"{name!r} is missing (NaN) in {rows.sum():,} rows, first in row {rows.argmax()}, "
+                f"so PyMC has imputed a discrete parameter for each.{why} Drop those rows "
+                "(DataFrame.dropna) and build the model again."
+            )
+        if graph.size(var) >= max(_FEW_DISCRETE, n_rows / 2):
             raise NotTallError(
                 f"The free variable {var.name!r} is discrete, and has {graph.size(var):,} entries "
-                f"for {n_rows:,} rows, so every draw would visit every row. {_SUM_OUT}: "
-                f"pymc_extras.marginalize(model, [{var.name!r}]) returns such a model."
+                f"for {n_rows:,} rows, so every draw would visit every row.{why} Write the model "
+                "without it, as pm.Mixture does, or use PyMC's own steps."
             )
 
 

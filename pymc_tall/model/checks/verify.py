@@ -15,6 +15,7 @@ from pymc_tall.model.checks.probes import logps, probes
 from pymc_tall.model.checks.reference import Reference
 from pymc_tall.model.graph.facts import SMALL, Graph
 from pymc_tall.model.graph.traversal import ancestors, inputs_read
+from pymc_tall.model.latent.latents import Latents
 from pymc_tall.model.split import Split
 
 _ENOUGH_ROWS = 50_000  # for the totals: an error that depends on θ shows on a part of the rows
@@ -38,9 +39,15 @@ class _Values(NamedTuple):
 
 
 class Verifier:
-    """``arrays`` are those from which the terms were made."""
+    """``arrays`` are those from which the terms were made, but for the last, from ``latents``.
 
-    def __init__(self, model: pm.Model, graph: Graph, arrays: Sequence[Variable]) -> None:
+    Those are checked at draws u of the latent values: log p(θ, u) = log p(θ) + log p(u | θ).
+    """
+
+    def __init__(
+        self, model: pm.Model, graph: Graph, arrays: Sequence[Variable], latents: Latents | None
+    ) -> None:
+        self._latents = latents
         self._model, self._graph, self._arrays = model, graph, arrays
         self._reference = Reference(model)
 
@@ -77,7 +84,7 @@ class Verifier:
         if (head := graph.in_memory()) is not graph:
             yield head, 1, (*python, "compiled")
             return
-        if len(lengths) == 1 and (stride := max(lengths) // _ENOUGH_ROWS) > 1:
+        if not graph.latent and len(lengths) == 1 and (stride := max(lengths) // _ENOUGH_ROWS) > 1:
             # Thinning goes by length alone, which lags and stacks defeat. Then all rows decide.
             (n,), rows = lengths, {}
             for var in self._data():
@@ -91,10 +98,13 @@ class Verifier:
         yield graph, 1, (*python, "compiled")
 
     def _data(self) -> list[Variable]:
-        return [v for v in self._reference.variables if not v.owner and v not in self._graph.point]
+        return [
+            v for v in self._reference.variables if not (v.owner or self._graph.by_parameter(v))
+        ]
 
     def _agree(self, split: Split, few: Graph, stride: int, modes: Sequence[str]) -> bool:
         graph, rows, statistics, terms = self._graph, {}, {}, list(split.terms)
+        latents = self._latents
         try:
             if few is not graph:
                 for var in self._data():
@@ -105,6 +115,9 @@ class Verifier:
                 for k, (term, array) in enumerate(zip(terms, self._arrays)):
                     if (n := term.rows.n * few.size(array) // graph.size(array)) != term.rows.n:
                         terms[k] = term.on(np.arange(n) * stride)
+                if latents := latents and latents.on(few):
+                    rest = terms[len(self._arrays) :]
+                    terms[len(self._arrays) :] = [x.on(np.arange(latents.blocks.n)) for x in rest]
         except (NotTallError, ValueError, IndexError, AssertionError) as error:
             if stride == 1 and isinstance(error, BadDataError):
                 raise
@@ -112,7 +125,16 @@ class Verifier:
             return False
         part = replace(split, terms=terms)
         points = np.vstack([self._draws, probes(part, self._draws)])
+        if latents and part.n_rows > _ENOUGH_ROWS:  # these stand for the check of every row
+            self._draws, points = points[:1], points[[0, len(self._draws)]]
         ours, fraction = logps(part, points), part.n_rows / max(split.n_rows, 1)
+        given = list(map(split.parameters.unravel, points))
+        if latents:
+            (conditional, read), rng = latents.conditional(), np.random.default_rng(0)
+            for k, point in enumerate(given):
+                row_free = few.values(read, {var: point[var.name] for var in few.point})
+                drawn, log_density = conditional(row_free, rng)
+                given[k], ours[k] = point | drawn, ours[k] + log_density
 
         def evaluate(mode: str, double: bool = False) -> _Values:
             self._passes += fraction * len(points)
@@ -120,7 +142,7 @@ class Verifier:
                 function = self._model.compile_logp(self._reference.named, sum=False)
             else:
                 function = self._reference.function(mode, rows, statistics, double)
-            return _values(self._reference, function, split, points)
+            return _values(self._reference, function, split, given)
 
         for mode in modes:
             try:
@@ -176,10 +198,9 @@ class Verifier:
         return bool(fits.all())
 
 
-def _values(reference: Reference, function: Callable, split: Split, points: np.ndarray) -> _Values:
+def _values(reference: Reference, function: Callable, split: Split, points: list[dict]) -> _Values:
     terms, found = {term.name for term in split.terms}, []
-    for theta in points:
-        parts = function(split.parameters.unravel(theta))
+    for parts in map(function, points):
         sums = np.array([np.sum(part, dtype=float) for part in parts])
         size = sum(np.abs(part).sum(dtype=float) for part in parts)
         small = [x[(x < _LOG_SAFE) & (x > _LOG_SMALLEST)] for x in map(np.asarray, parts)]
