@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from importlib.metadata import version
 
+LATENT = "pymc_tall_latent"  # a line for each value variable: "f by row", or "a by block"
+
 
 def attributes(step: str, guarantee: str, warnings: Iterable[str], plan: str) -> dict[str, str]:
     """Return them as plain strings, which netCDF and Zarr both keep."""

@@ -62,6 +62,11 @@ class Job:
             marks[term.design.dense[:, 2]] = True
         return marks
 
+    @property
+    def is_mixed(self) -> np.ndarray:
+        """Mark the coefficients of a marginal. They mix all parameters, and so show no hierarchy."""
+        return self.is_dense & bool(self.model.integrated)
+
     @cached_property
     def tables(self) -> np.ndarray:
         """For each coefficient: the number of the array that it belongs to."""

@@ -1,6 +1,7 @@
 """What every step does for PyMC: set-up, draws, checks of the model, and pickling."""
 
 from copy import copy, deepcopy
+from itertools import product
 from typing import Any, Self
 from uuid import uuid4
 from weakref import WeakValueDictionary
@@ -13,7 +14,7 @@ from pymc_tall._compat import Step, group
 from pymc_tall._errors import warn
 from pymc_tall._hooks import sample_locals, watch_run
 from pymc_tall._interrupts import interruptible
-from pymc_tall._provenance import attributes
+from pymc_tall._provenance import LATENT, attributes
 from pymc_tall.chains.driver import ChainDriver
 from pymc_tall.chains.watch import disagreement
 from pymc_tall.kernels.density import quietly
@@ -75,9 +76,7 @@ class TallStep(Step, Preparation):
                 f"{self._needs_memory} cannot take data=: it reads rows by their positions, which "
                 "would cost a pass for each batch. Use ConfidenceMH or ExactMH with their defaults."
             )
-        self._others = [var for var in model.value_vars if var not in self._vars]
-        if self._others or model.discrete_value_vars:
-            self._needs = self._needs._replace(recentre=False)  # it would move what must stay
+        self._offered = list(model.value_vars) if vars is None else self._vars
         self._request = Request()  # of the last call of pm.sample
         self._set_up(model)
         if disperse:
@@ -104,9 +103,21 @@ class TallStep(Step, Preparation):
         if shared := [var for step in others for var in step.vars if var in self._vars]:
             self._check_turns(shared)
         self._follow_model()
-        self._request = review(asked, self._sizes)
+        self._request = review(asked, self._sizes, is_alone=not others)
+        if self._request.draws_latents:
+            self._prepare_latents()
+        elif asked.get("trace") is None:  # or else workers would copy them at every draw
+            for point, var in product(asked.get("initial_points", ()), self._reader.latent):
+                point[var.name] = np.zeros((1,) * var.ndim, var.dtype)
         self._let_chains_search(self._request.seeds)
         self._is_current = True
+
+    def _prepare_latents(self) -> None:
+        """Compile what draws the latent values, before PyMC forks."""
+        if self._recipe.setup.model.integrated and self._data is None and not self._conditional:
+            self._conditional, self._handover = self._reader.conditional(), None
+            with quietly():
+                self._conditional(self._recipe.setup.draws(1)[-1], np.random.default_rng(0))
 
     def _check_turns(self, moved: Any) -> None:
         if self._data is not None or self._temperature != 1:
@@ -136,9 +147,8 @@ class TallStep(Step, Preparation):
     def _end_run(self, of_chains: list[str], result: Any) -> tuple[dict[str, Any], set[str]]:
         """Warn of a run that has failed. Return the result's attributes, and what it must not hold."""
         self._is_current, draws = False, group(result, "posterior")
-        if failure := disagreement(
-            {name: draws[name] for name in self._sizes.free if name in draws}
-        ):
+        sampled = self._sizes.free.keys() - self._sizes.latent  # the others are exact, given these
+        if failure := disagreement({name: draws[name] for name in draws if name in sampled}):
             of_chains = [
                 *of_chains,
                 f"{failure}. Do not trust the draws: look at the traces for why.",
@@ -148,6 +158,8 @@ class TallStep(Step, Preparation):
         said = [*self._warnings, *self._request.warnings, *of_chains]
         found = attributes(type(self).__name__, self._plan.guarantee, said, repr(self._plan))
         delta = {} if self._delta is None else {"pymc_tall_delta": self._delta}
+        if integrated := self._recipe.setup.model.integrated:
+            found[LATENT] = "\n".join(f"{name} by {integrated.unit}" for name in integrated.sizes)
         return found | delta, self._sizes.left_out
 
     def _start_chain(self, rng: np.random.Generator) -> None:
@@ -158,11 +170,15 @@ class TallStep(Step, Preparation):
 
     def _new_chain(self, rng: np.random.Generator) -> None:
         self.rng, self.tune = rng, True
+        # A stream of their own, so that storing them changes no other draw.
+        self._latent_rng = np.random.default_rng(deepcopy(rng).integers(2**63))
         self._seen: tuple[np.ndarray, ...] = ()  # the last draw's start and end
         self._driver: ChainDriver | None = None
 
     def _new_driver(self, point: dict[str, np.ndarray]) -> ChainDriver:
         number, request = self._request.chain_number(self.rng), self._request
+        if request.draws_latents:
+            self._prepare_latents()
         seat = Seat(number, max(len(request.keys), 1), request.threads)
         for recipe in self._recipes:
             recipe.threads = request.threads
@@ -212,7 +228,11 @@ class TallStep(Step, Preparation):
             else:
                 theta, stats = driver.draw_given(given := parameters.ravel(point))
                 theta = np.where(self._held, given, theta)
-            plan = self._plan
+            plan, point = self._plan, point | parameters.unravel(theta)
+            if self._conditional and self._request.draws_latents:
+                point |= self._conditional(theta, self._latent_rng)
+                reads = {"rows_read": plan.rows, "full_passes": 1}
+                stats = stats | {name: stats.get(name, 0) + n for name, n in reads.items()}
             stats = (
                 self._no_stats
                 | stats
@@ -222,7 +242,7 @@ class TallStep(Step, Preparation):
                     "setup_passes": plan.passes,
                 }
             )
-            return point | parameters.unravel(theta), [stats]
+            return point, [stats]
 
     def _check_unmoved(self, given: np.ndarray, new: np.ndarray) -> None:
         """Notice another step on our variables, if ``_begin_run`` had no chance to."""
@@ -244,11 +264,23 @@ class TallStep(Step, Preparation):
         """Pickle for spawned workers: without the model, and with the rows in a shared file."""
         if not self._is_current:
             self._follow_model()
-        self._handover = self._handover or Handover((self._recipes, self._modes))
+        if self._request.draws_latents:
+            self._prepare_latents()
+        shared = self._recipes, self._modes, self._conditional
+        self._handover = self._handover or Handover(shared)
         _PICKLED[key := uuid4().int] = self
         dropped = ["_vars", "_others", "_data", "_snapshot", "_handover", "_driver", "_comparisons"]
         state = self.__dict__ | dict.fromkeys(
-            [*dropped, "_recipes", "_modes", "_search", "_reader", "_untempered"]
+            [
+                *dropped,
+                "_recipes",
+                "_modes",
+                "_search",
+                "_reader",
+                "_untempered",
+                "_offered",
+                "_conditional",
+            ]
         )
         return _unpickle, (key, type(self), state, self._handover)
 
@@ -261,5 +293,5 @@ def _unpickle(key: int, cls: type[TallStep], state: dict[str, Any], shared: tupl
     if key in _PICKLED:
         return copy(_PICKLED[key])
     step = Step.__new__(cls)
-    step.__dict__.update(state, _recipes=shared[0], _modes=shared[1])
+    step.__dict__.update(state, _recipes=shared[0], _modes=shared[1], _conditional=shared[2])
     return step

@@ -29,6 +29,9 @@ def describe(job: Job, setup: Setup) -> list[tuple[str, str]]:
         for t in split.terms
         for k in [t.design.n_predictors]
     ]
+    if split.integrated:
+        each = (f"{name} ({counted(n, 'value')})" for name, n in split.integrated.sizes.items())
+        lines.append(("latent", f"{', '.join(each)}: integrated out, and drawn only if stored"))
     small = "".join(f", {name}" for name in split.in_base)
     merged = f", merged into {proxy.n_merged:,}" * bool(proxy.n_merged < proxy.n_exact)
     kind, bounded = proxy.kind.name, proxy.weighted is not None or proxy.cells

@@ -71,7 +71,7 @@ class MetropolisStep(TallStep):
                 f"PyMC's steps for {self._others} would know nothing of data= or temperature=, and "
                 "so sample another posterior. Name all free variables: vars=model.free_RVs."
             )
-        own = [var.name for var in self._vars if "float" not in var.dtype]
+        own = [x.name for x in self._vars if "float" not in x.dtype and x not in reader.latent]
         if own and self._chosen.proposal != "hmc":
             raise ValueError(
                 f'{type(self).__name__} updates the discrete {own} only with proposal="hmc" and '

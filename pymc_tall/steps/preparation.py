@@ -41,11 +41,14 @@ class Preparation:
     _needs = Needs()
     _takes_discrete = False
     # The step's arguments.
+    _vars: list  # the step's value variables
+    _offered: list  # those that it may integrate out
     _others: list  # the value variables of other steps
     _data: Any
     _temperature: float
     _fixed_steps: int | None
     _snapshot: Snapshot | None  # None in a worker, whose parent has checked the model
+    _conditional: Callable[[np.ndarray, np.random.Generator], dict] | None  # once it is needed
 
     @property
     def _recipe(self) -> Recipe:
@@ -66,7 +69,14 @@ class Preparation:
         """Make the recipes and the plan."""
         started, snapshot = time.perf_counter(), Snapshot(model, self._data)
         with self._working() as report:
-            reader = self._reader = ModelReader(model, self._data, self._takes_discrete)
+            offered = self._offered * (
+                self._temperature == 1
+            )  # or else their prior is not tempered
+            reader = self._reader = ModelReader(model, self._data, self._takes_discrete, offered)
+            self._vars = [var for var in model.value_vars if var in self._vars + reader.latent]
+            self._others = [var for var in model.value_vars if var not in self._vars]
+            if self._others or reader.parameters.is_discrete.any():
+                self._needs = self._needs._replace(recentre=False)  # it would move what must stay
             self._check_variables(reader)
             sizes = [b.stop - b.start for b in reader.parameters.slices]
             compile_ahead(
@@ -77,10 +87,15 @@ class Preparation:
             self._inspect(reader, split := reader.tempered(self._untempered, self._temperature))
             others = [var.name for var in self._others]
             self._held = split.parameters.marks(others) if others else None
-            free = {
-                rv.name: b.stop - b.start for rv, b in zip(model.free_RVs, split.parameters.slices)
-            }
-            self._sizes = Sizes(split.n_rows, free, reader.row_deterministics(), reader.left_out())
+            sized = {rv.name: reader.size(model.rvs_to_values[rv]) for rv in model.free_RVs}
+            self._sizes = Sizes(
+                split.n_rows,
+                sized,
+                reader.row_deterministics(),
+                reader.left_out(),
+                reader.reading_latents(),
+            )
+            self._conditional = None
             job = Job(split, self._needs, self._temperature, report, reader.prior_draws)
             with job.meter.running():
                 self._search = Search(job)

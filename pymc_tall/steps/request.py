@@ -1,5 +1,6 @@
 """Look over what ``pm.sample`` was asked for, before it starts."""
 
+from collections.abc import Collection
 from contextlib import suppress
 from copy import deepcopy
 from typing import Any, NamedTuple
@@ -22,6 +23,7 @@ class Sizes(NamedTuple):
     free: dict[str, int]  # of the free variables
     over_rows: dict[str, int]  # of the Deterministics that read all rows
     left_out: set[str]  # the names of all that PyMC computes from stand-in rows
+    latent: set[str]  # the names of what is integrated out, and of all that is made from it
 
 
 class Request(NamedTuple):
@@ -32,6 +34,7 @@ class Request(NamedTuple):
     keys: tuple[tuple[int, ...], ...] = ()  # of each chain's generator, within the seed
     warnings: tuple[str, ...] = ()
     seeds: tuple[int, ...] = ()  # one for each chain, from its generator
+    draws_latents: bool = True  # whether anything reads them
 
     def chain_number(self, rng: np.random.Generator) -> int:
         """Return the chain whose generator is ``rng``, or its parent. PyMC does not tell a step."""
@@ -52,7 +55,7 @@ def check_target_accept(asked: dict[str, Any], step_name: str, has_nuts: bool) -
         )
 
 
-def review(asked: dict[str, Any], sizes: Sizes) -> Request:
+def review(asked: dict[str, Any], sizes: Sizes, is_alone: bool) -> Request:
     """Return the request, after warning of what will not do as the user expects.
 
     ``asked`` holds the local variables of ``pm.sample``. What it lacks is done without.
@@ -62,7 +65,9 @@ def review(asked: dict[str, Any], sizes: Sizes) -> Request:
     at_once = min(asked.get("cores", THREADS), asked.get("chains", THREADS))
     keys = tuple(map(_key, rngs := asked.get("rngs", ())))
     seeds = tuple(int(deepcopy(rng).integers(2**30)) for rng in rngs)
-    return Request(max(THREADS // at_once, 1), _initvals(asked), keys, tuple(said), seeds)
+    is_stored = not sizes.latent.isdisjoint(asked.get("var_names") or sizes.latent)
+    threads = max(THREADS // at_once, 1)
+    return Request(threads, _initvals(asked), keys, tuple(said), seeds, is_stored or not is_alone)
 
 
 def _check(asked: dict[str, Any], sizes: Sizes) -> None:
@@ -82,28 +87,37 @@ def _check(asked: dict[str, Any], sizes: Sizes) -> None:
             f"{sizes.rows:,} rows, and a pass for each draw. Leave it out, and compare models with "
             "pymc_tall.loo, which does not need it."
         )
-    kept = {name: size for name, size in sizes.free.items() if name in (wanted or sizes.free)}
+    asked_for = wanted or [*sizes.free, *stored]
+    kept = {name: n for name, n in sizes.free.items() if name in set(asked_for) - sizes.left_out}
+    saving = " No draw then reads all rows." * bool(sizes.latent)
     if (size := 8 * chains * draws * sum(kept.values())) > _LARGE_DRAWS:
-        small = [name for name in kept if kept[name] <= _SMALL_VARIABLE]
+        small = [x for x in kept if kept[x] <= _SMALL_VARIABLE and x not in sizes.latent]
         warn(
             f"The draws of {sum(kept.values()):,} parameters will take {size / 1e9:.1f} GB, and "
             f"twice that for a while. To keep only the small variables, pass var_names={small} "
-            "to pm.sample."
+            f"to pm.sample.{saving}"
         )
-    warn_of_row_deterministics(asked["model"], sizes.over_rows, wanted, chains, draws)
+    warn_of_row_deterministics(asked["model"], sizes.over_rows, wanted, chains, draws, sizes.latent)
 
 
 def warn_of_row_deterministics(
-    model: pm.Model, sizes: dict[str, int], var_names: Any, chains: int, draws: int
+    model: pm.Model,
+    sizes: dict[str, int],
+    var_names: Any,
+    chains: int,
+    draws: int,
+    latent: Collection[str] = (),
 ) -> None:
-    """Warn if storing a draw would read all rows."""
+    """Warn if storing a draw would read all rows. So would drawing the ``latent`` variables."""
     stored = var_names or [var.name for var in model.free_RVs + model.deterministics]
     if tall := [name for name in sizes if name in stored]:
         gigabytes = 8 * chains * draws * sum(sizes[name] for name in tall) / 1e9
+        rest = [name for name in stored if name not in [*tall, *latent]]
+        then = "and use pm.compute_deterministics on a few draws afterwards"
         warn(
             f"The Deterministics {tall} read all rows for every draw, and take {gigabytes:.1f} GB "
-            f"for {chains} x {draws:,} draws. Pass var_names={[n for n in stored if n not in tall]}, "
-            "and use pm.compute_deterministics on a few draws afterwards."
+            f"for {chains} x {draws:,} draws. Pass var_names={rest}, "
+            f"{'and no draw will read all rows' if latent else then}."
         )
 
 

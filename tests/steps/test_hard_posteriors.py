@@ -10,6 +10,7 @@ import pytest
 from scipy import special, stats
 
 import pymc_tall as tall
+from pymc_tall.fit.job import Job
 from pymc_tall.fit.search import scales
 from pymc_tall.model.reader import ModelReader
 from tests import helpers
@@ -71,7 +72,7 @@ def test_each_entry_of_a_variable_can_be_a_scale():
         own = b + outer[k % 6] + inner[k]
         pm.Normal("y", own[:, 0] + own[:, 1] * np.sin(np.arange(600)), observed=np.zeros(600))
     split = ModelReader(model).split()
-    found = scales.find_scales(split, np.random.default_rng(0))
+    found = scales.find_scales(Job(split))
     assert list(np.flatnonzero(found)) == [2, 3, 4, 5]
 
 

@@ -68,7 +68,7 @@ class Structure:
         )
         real = [(where, shape) for where, shape, _ in blocks if self._sizes[where].any()]
         for where, shape in real:
-            self._classify(where, shape, [other for other, _ in real], job.is_dense)
+            self._classify(where, shape, [other for other, _ in real], job)
         self.is_small = (self._sizes > 0) & (self._sizes <= FEW_ENTRIES)
         self.is_inside = self.is_effect.copy()  # whether the factor has it
         for where in self.variables:
@@ -113,19 +113,19 @@ class Structure:
         both, *each = map(self._response, (a + b, a, b))
         return abs(both - sum(each)) > ROUNDING * (abs(both) + abs(self._at_theta) + abs(each[0]))
 
-    def _classify(
-        self, where: slice, shape: tuple, others: list[slice], is_dense: np.ndarray
-    ) -> None:
+    def _classify(self, where: slice, shape: tuple, others: list[slice], job: Job) -> None:
         """A hyperparameter changes the slopes of a larger variable's effects."""
         size, move = where.stop - where.start, self._move(where)
         if size < FEWEST_EFFECTS or self.is_hyper[where].any():
             return
-        own = np.concatenate([np.ones(self._size, bool), move != 0])
+        own = np.concatenate([~job.is_mixed, move != 0])
         smaller = (
             other for other in others if other.stop - other.start < min(size, FEW_ENTRIES + 1)
         )
         hypers = [x for x in smaller if (self._interact(move, self._move(x)) & own).any()]
-        is_read_by_all = 2 * np.count_nonzero(self._response(move)[: self._size][is_dense]) >= size
+        is_read_by_all = (
+            2 * np.count_nonzero(self._response(move)[: self._size][job.is_dense]) >= size
+        )
         if hypers or not is_read_by_all or size > _MOST_SHARED:
             self.variables.append(where)
             self.is_effect[where], self.is_tied = True, self.is_tied or is_read_by_all

@@ -54,7 +54,7 @@ class Climber:
         self.no_proxy = Polynomial.zero(job.likelihood.size)
         self.subsample = self.density(few := job.likelihood.subsample())
         self.subsample_size = sum(len(rows.counts) for rows in few)
-        self.is_scale = find_scales(job.model, job.rng) & ~parameters.is_discrete
+        self.is_scale = find_scales(job) & ~parameters.is_discrete
         if job.n_effects:
             each = (range(b.start, b.stop) for b in parameters.slices)
             small = [j for places in each if len(places) <= FEW_ENTRIES for j in places]

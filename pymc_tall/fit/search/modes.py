@@ -126,7 +126,13 @@ class Search:
         """Where passes are too dear for climbs, something stands in, and Newton's method follows."""
         job, climber, n = self.job, self._climber, self.job.model.n_rows
         has_many = climber.is_free.sum() - len(self._effects) > FEW_ENTRIES
-        if has_many and not job.why_rows_are_few() and job.likelihood.is_concave():
+        is_exact = all(term.formula.is_quadratic for term in job.model.terms)
+        if (
+            n
+            and not job.why_rows_are_few()
+            and (is_exact or has_many)
+            and job.likelihood.is_concave()
+        ):
             # Such rows have one peak, so only the base can make more. Their expansion shows those.
             _, anchor, expansion = self.modes[0].peak
             self._sampling = 1.0  # how much the stand-in inflates a climb's errors
@@ -249,7 +255,9 @@ class Search:
 
     def _relabels(self, end: End, others: list[End]) -> bool:
         """Say whether it differs from another by swapped values, which prior and rows do not see."""
-        a, likelihood = end.x[: self.job.d], self.job.likelihood
+        a, likelihood, latent = end.x[: self.job.d], self.job.likelihood, self.job.model.integrated
+        if latent and not latent.has_classes:  # a factor's loadings ±w change sign, not places
+            return False
         for b in (x.x[: self.job.d] for x in others if abs(x.value - end.value) < NO_GAIN):
             changed = np.argsort(-(apart := abs(a - b)))[:FEW_ENTRIES]
             is_swapped = abs(a[changed, None] - b[changed]) < _SWAPPED * apart[changed, None]

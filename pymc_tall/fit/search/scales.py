@@ -4,21 +4,22 @@ from itertools import product
 
 import numpy as np
 
+from pymc_tall.fit.job import Job
 from pymc_tall.fit.probing import FEW_ENTRIES, NUDGE, bends, with_entry
 from pymc_tall.kernels.density import Density, coefficients_at
 from pymc_tall.kernels.propose.proposal import State
-from pymc_tall.model.split import Split
 
 _FAR = 50  # on the log scale: so far out, a density that has a maximum is falling
 _EXPONENTIAL = 10  # a change in log φ over that distance again, which no power of θ would give
 
 
-def find_scales(model: Split, rng: np.random.Generator) -> np.ndarray:
+def find_scales(job: Job) -> np.ndarray:
     """Mark the entries of each variable that acts as a scale.
 
     Such a variable enters non-linearly, and larger variables could have the same effect on φ, if it
     has any. Maximising sends a scale to 0 in a centred model, and far too high in a non-centred one.
     """
+    model, rng = job.model, job.rng
     prior, blocks, initial = model.base.prior, model.parameters.slices, model.parameters.initial
     theta = initial + rng.normal(0, NUDGE, len(initial))
     phi, gradient = coefficients_at(prior, theta), State.at(prior, theta).gradient
@@ -52,7 +53,8 @@ def find_scales(model: Split, rng: np.random.Generator) -> np.ndarray:
             moved, curved = response(part)
             # A variable can stand in for a scale only if it has an entry for each φ that both move.
             mimics = [m for s, m in larger if s + 1 >= (m & moved).sum()]
-            is_scale[part] = curved and bool(mimics) and np.any(mimics, axis=0)[moved].all()
+            is_mimicked = bool(mimics) and (np.any(mimics, axis=0) & ~job.is_mixed)[moved].all()
+            is_scale[part] = curved and is_mimicked
     return is_scale
 
 
