@@ -12,7 +12,6 @@ from typing import Any
 import arviz as az
 import numpy as np
 import pandas as pd
-import pymc as pm
 from scipy import stats
 
 from pymc_tall._errors import NotTallError
@@ -44,9 +43,9 @@ class Audit:
     passed : bool
         Whether the draws are consistent with the posterior. False, too, if the audit cannot tell.
     table : pandas.DataFrame
-        A row for each parameter, on the unconstrained scale. ``bias`` is the error of its mean, in
-        posterior sds, and ``width`` is its sd over the true one. ``bias_se`` and ``width_se`` are
-        their standard errors, and ``flagged`` says whether it failed.
+        A row for each parameter that is not integrated out, on the unconstrained scale. ``bias``
+        is the error of its mean, in posterior sds, and ``width`` is its sd over the true one.
+        ``bias_se`` and ``width_se`` are their standard errors, and ``flagged`` says whether it failed.
     """
 
     passed: bool
@@ -76,7 +75,7 @@ def audit(
     Parameters
     ----------
     idata : DataTree or InferenceData
-        A result that holds all the model's free variables.
+        A result that holds the model's free variables, but for latent ones.
     model : pymc.Model or bambi.Model, optional
         By default, the model of the enclosing ``with`` block.
     draws : int, default 1000
@@ -107,14 +106,14 @@ def audit(
                 "The model's gradient is not finite at some draws, so they are not from its "
                 "posterior. Check that this is the model, with the data, that was sampled."
             )
-        return _judge(thetas, gradients, _labels(fit.model))
+        return _judge(thetas, gradients, _labels(fit))
 
 
 def _gradients(fit: Draws) -> np.ndarray:
     try:
         split = fit.split()
     except NotTallError:  # the model has no split, or PyMC's logp disagrees with it
-        if fit.data is not None:
+        if fit.data is not None or fit.latent:
             raise
         split = None
     belonging.check_rows(fit, split)
@@ -126,9 +125,10 @@ def _gradients(fit: Draws) -> np.ndarray:
     return np.array([logp(theta)[1] for theta in fit.flat])
 
 
-def _labels(model: pm.Model) -> list[str]:
-    point, labels = model.initial_point(0), []
-    for rv, var in zip(model.free_RVs, model.value_vars):
+def _labels(fit: Draws) -> list[str]:
+    model, labels = fit.model, []
+    point = model.initial_point(0)
+    for rv, var in (x for x in zip(model.free_RVs, model.value_vars) if x[1] not in fit.latent):
         shape, dims = point[var.name].shape, model.named_vars_to_dims.get(rv.name) or ()
         axes: list[Any] = [range(length) for length in shape]
         for k, dim in enumerate(dims[: len(shape)]):

@@ -9,6 +9,7 @@ import numpy as np
 
 from pymc_tall._compat import group, recorded_logp
 from pymc_tall._errors import warn
+from pymc_tall._provenance import LATENT
 from pymc_tall.diagnostics.draws import Draws
 from pymc_tall.kernels.density import quietly
 from pymc_tall.model.checks.probes import logps
@@ -44,7 +45,11 @@ def checked_split(fit: Draws) -> Split:
 def check_rows(fit: Draws, split: Split | None) -> None:
     """Raise if the result records other rows than the model has."""
     stats = group(fit.idata, "sample_stats")
-    counted = split is not None and "total_rows" in stats
+    # Rows are counted in blocks if latent values were integrated out, and else singly.
+    is_integrated = LATENT in fit.idata["posterior"].attrs
+    counted = (
+        split is not None and "total_rows" in stats and is_integrated == bool(split.integrated)
+    )
     if split and counted and (total := int(stats["total_rows"].max())) != split.n_rows:
         raise ValueError(f"The draws are from {total:,} rows, not {split.n_rows:,}. {REMEDY}")
     observed, stored = inputs.observed(fit.model), group(fit.idata, "observed_data")
@@ -84,7 +89,7 @@ def _first_difference(now: np.ndarray, then: np.ndarray) -> int | None:
 def check_logp(fit: Draws, logps: Callable[[np.ndarray], Any]) -> None:
     """Raise if the sampler recorded a logp that is not the model's, up to a constant."""
     recorded = recorded_logp(fit.idata)
-    if recorded is None:
+    if recorded is None or fit.latent:  # a sampler records the logp of those too
         return
     at = fit.spaced(_LOGP_DRAWS)
     theirs, ours = recorded[:, fit.kept].ravel()[at], np.asarray(logps(fit.flat[at]))

@@ -1,14 +1,17 @@
 """A model and its draws, ready for arithmetic on all rows."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pymc as pm
+from pytensor.graph.basic import Variable
 
 from pymc_tall._compat import as_groups
-from pymc_tall._errors import warn
+from pymc_tall._errors import NotTallError, warn
 from pymc_tall.chains.watch import disagreement
 from pymc_tall.model.bambi_fit import as_sampled, built, is_bambi_model, is_bambi_result
 from pymc_tall.model.checks.refusals import check_variables
@@ -62,27 +65,29 @@ class Draws:
     model: pm.Model
     data: Any
     kept: slice  # of the draws
-    thetas: np.ndarray  # (chain, draw, parameter)
+    offered: Sequence[Variable] = ()  # the value variables to integrate out, where that can be done
+    must: bool = False  # whether all of them are
+    thetas: np.ndarray = field(init=False)  # (chain, draw, parameter)
 
     @classmethod
     def of(
         cls, idata: Any, model: Any, data: Any, most: int, allow_discrete: bool = False
     ) -> "Draws":
-        """Keep up to ``most`` draws."""
+        """Keep up to ``most`` draws. Latent values are integrated out, as a step would."""
         model, kept, posterior = in_pymc(idata := as_groups(idata), model, most)
-        check_variables(model, allow_discrete)
-        return cls.at(idata, model, data, kept, draws_of(model, posterior))
+        fit = cls(idata, model, data, kept, model.value_vars)
+        check_variables(model, allow_discrete, fit.latent)
+        return fit.at(draws_of(model, posterior, skipped=fit.latent))
 
-    @classmethod
-    def at(cls, idata: Any, model: pm.Model, data: Any, kept: slice, values: list) -> "Draws":
+    def at(self, values: dict[Variable, np.ndarray]) -> "Draws":
         """Take the ``values`` of the free variables."""
-        thetas = unconstrain(model, values)
+        self.thetas = thetas = unconstrain(self.model, values)
         if not np.isfinite(thetas).all():
             chain, draw = np.argwhere(~np.isfinite(thetas))[0, :2]
             raise ValueError(
-                f"Draw {draw * kept.step} of chain {chain} is NaN, or outside the support."
+                f"Draw {draw * self.kept.step} of chain {chain} is NaN, or outside the support."
             )
-        return cls(idata, model, data, kept, thetas)
+        return self
 
     @property
     def flat(self) -> np.ndarray:
@@ -96,7 +101,14 @@ class Draws:
     @cached_property
     def reader(self) -> ModelReader:
         """The reader of the model."""
-        return ModelReader(self.model, self.data, allow_discrete=True)
+        return ModelReader(self.model, self.data, True, self.offered, self.must)
+
+    @cached_property
+    def latent(self) -> list[Variable]:
+        """The value variables that are integrated out."""
+        with suppress(NotTallError):  # whoever needs the reader will meet this again
+            return self.reader.latent
+        return []
 
     def split(self) -> Split:
         """Return the model's split, checked against PyMC's logp at and around some draws."""

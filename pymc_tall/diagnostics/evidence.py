@@ -58,8 +58,8 @@ def evidence(idata: Any, model: Any = None, *, random_seed: int = 0, data: Any =
     Parameters
     ----------
     idata : DataTree or InferenceData
-        A result that holds all the model's free variables. Each mode is weighed by itself, so the
-        shares of the draws need not be right.
+        A result that holds the model's free variables, but for latent ones. Each mode is weighed by
+        itself, so the shares of the draws need not be right.
     model : pymc.Model or bambi.Model, optional
         By default, the model of the enclosing ``with`` block.
     random_seed : int, default 0

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from scipy.special import logsumexp
 
-from pymc_tall._compat import psis_loo, subsampled_loo
+from pymc_tall._compat import as_groups, psis_loo, subsampled_loo
 from pymc_tall._progress import spinner, tracked
 from pymc_tall._streams import stream
 from pymc_tall.diagnostics import belonging
@@ -17,11 +17,12 @@ from pymc_tall.diagnostics.draws import Draws, warn_if_chains_disagree
 from pymc_tall.diagnostics.integrated import integrated_likelihoods
 from pymc_tall.diagnostics.labels import group_codes, with_labels
 from pymc_tall.diagnostics.new_rows import NewRows
+from pymc_tall.diagnostics.restored import restored
 from pymc_tall.diagnostics.units import Units
 from pymc_tall.kernels.density import quietly
-from pymc_tall.model.checks.refusals import check_variables
 from pymc_tall.model.graph.inputs import row_labels
 from pymc_tall.model.graph.stand_ins import by_name
+from pymc_tall.model.graph.transforms import draws_of
 from pymc_tall.steps import arguments
 
 _MOST_DRAWS = 10_000  # PSIS holds a number for each of them and each row of the subsample
@@ -46,12 +47,13 @@ def loo(
 ) -> Any:
     """Estimate the leave-one-out predictive score from a few passes and a subsample of the rows.
 
-    It needs no ``log_likelihood`` group, and never holds a number for each draw and row.
+    It needs no ``log_likelihood`` group, and never holds a number for each draw and row. Where a step
+    would integrate latent values out, it does so too.
 
     Parameters
     ----------
     idata : DataTree or InferenceData
-        A result of any sampler that holds all the model's free variables.
+        A result of any sampler that holds the model's free variables, but for latent ones.
     model : pymc.Model or bambi.Model, optional
         By default, the model of the enclosing ``with`` block.
     var_name : str, optional
@@ -87,7 +89,13 @@ def loo(
     observations = arguments.count("observations", observations, least=2)
     data, groups = with_labels(model, data, groups=groups)
     with spinner("loo", progressbar):
-        fit = Draws.of(idata, model, data, _MOST_DRAWS, allow_discrete=True)
+        if groups is None:
+            fit = Draws.of(idata, model, data, _MOST_DRAWS, allow_discrete=True)
+        else:  # which integrates out the groups' own effects, whatever they are
+            model, kept, posterior = restored(
+                idata := as_groups(idata), model, _MOST_DRAWS, random_seed
+            )
+            fit = Draws(idata, model, data, kept).at(draws_of(model, posterior))
         split = belonging.checked_split(fit)
         warn_if_chains_disagree(fit.idata, fit.model)
         units = Units(fit, split, var_name)
@@ -134,7 +142,7 @@ def score(
     Parameters
     ----------
     idata : DataTree or InferenceData
-        A result of any sampler that holds all the model's free variables.
+        A result of any sampler that holds the model's free variables, but for latent ones.
     model : pymc.Model or bambi.Model, optional
         By default, the model of the enclosing ``with`` block.
     var_name : str, optional
@@ -168,8 +176,7 @@ def score(
     observations = arguments.count("observations", observations, least=2)
     (data,) = with_labels(model, data)
     with spinner("score", progressbar), quietly():
-        rows = NewRows(idata, model, data, _MOST_DRAWS, random_seed)
-        check_variables(rows.model, allow_discrete=True)
+        rows = NewRows(idata, model, data, _MOST_DRAWS, random_seed, integrate=True)
         columns = {} if rows.data is None else by_name(rows.model, rows.data)
         # A single row would broadcast, so it is scored twice.
         if is_single := bool(columns) and all(np.shape(x)[:1] == (1,) for x in columns.values()):

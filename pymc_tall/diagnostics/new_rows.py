@@ -9,8 +9,9 @@ import pymc as pm
 from pymc_tall._compat import as_groups, group
 from pymc_tall._errors import NotTallError
 from pymc_tall.diagnostics import belonging
-from pymc_tall.diagnostics.draws import Draws, in_pymc, warn_if_chains_disagree
-from pymc_tall.model.bambi_fit import built, is_bambi_model, kept_rows
+from pymc_tall.diagnostics.draws import Draws, warn_if_chains_disagree
+from pymc_tall.diagnostics.restored import by_row, holds_fitted_rows, restored
+from pymc_tall.model.bambi_fit import built, is_bambi_model, kept_rows, pymc_model
 from pymc_tall.model.bambi_table import is_ordinal, on_table
 from pymc_tall.model.graph.inputs import observed
 from pymc_tall.model.graph.transforms import Novelty, draws_of
@@ -19,14 +20,34 @@ _ENOUGH_DRAWS = 500  # to see whether they are a model's
 
 
 class NewRows:
-    """A PyMC ``model`` of those rows, its ``data``, and the draws of its free variables."""
+    """A PyMC ``model`` of those rows, its ``data``, and the draws of its free variables.
+
+    New rows have latent values of their own, which have no draws. With ``integrate``, no rows do.
+    """
 
     def __init__(
-        self, idata: Any, model: Any, data: Any, most: int, seed: int, has_outcome: bool = True
+        self,
+        idata: Any,
+        model: Any,
+        data: Any,
+        most: int,
+        seed: int,
+        has_outcome: bool = True,
+        integrate: bool = False,
     ) -> None:
         self.idata, self.data = as_groups(idata), data
         spec = built(model) if is_bambi_model(model) else None
-        self.model, self.kept, posterior = in_pymc(self.idata, spec or model, most)
+        fitted = pymc_model(spec or model)
+        self._skipped = [] if spec else by_row(self.idata, fitted)
+        if self._skipped and data is None and not integrate:
+            stored = [
+                x for x in self._skipped if fitted.values_to_rvs[x].name in self.idata["posterior"]
+            ]
+            is_same = holds_fitted_rows(self.idata, fitted)
+            self._skipped = [] if is_same else [x for x in self._skipped if x not in stored]
+        self.model, self.kept, posterior = restored(
+            self.idata, spec or fitted, most, seed, self._skipped
+        )
         if spec:
             _check_is_the_fitted(self.idata, spec, data is None)
             if data is not None or is_ordinal(spec):
@@ -35,11 +56,15 @@ class NewRows:
         warn_if_chains_disagree(self.idata, self.model)
         lengths = {len(y) for y in group(self.idata, "observed_data").values() if y.ndim}
         is_other = data is not None or has_other_outcomes(self.idata, self.model)
-        self.values = draws_of(self.model, posterior, Novelty(seed, lengths, is_other))
+        novelty = Novelty(seed, lengths, is_other)
+        self.values = draws_of(self.model, posterior, novelty, self._skipped)
 
     def draws(self) -> Draws:
         """Return them, ready for arithmetic on all rows."""
-        return Draws.at(self.idata, self.model, self.data, self.kept, self.values)
+        fit = Draws(
+            self.idata, self.model, self.data, self.kept, self._skipped, bool(self._skipped)
+        )
+        return fit.at(self.values)
 
 
 def has_other_outcomes(idata: Any, model: pm.Model) -> bool:

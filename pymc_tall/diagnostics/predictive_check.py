@@ -78,7 +78,7 @@ def predictive_check(
     Parameters
     ----------
     idata : DataTree or InferenceData
-        A result of any sampler that holds all the model's free variables.
+        A result of any sampler that holds the model's free variables, but for latent ones.
     model : pymc.Model or bambi.Model, optional
         By default, the model of the enclosing ``with`` block.
     var_name : str, optional

@@ -36,8 +36,11 @@ class Simulation:
         rows = NewRows(idata, model, data, 2**62, seed, has_outcome)
         self.idata, self.model, self._data = rows.idata, rows.model, rows.data
         self._seed, self._progressbar = seed, progressbar
-        self._draws = [x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]) for x in rows.values]
-        self.n_parameters = sum(x[0].size for x in self._draws)
+        self._draws = {
+            rv: x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]) for rv, x in rows.values.items()
+        }
+        self._total = len(next(iter(self._draws.values())))
+        self.n_parameters = sum(x[0].size for x in self._draws.values())
 
     def names(self, argument: str, given: Any) -> list[str]:
         """Return the variables that an argument names. By default, the observed ones."""
@@ -54,7 +57,7 @@ class Simulation:
 
     def choose_draws(self, simulators: Iterable[Simulator]) -> None:
         """Choose the same for all. The spacing is a power of 2, so that any two tables share draws."""
-        total, size = len(self._draws[0]), max(np.prod(x.shape) for x in simulators)
+        total, size = self._total, max(np.prod(x.shape) for x in simulators)
         spacing = min(2 * total * size / WORK, total / _FEWEST_DRAWS)
         self.kept = np.arange(0, total, 2 ** int(np.log2(max(spacing, 1))))
         self.kept = evenly_spaced(min(self._most, total), total) if self._most else self.kept

@@ -28,19 +28,24 @@ class Units:
 
     def __init__(self, fit: Draws, split: Split, name: str | None) -> None:
         observed = [rv.name for rv in fit.model.observed_RVs]
-        names = list(dict.fromkeys(term.name for term in split.terms)) or observed
+        names = list(dict.fromkeys([term.name for term in split.terms] + fit.reader.with_latents()))
+        names = names or observed
         if name not in names + observed and not (name is None and len(names) == 1):
             raise ValueError(f"var_name must name one of the model's likelihoods: {names}.")
-        self.name, self._fit, self._split = name or names[0], fit, split
+        self.name, self._fit = name or names[0], fit
+        self._split = split = fit.reader.scored(split, self.name)
         self.terms = [term for term in split.terms if term.name == self.name]
         # Those that the base computes, with their values at each draw.
         self.in_base = list(fit.reader.long_blocks(self.name, fit.flat))
         if not self.terms:
             values = fit.reader.short_variable(self.name, fit.flat)
             self.in_base = [(np.arange(values.shape[1]), values)]
-        ends = [term.numbers(term.rows.n - 1) for term in self.terms]
-        self.n = 1 + int(max(ends + [numbers.max() for numbers, _ in self.in_base]))
-        counts = [term.rows.n for term in self.terms] + [len(x) for x, _ in self.in_base]
+        numbers = [term.numbers(np.arange(term.rows.n)) for term in self.terms]
+        numbers += [own for own, _ in self.in_base]
+        self.n, counts = (
+            1 + max(map(np.max, numbers)).item(),
+            [np.count_nonzero(x >= 0) for x in numbers],
+        )
         # Several sums over rows pair up by position. Nothing says that sums over blocks do.
         has_blocks = any(term.unit == "block" for term in self.terms)
         if sum(counts) != self.n and (has_blocks or set(counts) != {self.n}):
@@ -63,16 +68,15 @@ class Units:
         some = fit.spaced(max(_MOST_FACTORS, _HELD // size))
         phis = np.column_stack([self._split.coefficients(fit.flat[some]), self.share[some]])
         centre, factors = phis.mean(axis=0), _factors(phis - phis.mean(axis=0))
-        moments = np.zeros((3, self.n))
+        moments = np.zeros((3, self.n + 1))  # a block's padding goes to the last place
         moments[0] = centre[-1]
         factors[:, -1] /= len(self.terms) or 1
         for term in self.terms:
             parts = term.rows.sum(partial(_moments, centre, factors, term))
-            moments[:, term.numbers(slice(None))] += np.hstack(parts)
+            moments[:, term.numbers(slice(term.rows.n))] += np.hstack(parts)
         for numbers, values in self.in_base:
             moments[:2, numbers] += values.mean(axis=0), values.var(axis=0)
-        moments /= [[self.scale], [self.scale**2], [self.scale]]
-        return moments
+        return moments[:, :-1] / [[self.scale], [self.scale**2], [self.scale]]
 
     def log_likelihoods(self, rows: np.ndarray) -> Iterator[np.ndarray]:
         """Yield those of some of them, whose numbers are sorted, for one draw after another."""

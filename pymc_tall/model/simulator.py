@@ -4,7 +4,7 @@ All that depends on the data alone, such as a lag or a column's mean, is compute
 cut. The rest of the graph is rebuilt for a chunk, and checked against the whole.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -30,7 +30,7 @@ from pymc_tall.model.outcomes import log_density, uncensored
 
 
 class Simulator:
-    """``draws`` has the draws of each free variable, along its first axis.
+    """``draws`` has those of each free variable along its first axis. Any other is simulated too.
 
     With ``ask``, one of ``outcomes.py``, it computes that in place of a replicate.
     """
@@ -39,17 +39,21 @@ class Simulator:
         self,
         model: pm.Model,
         name: str,
-        draws: Sequence[np.ndarray],
+        draws: Mapping[Variable, np.ndarray],
         data: Any,
         ask: Callable | None = None,
     ) -> None:
-        self.name, self.ask, self._draws = name, ask, draws
-        self._inputs = [
-            pt.tensor(dtype=rv.dtype, shape=x.shape[1:]) for rv, x in zip(model.free_RVs, draws)
-        ]
-        typed = [rv.type.filter_variable(x) for rv, x in zip(model.free_RVs, self._inputs)]
+        self.name, self.ask, self._draws = name, ask, list(draws.values())
+        self._inputs = [pt.tensor(dtype=rv.dtype, shape=x.shape[1:]) for rv, x in draws.items()]
+        known = dict(zip(draws, self._inputs))
+        # The cells of a predictor that were not missing are data.
+        for rv in model.observed_RVs:
+            stem = rv.name.removesuffix("_observed")
+            if name not in (rv.name, stem) and f"{stem}_unobserved" in model.named_vars:
+                known[rv] = model.rvs_to_values[rv]
         given = [model[name], model.rvs_to_values.get(model[name], model[name])]
-        outputs = without_named_dims(clone_replace(given, dict(zip(model.free_RVs, typed))))
+        typed = {rv: rv.type.filter_variable(x) for rv, x in known.items()}
+        outputs = without_named_dims(clone_replace(given, typed))
         # A row's density is that of what was seen of it, counted once.
         rv = (
             outputs[0].owner.inputs[0]
@@ -62,7 +66,7 @@ class Simulator:
             outputs[-1],
         )
         stand_ins = None if data is None else StandIns(model, data, outputs)
-        point = {var: np.asarray(x[0]) for var, x in zip(self._inputs, draws)}
+        point = {var: np.asarray(x[0]) for var, x in zip(self._inputs, self._draws)}
         graph = self._graph = Graph(point, stand_ins.values() if stand_ins else None)
         slips.check_shapes(graph, name, self._output)
         slips.check_indices(graph, name, self._output, set())

@@ -1,5 +1,6 @@
 """Between a result's variables and the model's: their order, their new groups, and θ."""
 
+from collections.abc import Collection
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -24,15 +25,18 @@ class Novelty(NamedTuple):
     has_other_rows: bool
 
 
-def draws_of(model: pm.Model, posterior: Any, new: Novelty | None = None) -> list[np.ndarray]:
-    """Return the draws of each free variable, as (chain, draw, ...) in the model's own order."""
-    if missing := [rv.name for rv in model.free_RVs if rv.name not in posterior]:
+def draws_of(
+    model: pm.Model, posterior: Any, new: Novelty | None = None, skipped: Collection[Variable] = ()
+) -> dict[Variable, np.ndarray]:
+    """Return each free variable's draws, as (chain, draw, ...), but for ``skipped`` value variables."""
+    rvs = [rv for rv in model.free_RVs if model.rvs_to_values[rv] not in skipped]
+    if missing := [rv.name for rv in rvs if rv.name not in posterior]:
         raise ValueError(
             f"The posterior lacks the model's free variables {missing}. Pass the model that was "
             "sampled (with Bambi, the bambi.Model), and keep all its free variables in var_names."
         )
     found: dict[Variable, np.ndarray] = {}
-    for rv in model.free_RVs:
+    for rv in rvs:
         shape = Graph({}).shape(without_named_dims([rv])[0])
         values, places = _aligned(model, rv.name, posterior[rv.name], shape, new)
         if any(not np.array_equal(at, np.arange(n)) for at, n in zip(places, values.shape[2:])):
@@ -45,7 +49,7 @@ def draws_of(model: pm.Model, posterior: Any, new: Novelty | None = None) -> lis
             labels = [list(compress(model.coords.get(dim) or (), marks)) for dim, marks in dims]
             _draw_new(rv, found, values, is_new, stream(new.seed if new else 0, rv.name, labels))
         found[rv] = values.astype(rv.dtype, copy=False)
-    return list(found.values())
+    return found
 
 
 def _aligned(
@@ -132,18 +136,18 @@ def _draw_new(
         values[at][mask] = draw(*(np.asarray(x[at]) for x in parents.values()))[0][mask]
 
 
-def unconstrain(model: pm.Model, draws: list[np.ndarray]) -> np.ndarray:
+def unconstrain(model: pm.Model, draws: dict[Variable, np.ndarray]) -> np.ndarray:
     """Return the draws of the free variables as θ: an array of (chain, draw, parameter)."""
-    rvs, outputs = model.free_RVs, []
+    rvs, outputs = list(draws), []
     for rv in rvs:
         transform = model.rvs_to_transforms[rv]
         outputs.append(rv if transform is None else transform.forward(rv, *rv.owner.inputs))
     inputs = [rv.type() for rv in rvs]
     outputs = without_named_dims(clone_replace(outputs, dict(zip(rvs, inputs))))
     forward = pytensor.function(inputs, outputs, mode="FAST_COMPILE", on_unused_input="ignore")
-    shape, thetas = draws[0].shape[:2], None
+    shape, thetas = draws[rvs[0]].shape[:2], None
     for at in np.ndindex(shape):
-        theta = np.concatenate([np.ravel(x) for x in forward(*(values[at] for values in draws))])
+        theta = np.concatenate([np.ravel(x) for x in forward(*(draws[rv][at] for rv in rvs))])
         thetas = np.empty((*shape, len(theta))) if thetas is None else thetas
         thetas[at] = theta
     assert thetas is not None
