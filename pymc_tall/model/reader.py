@@ -315,8 +315,11 @@ class ModelReader:
             with suppress(Exception):  # a prior may be flat, or given by its density alone
                 Graph({}).value(without_named_dims([rv])[0])
                 drawn.append(rv)
-        overrides = dict.fromkeys(drawn, "prior")
+        overrides: dict[Variable, Any] = dict.fromkeys(drawn, "prior")
         rest = [model.rvs_to_values[rv].name for rv in free if rv not in overrides]
+        for rv, x in ((model.values_to_rvs[var], x) for var, x in self._graph.latent.items()):
+            # It is not wanted, and its usual initial value may take a pass.
+            overrides[rv] = pt.ones(Graph({}).shape(without_named_dims([rv])[0]), x.dtype)
         draw = pm.initial_point.make_initial_point_fn(model=model, overrides=overrides)
         return draw, self.parameters.marks(rest)
 

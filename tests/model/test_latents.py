@@ -16,6 +16,7 @@ from pymc_tall.formula.derivatives import degree
 from pymc_tall.formula.operations import Op
 from pymc_tall.formula.program import run
 from pymc_tall.formula.taylor import argument
+from pymc_tall.model.checks.probes import logps
 from pymc_tall.model.latent import integral as module
 from pymc_tall.model.latent.integral import integral
 from pymc_tall.model.reader import ModelReader
@@ -69,7 +70,7 @@ def test_a_wrong_marginal_is_caught_before_sampling(monkeypatch):
         reader.verify(split, split.parameters.initial + np.array([[0.1], [0.2]]))
 
     verify()
-    monkeypatch.setattr(module, "_less_products", lambda start, pairs: 1.01 * start)
+    monkeypatch.setattr(module, "over", lambda a, b: a / (1.01 * b))
     with pytest.raises(NotTallError, match="cannot be trusted"):
         verify()
 
@@ -101,17 +102,18 @@ def test_integrals_and_draws_agree_with_quadrature(k, counts, seed):
     def linear(terms):
         return ex.total([ex.constant(rng.normal()), *(x * rng.normal(0, 0.5) for x in terms)])
 
-    f = ex.total([linear(unknowns), *(-Op.SQUARE(u - rng.normal()) for u in reals)])
-    f -= ex.total([Op.EXP(linear(states) / 2) * Op.SQUARE(linear(unknowns)) for _ in range(2)])
-    f += ex.total([0.2 * linear(reals[:1]) * linear(reals[1:])])
-    axes = [np.linspace(-9, 9, 181)] * k + [np.arange(count) for count in counts]
+    prior = ex.total([linear(unknowns), *(-Op.SQUARE(u - rng.normal()) for u in reals)])
+    rows = ex.total([-0.5 * Op.SQUARE(linear(unknowns) * linear(states)) for _ in range(3)])
+    rows += 0.2 * linear(reals[:1]) * linear(reals[1:])
+    f = prior + rows
+    axes = [np.linspace(-9, 9, 361)] * k + [np.arange(count) for count in counts]
     grid = np.array(list(product(*axes))).T
     (logs,) = evaluate([f], [0, 0, 0, *grid])
-    found, n = integral(f, reals, states), 4000
+    found, n = integral(prior, rows, reals, states), 4000
     value, log_density, *draws = evaluate(
         [found.value, found.log_density, *found.draws], [rng.random(n), *rng.normal(size=(2, n))]
     )
-    np.testing.assert_allclose(value, special.logsumexp(logs) + k * np.log(0.1), atol=1e-6)
+    np.testing.assert_allclose(value, special.logsumexp(logs) + k * np.log(0.05), atol=1e-6)
     np.testing.assert_allclose(log_density, evaluate([f], [0, 0, 0, *draws])[0] - value, atol=1e-9)
     for i, j in product(range(len(draws)), repeat=2):
         for sampled, exact in (draws[i], grid[i]), (draws[i] * draws[j], grid[i] * grid[j]):
@@ -159,7 +161,7 @@ def test_the_marginal_of_small_groups_is_their_multivariate_normal():
         a = pm.Normal("a", 1, pm.math.exp(pm.Flat("log_tau")), shape=60)
         pm.Normal("y", a[g], 0.7, observed=y)
     split = reader_of(model).split()
-    ours = sum(term.totals(split.coefficients(np.array([[0.3]]))) for term in split.terms)
+    ours = logps(split, np.array([[0.3]]))
     truth = stats.multivariate_normal(
         np.ones(200), np.exp(0.6) * (g == g[:, None]) + 0.49 * np.eye(200)
     )

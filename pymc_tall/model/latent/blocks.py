@@ -4,19 +4,22 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from pytensor.graph.basic import Variable
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from pymc_tall._errors import NotTallError
 from pymc_tall.formula.expressions import ONE
+from pymc_tall.model.checks.refusals import FEWEST_ROWS
 from pymc_tall.model.graph.facts import Graph
 from pymc_tall.model.latent.conditional import of_data
 from pymc_tall.model.latent.reading import Reading, length
 from pymc_tall.model.rules.blocks import by_size, membership
 from pymc_tall.model.rules.sources import Pick
 
-_COMMON = 1 / 8  # of the blocks. A pattern that so many have is worth a formula of its own
+# Patterns of missing values that get a formula each. Without masks, H is the same in all their rows.
+_MOST_PATTERNS = 16
 
 
 def is_real(var: Variable) -> bool:
@@ -63,7 +66,7 @@ class _Linked(Blocks):
                 rows = np.arange(lengths[array])
                 read = pick.take(np.arange(lengths[var]))
                 if (mask := reading.is_read(leaf)) is not ONE:
-                    rows = rows[of_data([mask], len(rows))[0] != 0]
+                    rows = rows[of_data([mask], range(len(rows)))[0] != 0]
                     masked.append(starts[array] + rows)
                 links.append([starts[array] + rows, starts[var] + read[rows]])
         ends = np.hstack(links)
@@ -77,10 +80,14 @@ class _Linked(Blocks):
                 f"it ties {sizes.max():,} rows together, and the limit is {most_rows}"
             )
         super().__init__(graph, n)
-        marks = np.vstack([sizes, *(np.bincount(labels[rows], minlength=n) for rows in masked)])
-        hashes = sum(w * row for w, row in zip(np.random.default_rng(0).random(len(marks)), marks))
-        _, patterns, counts = np.unique(hashes, return_inverse=True, return_counts=True)
-        is_common = counts >= _COMMON * n
+        hashes, rng = np.zeros(n), np.random.default_rng(0)
+        for marks in [*sizes, *(np.bincount(labels[rows], minlength=n) for rows in masked)]:
+            hashes += rng.random() * marks
+        patterns = pd.factorize(hashes)[0]
+        counts = np.bincount(patterns) * bool(masked)
+        is_common = (counts >= FEWEST_ROWS) & (
+            counts > np.sort(counts)[::-1][_MOST_PATTERNS:].max(initial=0)
+        )
         self.kinds = [np.flatnonzero(patterns == k) for k in np.flatnonzero(is_common)]
         self.kinds += by_size(sizes.sum(axis=0), np.flatnonzero(~is_common[patterns]))
 

@@ -14,19 +14,19 @@ from pymc_tall.formula.program import Program, run
 from pymc_tall.formula.taylor import argument
 
 
-def _on_columns(outputs: Sequence[Expr], n: int) -> tuple[Program, np.ndarray]:
+def _on_columns(outputs: Sequence[Expr], rows: range) -> tuple[Program, np.ndarray]:
     """Return a program, and the columns of data that it reads."""
     leaves = [e for e in ex.walk(outputs) if e.op == ex.DATA]
-    columns = np.empty((len(leaves), n))
+    columns = np.empty((len(leaves), len(rows)))
     for column, (source, k) in zip(columns, (e.payload for e in leaves)):
-        column[:] = source.array[:, k]
+        column[:] = source.array[rows.start : rows.stop, k]
     reading = {e: ex.make(Op.COLUMN, payload=k) for k, e in enumerate(leaves)}
     return assemble(ex.substitute(outputs, reading), same=()), columns
 
 
-def of_data(outputs: Sequence[Expr], n: int) -> np.ndarray:
-    """Compute expressions of the data alone, on all n rows."""
-    return run(*_on_columns(outputs, n), np.empty((0, 0)))
+def of_data(outputs: Sequence[Expr], rows: range) -> np.ndarray:
+    """Compute expressions of the data alone."""
+    return run(*_on_columns(outputs, rows), np.empty((0, 0)))
 
 
 class Draw:
@@ -38,14 +38,14 @@ class Draw:
     def __init__(
         self, outputs: list[Expr], n_reals: int, places: np.ndarray, starts: dict[Variable, int]
     ) -> None:
-        self.places, self._n_reals, n = places, n_reals, places.shape[1]
+        self.places, rows = places, range(places.shape[1])
         parts = list(ex.walk(outputs))
         lookups = [e for e in parts if e.op == ex.LOOKUP]
         entries = [e for e in parts if e.op == ex.COEFFICIENT]
-        self._lookups = of_data([e.args[0] + starts[e.payload] for e in lookups], n).astype(int)
+        self._lookups = of_data([e.args[0] + starts[e.payload] for e in lookups], rows).astype(int)
         self._noises = 1 + n_reals
         numbered = {e: argument(self._noises + k) for k, e in enumerate(lookups + entries)}
-        self._program, self._columns = _on_columns(ex.substitute(outputs, numbered), n)
+        self._program, self._columns = _on_columns(ex.substitute(outputs, numbered), rows)
         # What is the same in all rows is written into the program at each draw, as a constant.
         code, numbers = self._program[:2]
         first = self._noises + len(lookups)

@@ -1,4 +1,4 @@
-"""Integrate a formula f over its latent values, and draw them from their conditional.
+"""Integrate a formula over its latent values, and draw them from their conditional.
 
 If f is quadratic in k values u, with its peak at m and the Hessian −LLᵀ, then
 
@@ -8,17 +8,18 @@ Discrete values are summed over their joint states, with such an integral in eac
 """
 
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import cache, partial, reduce
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import reduce
 from itertools import accumulate, product
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pymc_tall.formula import expressions as ex
 from pymc_tall.formula.derivatives import Derivative, degree
 from pymc_tall.formula.expressions import MINUS_INFINITY, ONE, ZERO, Expr
 from pymc_tall.formula.operations import Op
 from pymc_tall.formula.taylor import argument
-from pymc_tall.model.terms.cut import linear_parts
+from pymc_tall.model.latent.algebra import over, simplified, summands, tidied, times
+from pymc_tall.model.latent.slots import linear_forms, total
 
 LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
 
@@ -31,12 +32,18 @@ class Integral(NamedTuple):
     log_density: Expr  # of those draws
 
 
-def integral(f: Expr, reals: Sequence[Expr], discrete: Mapping[Expr, int]) -> Integral:
-    """f must be quadratic in the ``reals``. Each ``discrete`` value has the states 0, 1, 2, …"""
+def integral(
+    prior: Expr, rows: Expr, reals: Sequence[Expr], discrete: Mapping[Expr, int]
+) -> Integral:
+    """Integrate exp(prior + rows). Both must be quadratic in the ``reals``, and the prior proper.
+
+    Each ``discrete`` value has the states 0, 1, 2, …
+    """
     each = []
     for state in product(*map(range, discrete.values())):
         numbers = list(map(ex.constant, state))
-        given = _gaussian(simplified([f], dict(zip(discrete, numbers)))[0], reals)
+        of_prior, of_rows = simplified([prior, rows], dict(zip(discrete, numbers)))
+        given = _over_reals(of_prior, of_rows, reals)
         each.append(given._replace(draws=given.draws + numbers))
     each = [given for given in each if given.value is not MINUS_INFINITY] or each
     if len(each) == 1:
@@ -52,39 +59,88 @@ def integral(f: Expr, reals: Sequence[Expr], discrete: Mapping[Expr, int]) -> In
     return Integral(value, chosen[:-1], chosen[-1])
 
 
-def _gaussian(f: Expr, us: Sequence[Expr]) -> Integral:
-    is_impossible, linear, rest = summands(f)
-    f, k, along = linear + rest, len(us), [Derivative({u: ONE}) for u in us]
-    starts, slopes = [_start(f, u, us) for u in us], [d(f) for d in along]
-    bends = [-along[j](slopes[i]) for i in range(k) for j in range(i + 1)]
-    derivatives = simplified([*slopes, *bends], dict(zip(us, starts)))
-    lower: dict[tuple[int, int], Expr] = {}
-    z: list[Expr] = []
-    precisions = iter(derivatives[k:])
-    for i in range(k):  # Cholesky's method, with z = L⁻¹ × the slopes beside it
-        for j in range(i + 1):
-            left = _less_products(next(precisions), [(lower[i, p], lower[j, p]) for p in range(j)])
-            lower[i, j] = _divide(left, lower[j, j]) if j < i else Op.SQRT(left)
-        left = _less_products(derivatives[i], [(lower[i, p], z[p]) for p in range(i)])
-        z.append(_divide(left, lower[i, i]))
+class _Gaussian:
+    """The density that is in proportion to exp f."""
 
-    def moved(white: list[Expr]) -> list[Expr]:
-        """Return the start plus L⁻ᵀ·white. With z, that is Newton's step to the peak."""
-        steps: dict[int, Expr] = {}
-        for i in reversed(range(k)):
-            pairs = [(lower[p, i], step) for p, step in steps.items()]
-            steps[i] = _divide(_less_products(white[i], pairs), lower[i, i])
-        return [start + steps[i] for i, start in enumerate(starts)]
+    def __init__(self, f: Expr, us: Sequence[Expr]) -> None:
+        self._f, self._us, self._along = f, us, [Derivative({u: ONE}) for u in us]
+        self._lower: list[list[Expr]] = []
+        starts = [_start(f, u, us) for u in us]
+        slopes = [along(f) for along in self._along]
+        for i, slope in enumerate(slopes):  # Cholesky's method, a row at a time
+            bends = [-along(slope) for along in self._along[: i + 1]]
+            *left, own = simplified(bends, dict.fromkeys(us, ZERO))
+            row = self._whitened(left)
+            self._lower.append([*row, Op.SQRT(own - ex.total([times(x, x) for x in row]))])
+        newton = self._coloured(self._whitened(simplified(slopes, dict(zip(us, starts)))))
+        self._peak = list(map(ex.add, starts, newton))
+        self.log_height = ex.total([ex.log(row[-1]) - LOG_ROOT_TWO_PI for row in self._lower])
 
-    # f(start) + z·z/2 is the same number, but as a difference that rounding can make far too high.
-    (peak,) = simplified([f], dict(zip(us, moved(z))))
-    log_height = ex.total([ex.log(lower[i, i]) - LOG_ROOT_TWO_PI for i in range(k)])
-    noise = [argument(1 + i) for i in range(k)]
-    return Integral(
-        ex.switch(is_impossible, MINUS_INFINITY, tidied(peak - log_height)),
-        moved(list(map(ex.add, z, noise))),
-        log_height - ex.total([0.5 * Op.SQUARE(x) for x in noise]),
-    )
+    def _whitened(self, gradient: list[Expr]) -> list[Expr]:
+        """Return L⁻¹·gradient."""
+        white: list[Expr] = []
+        for x, row in zip(gradient, self._lower):
+            white.append(over(x - _dot(row, white), row[-1]))
+        return white
+
+    def _coloured(self, white: list[Expr]) -> list[Expr]:
+        """Return L⁻ᵀ·white."""
+        step: list[Expr] = []
+        for i in reversed(range(len(white))):
+            below = (row[i] for row in self._lower[i + 1 :])
+            step.insert(0, over(white[i] - _dot(below, step), self._lower[i][i]))
+        return step
+
+    def draw(self, noise: list[Expr]) -> list[Expr]:
+        return list(map(ex.add, self._peak, self._coloured(noise)))
+
+    def log_integral(self) -> Expr:
+        return simplified([self._f], dict(zip(self._us, self._peak)))[0] - self.log_height
+
+    def in_noise(self, error: Expr) -> tuple[Expr, list[Expr]]:
+        """Write something linear in u as c + b·ε. Return c and b."""
+        at_peak = dict(zip(self._us, self._peak))
+        c, *slopes = simplified([error, *(along(error) for along in self._along)], at_peak)
+        return c, self._whitened(slopes)
+
+
+def _over_reals(prior: Expr, rows: Expr, us: Sequence[Expr]) -> Integral:
+    """The value is the prior's integral, and then each Gaussian outcome given those before it.
+
+    That is Kalman's filter. The formula for the whole is the same number, but as a small difference
+    of large ones, and intervals for that would be hundreds of times wider.
+    """
+    (first, *of_prior), (second, linear, rest) = summands(prior), summands(rows)
+    (form,) = linear_forms([rest])
+    outcomes = {
+        (weight, entry): factor
+        for (weight, entry), factor in form.items()
+        if entry.op == Op.SQUARE and degree(entry, us) and factor.high < 0
+    }
+    others = total({key: x for key, x in form.items() if key not in outcomes}) if outcomes else rest
+    before = _Gaussian(ex.total([*of_prior, linear, others]), us)
+    mean, parts = [ZERO] * len(us), [before.log_integral()]
+    covariance = [[ONE if u is v else ZERO for u in us] for v in us]  # of ε
+    for (weight, square), factor in outcomes.items():
+        (c, b), precision = before.in_noise(square.args[0]), -2 * factor
+        error, spread = c + _dot(b, mean), [_dot(row, b) for row in covariance]
+        inflation = ONE + weight * precision * _dot(b, spread)
+        parts += [-0.5 * weight * Op.SQUARE(error * Op.SQRT(precision / inflation))]
+        parts += [-0.5 * ex.make(Op.LOG, inflation)]
+        gains = [times(x, weight * precision / inflation) for x in spread]
+        mean = [x - times(gain, error) for x, gain in zip(mean, gains)]
+        covariance = [
+            [x - times(gains[min(i, j)], spread[max(i, j)]) for j, x in enumerate(row)]
+            for i, row in enumerate(covariance)
+        ]
+    after = _Gaussian(ex.total([*of_prior, rest]), us)
+    noise = [argument(1 + i) for i in range(len(us))]
+    value = ex.switch(ex.switch(first, ONE, second), MINUS_INFINITY, tidied(ex.total(parts)))
+    return Integral(value, after.draw(noise), after.log_height - 0.5 * _dot(noise, noise))
+
+
+def _dot(a: Iterable[Expr], b: Iterable[Expr]) -> Expr:
+    return ex.total(list(map(times, a, b)))
 
 
 def _start(f: Expr, u: Expr, us: Collection[Expr]) -> Expr:
@@ -94,71 +150,3 @@ def _start(f: Expr, u: Expr, us: Collection[Expr]) -> Expr:
     """
     others = (e.args[1] for e in ex.walk([f]) if e.op == Op.SUB and e.args[0] is u)
     return next((x for x in others if not degree(x, us)), ZERO)
-
-
-def _less_products(start: Expr, pairs: list[tuple[Expr, Expr]]) -> Expr:
-    return start - ex.total([_multiply(*pair) for pair in pairs])
-
-
-def summands(f: Expr) -> tuple[Expr, Expr, Expr]:
-    """Return where f is −inf; and elsewhere, its summands that are linear predictors, and the rest."""
-    linear = linear_parts(f)
-
-    @cache
-    def parts(e: Expr) -> tuple[Expr, ...]:
-        if e is MINUS_INFINITY:
-            return ONE, ZERO, ZERO
-        if e.op == Op.ADD or (e.op == Op.SUB and parts(e.args[1])[0] is ZERO):
-            (first, *a), (second, *b) = map(parts, e.args)
-            either = first if second is ZERO else ex.switch(first, ONE, second)
-            return either, *map(ex.add if e.op == Op.ADD else ex.subtract, a, b)
-        if e.op == Op.SWITCH and (not e.args[0].by_parameter or MINUS_INFINITY in e.args):
-            (first, *a), (second, *b) = map(parts, e.args[1:])
-            either, *both = map(partial(ex.switch, e.args[0]), [first, *a], [second, *b])
-            return either, *(b if first is ONE else a if second is ONE else both)
-        return (ZERO, e, ZERO) if e in linear or not e.by_parameter else (ZERO, ZERO, e)
-
-    return parts(f)  # type: ignore[return-value]
-
-
-def tidied(f: Expr) -> Expr:
-    """Gather the linear summands, so that they make one predictor and not one each."""
-    is_impossible, linear, rest = summands(f)
-    return ex.switch(is_impossible, MINUS_INFINITY, linear + rest)
-
-
-def _subtract(a: Expr, b: Expr) -> Expr:
-    return ZERO if a is b else a.args[1] if a.op == Op.ADD and a.args[0] is b else a - b
-
-
-def _multiply(a: Expr, b: Expr) -> Expr:
-    return ZERO if ZERO in (a, b) else a * b
-
-
-def _divide(a: Expr, b: Expr) -> Expr:
-    return ZERO if a is ZERO else a / b
-
-
-_REBUILT: dict[Any, Callable[..., Expr]] = {
-    Op.ADD: ex.add,
-    Op.SUB: _subtract,
-    Op.MUL: _multiply,
-    Op.CHAIN: _multiply,
-    Op.DIV: _divide,
-    Op.POW: ex.power,
-    Op.LOG: ex.log,
-    Op.LOG1P: ex.log1p,
-    Op.SWITCH: ex.switch,
-    Op.LOGADDEXP: ex.logaddexp,
-    **{op: partial(ex.compare, op) for op in (Op.LESS, Op.LESS_EQUAL, Op.EQUAL)},
-}
-
-
-def simplified(roots: Sequence[Expr], replacements: Mapping[Expr, Expr]) -> list[Expr]:
-    """Replace some parts, and let all that follows from them simplify."""
-    new = dict(replacements)
-    for e in ex.walk(roots):
-        if e.op == Op.CHAIN or any(arg in new for arg in e.args):
-            build = _REBUILT.get(e.op) or partial(ex.make, e.op, payload=e.payload)
-            new[e] = build(*(new.get(arg, arg) for arg in e.args))
-    return [new.get(root, root) for root in roots]

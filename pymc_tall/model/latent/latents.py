@@ -18,18 +18,13 @@ from pymc_tall.formula.operations import Op
 from pymc_tall.model.checks.causes import Causes
 from pymc_tall.model.checks.refusals import PastLimit
 from pymc_tall.model.graph.facts import Graph
+from pymc_tall.model.latent.algebra import simplified, summands, tidied
 from pymc_tall.model.latent.blocks import Blocks, blocks_of, is_real
 from pymc_tall.model.latent.conditional import Conditional, Draw, Layout, of_data
-from pymc_tall.model.latent.integral import (
-    LOG_ROOT_TWO_PI,
-    Integral,
-    integral,
-    simplified,
-    summands,
-    tidied,
-)
+from pymc_tall.model.latent.integral import LOG_ROOT_TWO_PI, integral
 from pymc_tall.model.latent.reading import Reading, length, row_axis
 from pymc_tall.model.latent.slots import with_few_slots
+from pymc_tall.model.latent.squares import compressed
 from pymc_tall.model.rules.blocks import LONGEST_BLOCK
 from pymc_tall.model.rules.sources import Pick, Source
 from pymc_tall.model.split import Integrated
@@ -85,7 +80,20 @@ class _Kind:
             for j, slot in enumerate(slots[real])
             if columns[real].op != Op.CONSTANT
         }
-        self.whole = self.integral()
+        self._is_prior = [array in latents.own_priors for array, *_ in self.rows]
+        (prior, rows), self.for_base = self._sums(range(len(self.rows))), []
+        if len(self.rows) > len(latents.arrays) and not self.states:
+            rows, self.for_base = compressed(graph, rows, self.reals, len(numbers))
+        self.whole = integral(
+            ex.total([prior, *self._padding.values()]), rows, self.reals, self.states
+        )
+
+    def _sums(self, kept: Collection[int]) -> list[Expr]:
+        """Add up some of the rows: those of the latent values' priors, and the others."""
+        return [
+            ex.total([self._parts[k] for k in kept if self._is_prior[k] == is_prior])
+            for is_prior in (True, False)
+        ]
 
     def _column(self, values: np.ndarray, pick: Pick | None = None) -> Expr:
         pick = pick or Pick.of(range(len(self.numbers)))
@@ -105,13 +113,13 @@ class _Kind:
         padding = ex.total(ex.substitute(list(self._padding.values()), drawn))
         return [*self.whole.draws, self.whole.log_density - padding]
 
-    def integral(self, left_out: Collection[int] = ()) -> Integral:
+    def without(self, left_out: Collection[int]) -> Expr:
         """Integrate all rows but some. A value that only those read is left out with them."""
-        parts = [part for k, part in enumerate(self._parts) if k not in left_out]
-        read = set(ex.walk(parts) if left_out else [*self.reals, *self.states])
-        f = ex.total(parts + [part for slot, part in self._padding.items() if slot in read])
+        prior, rows = self._sums([k for k in range(len(self.rows)) if k not in left_out])
+        read = set(ex.walk([prior, rows]) if left_out else [*self.reals, *self.states])
+        prior += ex.total([part for slot, part in self._padding.items() if slot in read])
         states = {slot: n for slot, n in self.states.items() if slot in read}
-        return integral(f, [slot for slot in self.reals if slot in read], states)
+        return integral(prior, rows, [slot for slot in self.reals if slot in read], states).value
 
 
 class Latents:
@@ -131,6 +139,12 @@ class Latents:
             if degree(reading.formula, reals) > 2:
                 raise NotTallError(f"the logp of {arrays[array]!r} is not quadratic in it")
             readings[array] = reading
+        # PyMC gives the whole density of a partly missing vector to its observed half.
+        joined = [x.name for x in graph.latent if not graph.by_latent(priors[x])]
+        twins = [name.partition("_unobserved")[0] + "_observed" for name in joined]
+        self.own_priors = {priors[x] for x in graph.latent} | {
+            x for x in arrays if arrays[x] in twins
+        }
         self._checks = plain.checks(graph, list(readings.values()))
         if any(map(graph.by_latent, self._checks)):
             raise NotTallError("a check reads it as a whole")
@@ -186,8 +200,9 @@ class Latents:
         found, name = plain.Reading(list(self._checks)), self.arrays[self._main]
         for kind, (root, cut) in zip(self._kinds, self._formulas):
             n = len(kind.numbers)
+            found.rest += kind.for_base
             if not cut:
-                found.rest.append(pt.constant(of_data([root], n).sum()))
+                found.rest.append(pt.constant(of_data([root], range(n)).sum()))
             elif not root.by_row:
                 found.rest.append(np.float64(n) * phi.scalar(root))
             else:
@@ -205,7 +220,7 @@ class Latents:
                 if self.arrays[array] == name:
                     rows.setdefault(pick, []).append(k)
             for pick, left_out in rows.items():
-                roots.append(tidied(kind.whole.value - kind.integral(left_out).value))
+                roots.append(tidied(kind.without([]) - kind.without(left_out)))
                 has_it, numbers = kind.rows[left_out[0]][2], _numbers(pick)
                 where.append(
                     (len(has_it), numbers if has_it.all() else np.where(has_it, pick.positions, -1))

@@ -5,45 +5,70 @@ The Cholesky factor reaches a column by many ways. The usual cut would give each
 
 from collections.abc import Sequence
 
+import pytensor.tensor as pt
+from pytensor.graph.basic import Variable
+
 from pymc_tall.formula import expressions as ex
 from pymc_tall.formula.expressions import ONE, ZERO, Expr
 from pymc_tall.formula.operations import Op
-from pymc_tall.model.terms.cut import is_factor
+from pymc_tall.model.latent.conditional import of_data
+from pymc_tall.model.terms.cut import is_factor, is_linear_step
 from pymc_tall.model.terms.layout import MOST_PREDICTORS, cut_term
 
-# A sum of data × an entry of a table, or 1, × a row-free factor. The first two are the key.
-_Form = dict[tuple[Expr, Expr], Expr]
+# A sum of data × an entry × a row-free factor. The first two are the key. An entry is 1, a lookup in
+# a table, or whatever else is not linear.
+Form = dict[tuple[Expr, Expr], Expr]
 
 
 def with_few_slots(roots: Sequence[Expr]) -> list[tuple[Expr, list[Expr]]]:
     """Return each formula with its predictors."""
-    from pymc_tall.model.latent.interpreted import interpreted  # it loads PyTensor's numba backend
-
     cuts = [cut_term(root, MOST_PREDICTORS) for root in roots]
-    predictors, forms = [x for cut in cuts for x in cut], {}  # type: ignore[var-annotated]
-    for e in ex.walk(predictors, stop=lambda e: is_factor(e) or e.op == ex.LOOKUP):
-        forms[e] = _form(e, forms)
-    factors = (x for predictor in predictors for x in forms[predictor].values())
+    predictors = [x for cut in cuts for x in cut]
+    forms = linear_forms(predictors)
+    factors = (x for form in forms for x in form.values())
     computed = list(dict.fromkeys(x for x in factors if x.by_parameter and x.op != ex.COEFFICIENT))
-    vector = interpreted(computed) if computed else None
+    vector = as_vector(computed)
     entries = {x: ex.make(ex.COEFFICIENT, payload=(vector, k)) for k, x in enumerate(computed)}
     new = {
-        p: ex.total([data * (entries.get(x, x) * entry) for (data, entry), x in forms[p].items()])
-        for p in predictors
+        predictor: total({key: entries.get(x, x) for key, x in form.items()})
+        for predictor, form in zip(predictors, forms)
     }
     return [
-        (
-            ex.substitute([root], {p: new[p] for p in cut})[0],
-            list(dict.fromkeys(new[p] for p in cut)),
-        )
+        (ex.substitute([root], {x: new[x] for x in cut})[0], list({new[x]: None for x in cut}))
         for root, cut in zip(roots, cuts)
     ]
 
 
-def _form(e: Expr, forms: dict[Expr, _Form]) -> _Form:
+def as_vector(row_free: Sequence[Expr]) -> Variable:
+    """Return some expressions as one variable of the base."""
+    from pymc_tall.model.latent.interpreted import interpreted  # it loads PyTensor's numba backend
+
+    if any(x.by_parameter for x in row_free):
+        return interpreted(row_free)
+    return pt.constant(of_data(row_free, range(1))[:, 0])
+
+
+def total(form: Form) -> Expr:
+    """Return the sum that a form stands for."""
+    return ex.total([data * (factor * entry) for (data, entry), factor in form.items()])
+
+
+def linear_forms(roots: Sequence[Expr]) -> list[Form]:
+    """Multiply out all that is linear."""
+    forms: dict[Expr, Form] = {}
+    for e in ex.walk(roots, stop=_is_leaf):
+        forms[e] = _form(e, forms)
+    return [forms[root] for root in roots]
+
+
+def _is_leaf(e: Expr) -> bool:
+    return is_factor(e) or not is_linear_step(e)
+
+
+def _form(e: Expr, forms: dict[Expr, Form]) -> Form:
     if not e.by_row:
         return {(ONE, ONE): e} if e is not ZERO else {}
-    if not e.by_parameter or e.op == ex.LOOKUP:
+    if _is_leaf(e):
         return {(ONE, e) if e.by_parameter else (e, ONE): ONE}
     if e.op == Op.NEG:
         return {key: -x for key, x in forms[e.args[0]].items()}

@@ -66,8 +66,11 @@ def linear_parts(root: Expr) -> dict[Expr, int]:
 def _is_linear(expr: Expr, linear: dict[Expr, int]) -> bool:
     if not expr.by_row or expr.op == ex.LOOKUP:
         return True
-    if any(arg.by_parameter and arg not in linear for arg in expr.args):
-        return False
+    return all(arg in linear for arg in expr.args if arg.by_parameter) and is_linear_step(expr)
+
+
+def is_linear_step(expr: Expr) -> bool:
+    """Say whether the operation keeps linear arguments linear."""
     if expr.op == Op.MUL:
         return any(map(is_factor, expr.args))
     if expr.op == Op.DIV:
