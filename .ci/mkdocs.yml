@@ -11,6 +11,7 @@ nav:
   - Choosing a method: methods.md
   - How it works: how-it-works.md
   - Groups, trends and maps: many-groups.md
+  - Latent values and missing data: latent-values.md
   - Several modes: modes.md
   - Discrete variables and other steps: other-steps.md
   - Reading stats and warnings: stats-and-warnings.md

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import pymc as pm
-from pytensor.graph.basic import Variable
 
 from pymc_tall._compat import as_groups
 from pymc_tall._errors import NotTallError, warn
@@ -65,7 +64,7 @@ class Draws:
     model: pm.Model
     data: Any
     kept: slice  # of the draws
-    offered: Sequence[Variable] = ()  # the value variables to integrate out, where that can be done
+    offered: Sequence = ()  # the value variables to integrate out, where that can be done
     must: bool = False  # whether all of them are
     thetas: np.ndarray = field(init=False)  # (chain, draw, parameter)
 
@@ -79,7 +78,7 @@ class Draws:
         check_variables(model, allow_discrete, fit.latent)
         return fit.at(draws_of(model, posterior, skipped=fit.latent))
 
-    def at(self, values: dict[Variable, np.ndarray]) -> "Draws":
+    def at(self, values: dict) -> "Draws":
         """Take the ``values`` of the free variables."""
         self.thetas = thetas = unconstrain(self.model, values)
         if not np.isfinite(thetas).all():
@@ -104,7 +103,7 @@ class Draws:
         return ModelReader(self.model, self.data, True, self.offered, self.must)
 
     @cached_property
-    def latent(self) -> list[Variable]:
+    def latent(self) -> list:
         """The value variables that are integrated out."""
         with suppress(NotTallError):  # whoever needs the reader will meet this again
             return self.reader.latent

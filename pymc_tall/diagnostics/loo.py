@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from scipy.special import logsumexp
 
-from pymc_tall._compat import as_groups, psis_loo, subsampled_loo
+from pymc_tall._compat import psis_loo, subsampled_loo
 from pymc_tall._progress import spinner, tracked
 from pymc_tall._streams import stream
 from pymc_tall.diagnostics import belonging
@@ -89,21 +89,20 @@ def loo(
     observations = arguments.count("observations", observations, least=2)
     data, groups = with_labels(model, data, groups=groups)
     with spinner("loo", progressbar):
-        if groups is None:
-            fit = Draws.of(idata, model, data, _MOST_DRAWS, allow_discrete=True)
-        else:  # which integrates out the groups' own effects, whatever they are
-            model, kept, posterior = restored(
-                idata := as_groups(idata), model, _MOST_DRAWS, random_seed
-            )
-            fit = Draws(idata, model, data, kept).at(draws_of(model, posterior))
+        fit = Draws.of(idata, model, data, _MOST_DRAWS, allow_discrete=True)
         split = belonging.checked_split(fit)
         warn_if_chains_disagree(fit.idata, fit.model)
-        units = Units(fit, split, var_name)
+        units = Units(fit, split, var_name, in_turn=groups is not None)
     if groups is None:
         return _by_rows(fit, units, observations, random_seed, progressbar)
 
     codes, labels = group_codes("groups", groups, units.n)
-    logs, is_unsure = integrated_likelihoods(fit, split, units, codes, progressbar)
+    if fit.reader.latents and not fit.reader.latents.lie_within(units.name, codes):
+        # Other groups' rows read the same latent values, so those are not a group's own.
+        model, kept, posterior = restored(fit.idata, model, _MOST_DRAWS, random_seed)
+        fit = Draws(fit.idata, model, data, kept).at(draws_of(model, posterior))
+        units = Units(fit, fit.split(), var_name)
+    logs, is_unsure = integrated_likelihoods(fit, units.split, units, codes, progressbar)
     parts = np.array_split(logs, -(-logs.size // _HELD), axis=1)
     scores, fitted = np.hstack([(-_log_mean(-x.astype(float)), _log_mean(x)) for x in parts])
     # Plain importance sampling serves all but the groups whose weights vary most.

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
-from pytensor.graph.basic import Variable
 
 from pymc_tall._compat import group
 from pymc_tall._provenance import LATENT
@@ -18,7 +17,7 @@ from pymc_tall.model.graph.facts import Graph
 _HELD, _FEWEST_DRAWS = 2**26, 100  # latent values of all draws: 0.5 GB; and what an interval needs
 
 
-def by_row(idata: Any, model: Any) -> list[Variable]:
+def by_row(idata: Any, model: Any) -> list:
     """Return the value variables that the fit has found to be latent in single rows."""
     lines = idata["posterior"].attrs.get(LATENT, "").split("\n")
     return [var for var in model.value_vars if f"{var.name} by row" in lines]
@@ -34,7 +33,7 @@ def holds_fitted_rows(idata: Any, model: Any) -> bool:
 
 
 def restored(
-    idata: Any, given: Any, most: int, seed: int, skipped: Collection[Variable] = ()
+    idata: Any, given: Any, most: int, seed: int, skipped: Collection = ()
 ) -> tuple[Any, slice, Any]:
     """Do ``in_pymc``, with all latent variables but the ``skipped``. Memory may allow fewer draws."""
     model, kept, posterior = found = in_pymc(idata, given, most)

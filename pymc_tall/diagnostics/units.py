@@ -24,16 +24,16 @@ _HELD = 2**22  # coefficients of all draws that are held at a time: 32 MB
 
 
 class Units:
-    """What is left out, or scored, one at a time."""
+    """What is left out, or scored, one at a time. ``in_turn`` is for adding them up in groups."""
 
-    def __init__(self, fit: Draws, split: Split, name: str | None) -> None:
+    def __init__(self, fit: Draws, split: Split, name: str | None, in_turn: bool = False) -> None:
         observed = [rv.name for rv in fit.model.observed_RVs]
         names = list(dict.fromkeys([term.name for term in split.terms] + fit.reader.with_latents()))
         names = names or observed
         if name not in names + observed and not (name is None and len(names) == 1):
             raise ValueError(f"var_name must name one of the model's likelihoods: {names}.")
         self.name, self._fit = name or names[0], fit
-        self._split = split = fit.reader.scored(split, self.name)
+        self.split = split = fit.reader.scored(split, self.name, in_turn)
         self.terms = [term for term in split.terms if term.name == self.name]
         # Those that the base computes, with their values at each draw.
         self.in_base = list(fit.reader.long_blocks(self.name, fit.flat))
@@ -64,9 +64,9 @@ class Units:
 
         The third row is the size of the second-order part of the mean.
         """
-        fit, size = self._fit, self._split.base.n_coefficients
+        fit, size = self._fit, self.split.base.n_coefficients
         some = fit.spaced(max(_MOST_FACTORS, _HELD // size))
-        phis = np.column_stack([self._split.coefficients(fit.flat[some]), self.share[some]])
+        phis = np.column_stack([self.split.coefficients(fit.flat[some]), self.share[some]])
         centre, factors = phis.mean(axis=0), _factors(phis - phis.mean(axis=0))
         moments = np.zeros((3, self.n + 1))  # a block's padding goes to the last place
         moments[0] = centre[-1]
@@ -90,7 +90,7 @@ class Units:
                 batches.append((term, at, term.batch(term.rows.take(positions))))
         in_base = [(*np.intersect1d(rows, k, return_indices=True)[1:], x) for k, x in self.in_base]
         for k, theta in enumerate(self._fit.flat):
-            (phi,) = self._split.coefficients(theta[None])
+            (phi,) = self.split.coefficients(theta[None])
             values = np.full(len(rows), self.share[k])
             for term, at, batch in batches:
                 values[at] += term.log_likelihood(batch, phi)

@@ -157,7 +157,7 @@ class ModelReader:
             reading = self.latents.reading(phi)
             base, terms = base + reading.rest, terms + [term for term, _ in reading.terms]
             refusals.check_reads_no_rows(graph, phi.pieces(), n_rows, "the likelihood")
-        self._row_free = base, phi.pieces()
+        self._row_free, self._phi = (base, phi.pieces()), phi
         compiled = Base(graph, self.parameters, *self._row_free, adjustable)
         in_base, integrated = (
             list(self._in_base(phi)),
@@ -171,16 +171,15 @@ class ModelReader:
         return [var.name for var, logp in named if self._graph.by_latent(logp)]
 
     @_deep_recursion()
-    def scored(self, split: Split, name: str) -> Split:
-        """Return a split whose terms give the rows of ``name``, each given the rest of its block."""
+    def scored(self, split: Split, name: str, in_turn: bool) -> Split:
+        """Return the split with ``Latents.scores`` in place of the marginal."""
         if not (self.latents and name in self.with_latents()):
             return split
         if name in self._readings and any(x.terms for x in self._readings[name]):
             raise ValueError(f"{name!r} adds up sums with and without latent values. Join them.")
-        terms = list(self.latents.scores(name, phi := Coefficients(self._graph)))
-        return replace(
-            split, terms=terms, base=Base(self._graph, self.parameters, [], phi.pieces())
-        )
+        terms = [*split.terms[: len(self._arrays)], *self.latents.scores(name, self._phi, in_turn)]
+        base = Base(self._graph, self.parameters, self._row_free[0], self._phi.pieces())
+        return replace(split, terms=terms, base=base)
 
     @_deep_recursion()
     def conditional(self) -> Callable[[np.ndarray, np.random.Generator], dict[str, np.ndarray]]:

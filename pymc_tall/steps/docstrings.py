@@ -9,9 +9,10 @@ T = TypeVar("T", bound=type)
 PARTS = {
     "vars": """\
 vars : list of variables, optional
-    What the step samples: by default, all the continuous variables. PyMC gives the others their
-    own steps. The Metropolis methods also update discrete variables that are named here; the
-    gradient methods and `PseudoMarginalMH` need all the free variables.""",
+    What the step samples: by default, all the continuous variables, and the discrete ones that it
+    can sum out row by row. PyMC gives the others their own steps. The Metropolis methods also
+    update discrete variables that are named here; the gradient methods and `PseudoMarginalMH` need
+    all the free variables.""",
     "way": """\
 way : {"auto", "proxy", "cells", "full", "groups", "nuts"}, default "auto"
     What stands for the rows: a Taylor proxy; interpolation in the data; nothing, so that each

@@ -197,17 +197,11 @@ def latent_classes():
     return model, {"p": helpers.moments(p, logs.sum(axis=1))}
 
 
-def test_a_discrete_variable_for_each_row_is_refused_with_the_remedy():
-    model = latent_classes()[0]
-    for named in (None, model.free_RVs):
-        with pytest.raises(tall.NotTallError, match=r"marginalize\(model, \['z'\]\)"):
-            tall.ConfidenceMH(named, model=model)
-
-
-def test_the_remedy_works():
+@pytest.mark.parametrize("is_named", [False, True])
+def test_a_discrete_variable_for_each_row_is_summed_out(is_named):
     model, truth = latent_classes()
-    summed = pytest.importorskip("pymc_extras").marginalize(model, ["z"])
-    idata = helpers.sample(summed, tall.ConfidenceMH(model=summed))
+    step = tall.ConfidenceMH(model.free_RVs if is_named else None, model=model)
+    idata = helpers.sample(model, step, var_names=["p"])
     assert helpers.worst_z(idata, truth) < helpers.Z_LIMIT
     assert idata.sample_stats["rows_read"].mean() < 0.2 * 5000
 

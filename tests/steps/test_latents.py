@@ -149,9 +149,25 @@ def test_loo_leaves_out_one_row_of_a_group_with_the_effect_integrated_out():
     assert elpd(tall.loo(idata, model, groups=g, progressbar=False)) == pytest.approx(
         truth, abs=0.3
     )
+    halves = tall.loo(idata, model, groups=np.arange(240) // 2, progressbar=False)  # across groups
+    assert elpd(halves) == pytest.approx(elpd(loo), rel=0.25)
     pm.set_data({"g": g[::-1]}, model)
     with pytest.raises(ValueError, match=r"lacks the model's free variables \['a'\]"):
         tall.predict(idata, model)
+
+
+def test_loo_leaves_out_a_person_with_a_latent_class():
+    rng, person = np.random.default_rng(0), np.arange(300) // 3
+    y = rng.poisson(np.where(rng.random(100) < 0.3, 4, 1)[person])
+    with pm.Model() as model:
+        z = pm.Bernoulli("z", pm.Beta("p", 1, 1), shape=100)
+        pm.Poisson("y", 1 + 3 * z[person], observed=y)
+    idata, p = sample(model, quietly(tall.ConfidenceMH, model)), np.linspace(0, 1, 1001)[:, None]
+    low, high = (stats.poisson.pmf(y, rate).reshape(100, 3).prod(axis=1) for rate in (1, 4))
+    each = (1 - p) * low + p * high
+    truth = -np.log(special.softmax(np.log(each).sum(axis=1)) @ (1 / each)).sum()
+    found = tall.loo(idata, model, groups=person, progressbar=False)
+    assert elpd(found) == pytest.approx(truth, abs=0.3)
 
 
 def test_predictions_read_the_cells_that_were_not_missing():

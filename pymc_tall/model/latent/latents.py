@@ -30,6 +30,7 @@ from pymc_tall.model.rules.sources import Pick, Source
 from pymc_tall.model.split import Integrated
 from pymc_tall.model.terms import reading as plain
 from pymc_tall.model.terms.layout import Coefficients, lay_out
+from pymc_tall.model.terms.term import Term
 
 # In a block. The formula grows with the cube of the first, and in proportion to the others.
 MOST_REALS, MOST_STATES, MOST_ROWS = 6, 32, 32
@@ -81,7 +82,8 @@ class _Kind:
             if columns[real].op != Op.CONSTANT
         }
         self._is_prior = [array in latents.own_priors for array, *_ in self.rows]
-        (prior, rows), self.for_base = self._sums(range(len(self.rows))), []
+        prior, rows = self._sums(range(len(self.rows)))
+        self.for_base: list[Variable] = []
         if len(self.rows) > len(latents.arrays) and not self.states:
             rows, self.for_base = compressed(graph, rows, self.reals, len(numbers))
         self.whole = integral(
@@ -211,16 +213,20 @@ class Latents:
                 found.terms.append((self._term(name, n, root, cut, phi, numbers), self._main))
         return found
 
-    def scores(self, name: str, phi: Coefficients) -> Iterator[Any]:
-        """Yield terms for log p(a row of ``name`` | the rest of its block). Padding is row −1."""
+    def scores(self, name: str, phi: Coefficients, in_turn: bool) -> Iterator[Term]:
+        """Yield terms for log p(a row of ``name`` | the rest of its block). Padding is row −1.
+
+        ``in_turn``, the rest lacks the later rows, so that those of a block add up to its own.
+        """
         roots, where = [], []
         for kind in self._kinds:
             rows: dict[Pick, list[int]] = {}  # the sums of one Potential share their rows
             for k, (array, pick, *_) in enumerate(kind.rows):
                 if self.arrays[array] == name:
                     rows.setdefault(pick, []).append(k)
-            for pick, left_out in rows.items():
-                roots.append(tidied(kind.without([]) - kind.without(left_out)))
+            for j, (pick, left_out) in enumerate(rows.items()):
+                later = [k for own in list(rows.values())[j + 1 :] for k in own] * in_turn
+                roots.append(tidied(kind.without(later) - kind.without(later + left_out)))
                 has_it, numbers = kind.rows[left_out[0]][2], _numbers(pick)
                 where.append(
                     (len(has_it), numbers if has_it.all() else np.where(has_it, pick.positions, -1))
@@ -228,9 +234,21 @@ class Latents:
         for (root, cut), (n, numbers) in zip(with_few_slots(roots), where):
             yield replace(self._term(name, n, root, cut, phi, numbers), unit="row")
 
+    def lie_within(self, name: str, groups: np.ndarray) -> bool:
+        """Say whether the rows of ``name`` in each block are all of one group."""
+        for kind in self._kinds:
+            own = [
+                (pick.take(groups), has_it)
+                for x, pick, has_it, _ in kind.rows
+                if self.arrays[x] == name
+            ]
+            if any(((codes != own[0][0]) & has_it).any() for codes, has_it in own):
+                return False
+        return True
+
     def _term(
         self, name: str, n: int, root: Expr, cut: list, phi: Coefficients, numbers: Any
-    ) -> Any:
+    ) -> Term:
         term, causes = lay_out(name, n, root, cut, phi), Causes(self.graph, name, self._main)
         return replace(term, causes=causes, unit=self.unit, row_numbers=numbers)
 
