@@ -72,13 +72,16 @@ def _begin(init_traces: Callable, /, **given: Any) -> Any:
         steps = flatten_steps(given["step"]) if "step" in given else []
         if not (ours := [step for step in steps if hasattr(step, "_begin_run")]):
             return init_traces(**given)
+        asked = sample_locals() or {}
         for step in ours:
-            step._begin_run(sample_locals() or {}, [other for other in steps if other is not step])
+            step._begin_run(asked, [other for other in steps if other is not step])
         if isinstance(whole := given["step"], CompoundStep):
             # Ours is a share and some of PyMC's are flags, but a name may have only one type.
             share = {"accepted": np.float64}
             whole.stats_dtypes = [s | share if "accepted" in s else s for s in whole.stats_dtypes]
         run, traces = init_traces(**given)
+        for step in ours:
+            step._begin_chains(asked)
         _watch(id(traces[0]), steps)
         weakref.finalize(traces[0], _forget, id(traces[0]))  # in case the run fails
         return run, traces

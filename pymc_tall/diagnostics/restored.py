@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from pymc_tall._compat import group
+from pymc_tall._compat import group, without_named_dims
 from pymc_tall._provenance import LATENT
 from pymc_tall._streams import stream
 from pymc_tall.diagnostics import belonging
@@ -45,7 +45,9 @@ def restored(
             f"The posterior lacks the model's free variables {[rv.name for rv in lacking]}. Keep them "
             "in var_names, or pass the model that was sampled, with the rows that it had then."
         )
-    most = min(most, max(_HELD // sum(map(Graph({}).size, lacking)), _FEWEST_DRAWS))
+    most = min(
+        most, max(_HELD // sum(map(Graph({}).size, without_named_dims(lacking))), _FEWEST_DRAWS)
+    )
     fit, (_, kept, posterior) = (
         Draws.of(idata, given, None, most, True),
         in_pymc(idata, given, most),

@@ -62,6 +62,16 @@ class Job:
             marks[term.design.dense[:, 2]] = True
         return marks
 
+    @cached_property
+    def is_free(self) -> np.ndarray:
+        """Mark those of a marginal's coefficients that only quadratics read. They need no limit."""
+        marks = self.is_mixed & self.needs.hamiltonian
+        for term in self.model.terms:
+            marks[term.design.dense[:, 2]] &= term.formula.is_quadratic and not len(
+                term.design.indexed
+            )
+        return marks
+
     @property
     def is_mixed(self) -> np.ndarray:
         """Mark the coefficients of a marginal. They mix all parameters, and so show no hierarchy."""
@@ -91,9 +101,9 @@ class Job:
     @property
     def draws(self) -> int:
         """A pilot's draws: to whiten the dense coefficients, and to see a few groups correlate."""
-        size = len(self.is_dense)
+        size = len(self.is_dense) - self.is_free.sum()
         wanted = max(
-            DRAWS_TO_WHITEN * self.is_dense.sum(),
+            DRAWS_TO_WHITEN * (self.is_dense & ~self.is_free).sum(),
             DRAWS_TO_CORRELATE * size * (size <= FEWEST_DRAWS),
         )
         return int(np.clip(wanted, FEWEST_DRAWS, _MOST_DRAWS))

@@ -70,16 +70,18 @@ class Region:
         escape: float,
         margin: float,
         hessian: Any = None,
+        is_free: np.ndarray | np.bool_ = np.False_,
     ) -> "Region":
         """Fit a region to draws of φ. A point falls outside with probability about ``escape``.
 
         It is ``margin`` times wider still, for proposals that are wider than the draws. With the rows'
-        ``hessian``, it is widest in the directions that they hardly feel.
+        ``hessian``, it is widest in the directions that they hardly feel. It sets no limit to dense
+        coefficients that are marked in ``is_free``.
         """
         n, size = phis.shape
         moves = np.ptp(phis, axis=0) > 0
         anchor = np.where(moves, phis.mean(axis=0), phis[0])
-        h, dense, indexed = phis - anchor, is_dense & moves, ~is_dense & moves
+        h, dense, indexed = phis - anchor, is_dense & moves & ~is_free, ~is_dense & moves
         whitening, loadings = np.zeros((2, dense.sum(), size))
         whitening[:, dense], loadings[:, dense] = _whiten(h[:, dense])
         if indexed.any():
@@ -115,7 +117,7 @@ class Region:
             least_precision,
             margin * limits,
             watched,
-            np.flatnonzero(~moves),
+            np.flatnonzero(~moves & ~is_free),
             spreads,
         )
 

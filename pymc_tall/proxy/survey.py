@@ -51,6 +51,8 @@ def widened(likelihood: Likelihood, region: Region, kind: Kind) -> Region:
     def cost(candidate: Region) -> tuple[float, int]:
         total, unbounded = 0.0, 0
         for term, batch in zip(likelihood.terms, likelihood.batches):
+            if kind.expands and term.formula.is_quadratic:
+                continue
             eta = predictors(term.design, batch, region.anchor)
             thirds = run(kind.expansion(term.formula), batch.columns, eta)[-len(eta) :]
             weights = Boxes(term, batch, eta, candidate).weights(kind, thirds, np.inf).sum(axis=0)

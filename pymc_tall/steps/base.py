@@ -106,11 +106,14 @@ class TallStep(Step, Preparation):
         self._request = review(asked, self._sizes, is_alone=not others)
         if self._request.draws_latents:
             self._prepare_latents()
-        elif asked.get("trace") is None:  # or else workers would copy them at every draw
-            for point, var in product(asked.get("initial_points", ()), self._reader.latent):
-                point[var.name] = np.zeros((1,) * var.ndim, var.dtype)
         self._let_chains_search(self._request.seeds)
         self._is_current = True
+
+    def _begin_chains(self, asked: dict[str, Any]) -> None:
+        """Take the latent values that nothing reads out of the points, which workers copy each draw."""
+        if not self._request.draws_latents and asked.get("trace") is None:
+            for point, var in product(asked.get("initial_points", ()), self._reader.latent):
+                point[var.name] = np.zeros((1,) * var.ndim, var.dtype)
 
     def _prepare_latents(self) -> None:
         """Compile what draws the latent values, before PyMC forks."""

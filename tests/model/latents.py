@@ -2,6 +2,8 @@
 
 import numpy as np
 import pymc as pm
+import pymc.dims as pmd
+import pytensor.sparse
 import pytensor.tensor as pt
 from scipy import sparse
 from scipy.special import expit
@@ -72,6 +74,13 @@ def structural_equations(n, rng):
         pm.Normal(f"y{k}", b[1 + k] * f, 0.5, observed=rng.normal(size=n))
 
 
+@integrated("f")
+def named_dims(n, rng):
+    pm.modelcontext(None).add_coords({"row": range(n), "item": range(3)})
+    y = pmd.as_xtensor(rng.normal(size=(n, 3)), dims=("row", "item"))
+    pmd.Normal("y", pmd.Normal("f", dims="row") * pmd.Normal("w", dims="item"), observed=y)
+
+
 @integrated("x")
 def noisy_predictor(n, rng):
     x, se = rng.normal(170, 10, n), rng.uniform(1, 4, n)
@@ -138,8 +147,6 @@ def correlated_slopes_beside_years(n, rng):
 
 @integrated("z")
 def intercepts_by_a_sparse_design(n, rng):
-    import pytensor.sparse
-
     design = sparse.csr_matrix((np.ones(n), (np.arange(n), np.arange(n) % (n // 3))))
     effects = pm.HalfNormal("tau") * pm.Normal("z", shape=(n // 3, 1))
     mean = pytensor.sparse.structured_dot(pytensor.sparse.as_sparse(design), effects)[:, 0]

@@ -137,7 +137,7 @@ def test_loo_leaves_out_one_row_of_a_group_with_the_effect_integrated_out():
     with pm.Model() as model:
         a = pm.Normal("a", pm.Normal("mu", 0, 10), shape=80)
         pm.Normal("y", a[pm.Data("g", g)], NOISE, observed=y)
-    idata = sample(model, quietly(tall.ConfidenceMH, model), var_names=["mu"])
+    idata = sample(model, quietly(tall.ConfidenceMH, model), var_names=["mu"], cores=2)
     covariance = 100 + (g == g[:, None]) + NOISE**2 * np.eye(240)
     precision = np.linalg.inv(covariance)
     truth = stats.norm.logpdf(precision @ y / precision.diagonal(), 0, precision.diagonal() ** -0.5)

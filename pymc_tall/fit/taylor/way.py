@@ -194,7 +194,7 @@ def as_needed(job: Job, setup: Setup) -> Setup:
 
 def _region(job: Job, setup: Setup) -> Region:
     margin, hessian = (1 - MOST_WIDENING / np.sqrt(job.d)) ** -0.5, setup.proxy.expansion.hessian
-    return Region.around(setup.pilot.phis, job.is_dense, job.escape, margin, hessian)
+    return Region.around(setup.pilot.phis, job.is_dense, job.escape, margin, hessian, job.is_free)
 
 
 def _surveyed(

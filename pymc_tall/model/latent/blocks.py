@@ -34,7 +34,7 @@ class Blocks:
     """
 
     def __init__(self, graph: Graph, n: int) -> None:
-        self._graph, self.n = graph, n
+        self.graph, self.n = graph, n
         self.kinds: list[Any] = [range(n)]  # sets of blocks that share a formula
         self.codes: dict[Variable, np.ndarray] = {}  # the number of each row's first entry
         self._counts: dict[bool, Any] = {True: 0, False: 0}

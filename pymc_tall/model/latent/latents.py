@@ -1,9 +1,8 @@
 """Write the terms that are left when some variables are integrated out."""
 
 import math
-from collections.abc import Collection, Hashable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from pytensor.graph.basic import Variable
 from pymc_tall._errors import NotTallError
 from pymc_tall.formula import expressions as ex
 from pymc_tall.formula.derivatives import degree
-from pymc_tall.formula.expressions import ONE, ZERO, Expr
+from pymc_tall.formula.expressions import ONE, Expr
 from pymc_tall.formula.operations import Op
 from pymc_tall.model.checks.causes import Causes
 from pymc_tall.model.checks.refusals import PastLimit
@@ -21,107 +20,18 @@ from pymc_tall.model.graph.facts import Graph
 from pymc_tall.model.latent.algebra import simplified, summands, tidied
 from pymc_tall.model.latent.blocks import Blocks, blocks_of, is_real
 from pymc_tall.model.latent.conditional import Conditional, Draw, Layout, of_data
-from pymc_tall.model.latent.integral import LOG_ROOT_TWO_PI, integral
+from pymc_tall.model.latent.kind import MOST_STATES, Kind
 from pymc_tall.model.latent.reading import Reading, length, row_axis
 from pymc_tall.model.latent.slots import with_few_slots
-from pymc_tall.model.latent.squares import compressed
 from pymc_tall.model.rules.blocks import LONGEST_BLOCK
-from pymc_tall.model.rules.sources import Pick, Source
+from pymc_tall.model.rules.sources import Pick
 from pymc_tall.model.split import Integrated
 from pymc_tall.model.terms import reading as plain
 from pymc_tall.model.terms.layout import Coefficients, lay_out
 from pymc_tall.model.terms.term import Term
 
-# In a block. The formula grows with the cube of the first, and in proportion to the others.
-MOST_REALS, MOST_STATES, MOST_ROWS = 6, 32, 32
-
-
-class _Kind:
-    """Blocks that share a formula: the sum of their rows, which are padded to the same number."""
-
-    def __init__(self, latents: "Latents", numbers: Any) -> None:
-        graph, blocks, self.numbers = latents.graph, latents.blocks, numbers
-        sources: dict[Hashable, Source] = {}
-        self.rows = [
-            (array, pick, has_it, Reading(graph, array, pick, sources))
-            for array in latents.arrays
-            for pick, has_it in blocks.members(array, numbers)
-        ]
-        self._reading, self._array = self.rows[0][-1], self.rows[0][0]
-        counts = {real: blocks.counts(real, numbers) for real in (True, False)}
-        columns = {real: self._column(counts[real]) for real in counts}
-        most = {
-            r: int(x.payload if x.op == Op.CONSTANT else counts[r].max())
-            for r, x in columns.items()
-        }
-        if most[True] > MOST_REALS:
-            raise PastLimit(f"a row has {most[True]} real values, and the limit is {MOST_REALS}")
-        slots = {r: [ex.make(Op.ARGUMENT, payload=(r, j)) for j in range(most[r])] for r in most}
-        self.reals, self.states, values = slots[True], dict.fromkeys(slots[False], 1), {}
-        for leaf, (var, cell, pick) in (x for *_, own in self.rows for x in own.leaves.items()):
-            code = self._column(blocks.codes[var], pick) + cell
-            options = [
-                (is_it, slot)
-                for j, slot in enumerate(slots[is_real(var)])
-                if (is_it := ex.compare(Op.EQUAL, code, ex.constant(j))) is not ZERO
-            ]
-            chosen = options[0][1] if options else ZERO  # no option: a mask hides it in all rows
-            values[leaf] = reduce(lambda rest, x: ex.switch(x[0], x[1], rest), options[1:], chosen)
-            if states := latents.states.get(var):
-                values[leaf] += states.start
-                self.states |= {slot: max(self.states[slot], len(states)) for _, slot in options}
-        if (joint := math.prod(self.states.values())) > MOST_STATES:
-            raise PastLimit(f"a row has {joint:,} joint states, and the limit is {MOST_STATES}")
-        formulas = simplified([reading.formula for *_, reading in self.rows], values)
-        self._parts = [ex.switch(self._column(x[2]), f, ZERO) for x, f in zip(self.rows, formulas)]
-        # A value that a block lacks gets a density of its own, whose integral is 1.
-        self._padding = {
-            slot: ex.switch(self._column(j < counts[real]), ZERO, self._dummy(slot))
-            for real in slots
-            for j, slot in enumerate(slots[real])
-            if columns[real].op != Op.CONSTANT
-        }
-        self._is_prior = [array in latents.own_priors for array, *_ in self.rows]
-        prior, rows = self._sums(range(len(self.rows)))
-        self.for_base: list[Variable] = []
-        if len(self.rows) > len(latents.arrays) and not self.states:
-            rows, self.for_base = compressed(graph, rows, self.reals, len(numbers))
-        self.whole = integral(
-            ex.total([prior, *self._padding.values()]), rows, self.reals, self.states
-        )
-
-    def _sums(self, kept: Collection[int]) -> list[Expr]:
-        """Add up some of the rows: those of the latent values' priors, and the others."""
-        return [
-            ex.total([self._parts[k] for k in kept if self._is_prior[k] == is_prior])
-            for is_prior in (True, False)
-        ]
-
-    def _column(self, values: np.ndarray, pick: Pick | None = None) -> Expr:
-        pick = pick or Pick.of(range(len(self.numbers)))
-        found = self._reading.source(self._array, values, 0, pick).item()
-        if found.op == ex.DATA:
-            found.payload[0].name = ""
-        return found
-
-    def _dummy(self, slot: Expr) -> Expr:
-        if slot in self.states:
-            return ex.constant(-math.log(self.states[slot]))
-        return -0.5 * Op.SQUARE(slot) - LOG_ROOT_TWO_PI
-
-    def draws(self) -> list[Expr]:
-        """Return a draw of each value, and then the log-density of those that are no padding."""
-        drawn = dict(zip([*self.reals, *self.states], self.whole.draws))
-        padding = ex.total(ex.substitute(list(self._padding.values()), drawn))
-        return [*self.whole.draws, self.whole.log_density - padding]
-
-    def without(self, left_out: Collection[int]) -> Expr:
-        """Integrate all rows but some. A value that only those read is left out with them."""
-        prior, rows = self._sums([k for k in range(len(self.rows)) if k not in left_out])
-        read = set(ex.walk([prior, rows]) if left_out else [*self.reals, *self.states])
-        prior += ex.total([part for slot, part in self._padding.items() if slot in read])
-        states = {slot: n for slot, n in self.states.items() if slot in read}
-        return integral(prior, rows, [slot for slot in self.reals if slot in read], states).value
+# Of a group with real values. Set-up writes each row out, and in larger groups effects mix well anyway.
+_MOST_ROWS = 32
 
 
 class Latents:
@@ -144,9 +54,8 @@ class Latents:
         # PyMC gives the whole density of a partly missing vector to its observed half.
         joined = [x.name for x in graph.latent if not graph.by_latent(priors[x])]
         twins = [name.partition("_unobserved")[0] + "_observed" for name in joined]
-        self.own_priors = {priors[x] for x in graph.latent} | {
-            x for x in arrays if arrays[x] in twins
-        }
+        own = [priors[x] for x in graph.latent]
+        is_prior = {x: x in own or name in twins for x, name in self.arrays.items()}
         self._checks = plain.checks(graph, list(readings.values()))
         if any(map(graph.by_latent, self._checks)):
             raise NotTallError("a check reads it as a whole")
@@ -156,11 +65,15 @@ class Latents:
             if not is_real(var)
         }
         has_reals = len(self.states) < len(graph.latent)
-        self.blocks: Blocks = blocks_of(graph, readings, MOST_ROWS if has_reals else LONGEST_BLOCK)
-        self._kinds = [_Kind(self, numbers) for numbers in self.blocks.kinds]
+        self.blocks: Blocks = blocks_of(graph, readings, _MOST_ROWS if has_reals else LONGEST_BLOCK)
+        self._kinds = [
+            Kind(self.blocks, numbers, is_prior, self.states) for numbers in self.blocks.kinds
+        ]
         named = [array for array in self.arrays if array not in priors.values()]
         self._main = max(named or self.arrays, key=lambda array: length(graph, array))
-        self._longest = max(sum(x[0] is self._main for x in kind.rows) for kind in self._kinds)
+        self._longest = max(
+            sum(x.array is self._main for x in kind.members) for kind in self._kinds
+        )
         self._formulas = with_few_slots([kind.whole.value for kind in self._kinds])
         self.reading(Coefficients(graph))  # which checks the size limits
 
@@ -208,7 +121,7 @@ class Latents:
             elif not root.by_row:
                 found.rest.append(np.float64(n) * phi.scalar(root))
             else:
-                picks = [pick for array, pick, *_ in kind.rows if array is self._main]
+                picks = [pick for array, pick, _ in kind.members if array is self._main]
                 numbers = _numbers(picks[0]) if picks else None
                 found.terms.append((self._term(name, n, root, cut, phi, numbers), self._main))
         return found
@@ -221,13 +134,13 @@ class Latents:
         roots, where = [], []
         for kind in self._kinds:
             rows: dict[Pick, list[int]] = {}  # the sums of one Potential share their rows
-            for k, (array, pick, *_) in enumerate(kind.rows):
+            for k, (array, pick, _) in enumerate(kind.members):
                 if self.arrays[array] == name:
                     rows.setdefault(pick, []).append(k)
             for j, (pick, left_out) in enumerate(rows.items()):
                 later = [k for own in list(rows.values())[j + 1 :] for k in own] * in_turn
                 roots.append(tidied(kind.without(later) - kind.without(later + left_out)))
-                has_it, numbers = kind.rows[left_out[0]][2], _numbers(pick)
+                has_it, numbers = kind.members[left_out[0]].has_it, _numbers(pick)
                 where.append(
                     (len(has_it), numbers if has_it.all() else np.where(has_it, pick.positions, -1))
                 )
@@ -239,7 +152,7 @@ class Latents:
         for kind in self._kinds:
             own = [
                 (pick.take(groups), has_it)
-                for x, pick, has_it, _ in kind.rows
+                for x, pick, has_it in kind.members
                 if self.arrays[x] == name
             ]
             if any(((codes != own[0][0]) & has_it).any() for codes, has_it in own):

@@ -58,6 +58,8 @@ class Reading(Scalarizer):
             raise NotTallError("an operation reads it as a whole")
 
     def _follow(self, var: Variable, axis: int, pick: Pick) -> np.ndarray:
+        if var.owner and hasattr(var.owner.inputs[0].type, "dims"):  # it sheds its dims' names
+            var = var.owner.inputs[0]
         if var not in self.graph.latent:
             return super()._follow(var, axis, pick)
         if axis != row_axis(self.graph, var):
