@@ -76,7 +76,7 @@ class Reading(Scalarizer):
     def lookup(self, table: Variable, position: Expr) -> Expr:
         if position.op != Op.CONSTANT:
             return super().lookup(table, position)
-        return ex.make(ex.COEFFICIENT, payload=(table, int(position.payload)))
+        return self.row_free(table).flat[int(position.payload)]
 
     def runs_over_rows(self, var: Variable, axis: int) -> bool:
         return self.graph.by_latent(var) or super().runs_over_rows(var, axis)
