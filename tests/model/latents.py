@@ -260,6 +260,12 @@ def a_walk(n, rng):
     pm.Normal("y", pm.Normal("u", shape=n).cumsum(), pm.HalfNormal("s"), observed=np.zeros(n))
 
 
+@kept("ties its entries")
+def a_prior_with_one_density(n, rng):
+    u = pm.GaussianRandomWalk("u", sigma=pm.HalfNormal("s"), init_dist=pm.Normal.dist(), shape=n)
+    pm.Normal("y", u, observed=np.zeros(n))
+
+
 @kept("the limit is 6")
 def seven_factors(n, rng):
     mean = pm.Normal("u", shape=(n, 7)) @ pm.Normal("w", shape=(7, 8))

@@ -56,7 +56,7 @@ def chosen(
             break
         try:
             best = attempt(known + new)
-        except NotTallError as error:
+        except Exception as error:  # a model that ran without this must not fail by it
             obstacles |= dict.fromkeys(new, str(error))
     return best, obstacles
 

@@ -1,6 +1,6 @@
 """Draw all latent values given θ: exactly, independently, and in one pass."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,14 +14,16 @@ from pymc_tall.formula.program import Program, run
 from pymc_tall.formula.taylor import argument
 
 
-def _on_columns(outputs: Sequence[Expr], rows: range) -> tuple[Program, np.ndarray]:
+def _on_columns(
+    outputs: Sequence[Expr], rows: range, same: Collection[Expr] = ()
+) -> tuple[Program, np.ndarray]:
     """Return a program, and the columns of data that it reads."""
     leaves = [e for e in ex.walk(outputs) if e.op == ex.DATA]
     columns = np.empty((len(leaves), len(rows)))
     for column, (source, k) in zip(columns, (e.payload for e in leaves)):
         column[:] = source.array[rows.start : rows.stop, k]
     reading = {e: ex.make(Op.COLUMN, payload=k) for k, e in enumerate(leaves)}
-    return assemble(ex.substitute(outputs, reading), same=()), columns
+    return assemble(ex.substitute(outputs, reading), same), columns
 
 
 def of_data(outputs: Sequence[Expr], rows: range) -> np.ndarray:
@@ -45,7 +47,8 @@ class Draw:
         self._lookups = of_data([e.args[0] + starts[e.payload] for e in lookups], rows).astype(int)
         self._noises = 1 + n_reals
         numbered = {e: argument(self._noises + k) for k, e in enumerate(lookups + entries)}
-        self._program, self._columns = _on_columns(ex.substitute(outputs, numbered), rows)
+        same = set(map(numbered.__getitem__, entries))
+        self._program, self._columns = _on_columns(ex.substitute(outputs, numbered), rows, same)
         # What is the same in all rows is written into the program at each draw, as a constant.
         code, numbers = self._program[:2]
         first = self._noises + len(lookups)

@@ -16,6 +16,7 @@ from pymc_tall.model.latent.algebra import simplified
 from pymc_tall.model.latent.blocks import Blocks, is_real
 from pymc_tall.model.latent.integral import LOG_ROOT_TWO_PI, integral
 from pymc_tall.model.latent.reading import Reading
+from pymc_tall.model.latent.slots import linear_forms, total
 from pymc_tall.model.latent.squares import compressed
 from pymc_tall.model.rules.sources import Pick, Source
 
@@ -110,7 +111,7 @@ class Kind:
         """Return a draw of each value, and then the log-density of those that are no padding."""
         drawn = dict(zip([*self.reals, *self.states], self.whole.draws))
         padding = ex.total(ex.substitute(list(self._padding.values()), drawn))
-        return [*self.whole.draws, self.whole.log_density - padding]
+        return [*map(total, linear_forms(self.whole.draws)), self.whole.log_density - padding]
 
     def without(self, left_out: Collection[int]) -> Expr:
         """Integrate all members but some. A value that only those read is left out with them."""

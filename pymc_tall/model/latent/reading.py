@@ -44,6 +44,8 @@ class Reading(Scalarizer):
     ) -> None:
         super().__init__(graph, latent=True)
         self._sources = sources
+        if length(graph, array) == 1:
+            raise NotTallError("a sum that does not split ties its entries together")
         try:
             total = ex.total(list(self.rows(array, row_axis(graph, array), pick).flat))
         except Uneven:
