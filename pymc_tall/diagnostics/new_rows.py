@@ -38,16 +38,12 @@ class NewRows:
         self.idata, self.data = as_groups(idata), data
         spec = built(model) if is_bambi_model(model) else None
         fitted = pymc_model(spec or model)
-        self._skipped = [] if spec else by_row(self.idata, fitted)
-        if self._skipped and data is None and not integrate:
-            stored = [
-                x for x in self._skipped if fitted.values_to_rvs[x].name in self.idata["posterior"]
-            ]
-            is_same = holds_fitted_rows(self.idata, fitted)
-            self._skipped = [] if is_same else [x for x in self._skipped if x not in stored]
-        self.model, self.kept, posterior = restored(
-            self.idata, spec or fitted, most, seed, self._skipped
-        )
+        skipped = [] if spec else by_row(self.idata, fitted)
+        if skipped and data is None and not integrate:
+            is_new, draws = not holds_fitted_rows(self.idata, fitted), self.idata["posterior"]
+            skipped = [x for x in skipped if is_new and fitted.values_to_rvs[x].name not in draws]
+        self._skipped = skipped
+        self.model, self.kept, posterior = restored(self.idata, spec or fitted, most, seed, skipped)
         if spec:
             _check_is_the_fitted(self.idata, spec, data is None)
             if data is not None or is_ordinal(spec):
@@ -61,9 +57,7 @@ class NewRows:
 
     def draws(self) -> Draws:
         """Return them, ready for arithmetic on all rows."""
-        fit = Draws(
-            self.idata, self.model, self.data, self.kept, self._skipped, bool(self._skipped)
-        )
+        fit = Draws(self.idata, self.model, self.data, self.kept, self._skipped, must=True)
         return fit.at(self.values)
 
 

@@ -45,13 +45,10 @@ def restored(
             f"The posterior lacks the model's free variables {[rv.name for rv in lacking]}. Keep them "
             "in var_names, or pass the model that was sampled, with the rows that it had then."
         )
-    most = min(
-        most, max(_HELD // sum(map(Graph({}).size, without_named_dims(lacking))), _FEWEST_DRAWS)
-    )
-    fit, (_, kept, posterior) = (
-        Draws.of(idata, given, None, most, True),
-        in_pymc(idata, given, most),
-    )
+    size = sum(map(Graph({}).size, without_named_dims(lacking)))
+    most = min(most, max(_HELD // size, _FEWEST_DRAWS))
+    _, kept, posterior = in_pymc(idata, given, most)
+    fit = Draws.of(idata, given, None, most, allow_discrete=True)
     draw, rng = fit.reader.latent_draws(lacking), stream(seed, "latent values")
     with quietly():
         draws = [draw(theta, rng) for theta in fit.flat]

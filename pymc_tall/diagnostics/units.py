@@ -28,7 +28,8 @@ class Units:
 
     def __init__(self, fit: Draws, split: Split, name: str | None, in_turn: bool = False) -> None:
         observed = [rv.name for rv in fit.model.observed_RVs]
-        names = list(dict.fromkeys([term.name for term in split.terms] + fit.reader.with_latents()))
+        summed = [term.name for term in split.terms] + fit.reader.with_latents()
+        names = [x.name for x in fit.model.observed_RVs + fit.model.potentials if x.name in summed]
         names = names or observed
         if name not in names + observed and not (name is None and len(names) == 1):
             raise ValueError(f"var_name must name one of the model's likelihoods: {names}.")

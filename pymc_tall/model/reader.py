@@ -159,11 +159,8 @@ class ModelReader:
             refusals.check_reads_no_rows(graph, phi.pieces(), n_rows, "the likelihood")
         self._row_free, self._phi = (base, phi.pieces()), phi
         compiled = Base(graph, self.parameters, *self._row_free, adjustable)
-        in_base, integrated = (
-            list(self._in_base(phi)),
-            self.latents.summary if self.latents else None,
-        )
-        return Split(self.parameters, compiled, terms, in_base, integrated)
+        integrated = self.latents.summary if self.latents else None
+        return Split(self.parameters, compiled, terms, list(self._in_base(phi)), integrated)
 
     def with_latents(self) -> list[str]:
         """Return the names of the observed variables and Potentials that read latent values."""
@@ -206,12 +203,8 @@ class ModelReader:
     def reading_latents(self) -> set[str]:
         """Return the names of the latent variables, and of all in a result that is made from them."""
         model, rvs = self._model, {self._model.values_to_rvs[var] for var in self.latent}
-        made = (
-            x
-            for x in model.unobserved_RVs
-            if not rvs.isdisjoint(all_ancestors([x], model.free_RVs))
-        )
-        return {x.name for x in [*made, *self.latent]}
+        made = [x for x in model.unobserved_RVs if rvs & set(all_ancestors([x], model.free_RVs))]
+        return {x.name for x in made + self.latent}
 
     @_deep_recursion()
     def tempered(self, split: Split, temperature: float) -> Split:

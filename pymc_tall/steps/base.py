@@ -150,6 +150,7 @@ class TallStep(Step, Preparation):
     def _end_run(self, of_chains: list[str], result: Any) -> tuple[dict[str, Any], set[str]]:
         """Warn of a run that has failed. Return the result's attributes, and what it must not hold."""
         self._is_current, draws = False, group(result, "posterior")
+        self._request = self._request._replace(draws_latents=True)  # for a step that is run by hand
         sampled = self._sizes.free.keys() - self._sizes.latent  # the others are exact, given these
         if failure := disagreement({name: draws[name] for name in draws if name in sampled}):
             of_chains = [

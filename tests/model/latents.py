@@ -101,6 +101,7 @@ def written_by_hand(n, rng):
     u, y = pm.Normal("u", shape=n), rng.normal(size=n)
     r, s = y - pm.Normal("b") * u, pm.HalfNormal("s")
     pm.Potential("y", -(r @ r) / (2 * s**2) - n * pt.log(s))
+    pm.Potential("twice", (penalty := (-(u**2)).sum()) + penalty)
 
 
 @integrated("x_unobserved", "z_unobserved", "y_unobserved")

@@ -20,6 +20,7 @@ from pymc_tall.model.checks.probes import logps
 from pymc_tall.model.latent import integral as module
 from pymc_tall.model.latent.integral import integral
 from pymc_tall.model.reader import ModelReader
+from pymc_tall.model.rules.summands import summands
 from pymc_tall.model.terms.layout import Coefficients
 from tests.helpers import Z_LIMIT
 from tests.model.latents import INTEGRATED, KEPT, intercepts, model_of
@@ -46,7 +47,8 @@ def gap(model, reader, rng):
     conditional, read = latents.conditional()
     drawn, log_density = conditional(graph.values(read, point), rng)
     whole = point | {var: drawn[var.name] for var in graph.latent}
-    theirs = sum(np.sum(x) for x in graph.values(list(latents.arrays), whole))
+    arrays = (array for logp in reader._logps for array in summands(graph, logp))
+    theirs = sum(np.sum(x) for x in graph.values([*filter(graph.by_latent, arrays)], whole))
     return theirs - ours - sum(graph.values(reading.rest, point)) - log_density
 
 

@@ -36,14 +36,15 @@ def chosen(
         if not all(own.by_latent(priors[var]) or is_imputed(var) for var in variables):
             raise NotTallError("its prior is flat")
         arrays = {logp: var.name for var, logp in priors.items()}
-        arrays |= {array: name for name, logp in named.items() for array in summands(own, logp)}
+        for name, logp in named.items():  # as copies, since one array may be added twice
+            arrays |= {array.copy(): name for array in summands(own, logp)}
         found = Latents(own, arrays, priors)
         if not (found.states or must):
             _check_gain(own, found.blocks.n)
         return found
 
     if must:
-        return attempt(list(offered)), {}
+        return attempt(list(offered)) if offered else None, {}
     sizes = {var: graph.size(var) for var in offered}
     hopeful = [var for var in offered if sizes[var] >= (2 if is_imputed(var) else FEWEST_ROWS)]
     best: Latents | None = None

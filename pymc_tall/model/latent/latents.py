@@ -18,7 +18,7 @@ from pymc_tall.model.checks.causes import Causes
 from pymc_tall.model.checks.refusals import PastLimit
 from pymc_tall.model.graph.facts import Graph
 from pymc_tall.model.latent.algebra import simplified, summands, tidied
-from pymc_tall.model.latent.blocks import Blocks, blocks_of, is_real
+from pymc_tall.model.latent.blocks import blocks_of, is_real
 from pymc_tall.model.latent.conditional import Conditional, Draw, Layout, of_data
 from pymc_tall.model.latent.kind import MOST_STATES, Kind
 from pymc_tall.model.latent.reading import Reading, length, row_axis
@@ -59,13 +59,12 @@ class Latents:
         self._checks = plain.checks(graph, list(readings.values()))
         if any(map(graph.by_latent, self._checks)):
             raise NotTallError("a check reads it as a whole")
-        self.states = {
-            var: self._states(var, readings.get(priors[var]))
-            for var in graph.latent
-            if not is_real(var)
-        }
+        discrete = [var for var in graph.latent if not is_real(var)]
+        if set(joined) & {var.name for var in discrete}:
+            raise NotTallError("its entries are tied to those that were observed")
+        self.states = {var: self._states(var, readings[priors[var]]) for var in discrete}
         has_reals = len(self.states) < len(graph.latent)
-        self.blocks: Blocks = blocks_of(graph, readings, _MOST_ROWS if has_reals else LONGEST_BLOCK)
+        self.blocks = blocks_of(graph, readings, _MOST_ROWS if has_reals else LONGEST_BLOCK)
         self._kinds = [
             Kind(self.blocks, numbers, is_prior, self.states) for numbers in self.blocks.kinds
         ]
@@ -92,15 +91,15 @@ class Latents:
         """Return the same on other rows."""
         return Latents(graph, self.arrays, self._priors)
 
-    def _states(self, var: Variable, prior: Reading | None) -> range:
+    def _states(self, var: Variable, prior: Reading) -> range:
         """Return the values outside of which the prior is proved to be −inf."""
-        leaves = [e for e, leaf in prior.leaves.items() if leaf.var is var] if prior else []
+        leaves = [e for e, leaf in prior.leaves.items() if leaf.var is var]
         start = int(self.graph.latent[var].flat[0])
 
         def are_impossible(low: float, high: float) -> bool:
             beyond = Expr(Op.ARGUMENT, (), None)
             beyond.low, beyond.high = low, high
-            each = (simplified([prior.formula], {e: beyond})[0] for e in leaves)  # type: ignore[union-attr]
+            each = (simplified([prior.formula], {e: beyond})[0] for e in leaves)
             return bool(leaves) and all(summands(f)[0] is ONE for f in each)
 
         steps = range(1, MOST_STATES + 1)
@@ -140,22 +139,17 @@ class Latents:
             for j, (pick, left_out) in enumerate(rows.items()):
                 later = [k for own in list(rows.values())[j + 1 :] for k in own] * in_turn
                 roots.append(tidied(kind.without(later) - kind.without(later + left_out)))
-                has_it, numbers = kind.members[left_out[0]].has_it, _numbers(pick)
-                where.append(
-                    (len(has_it), numbers if has_it.all() else np.where(has_it, pick.positions, -1))
-                )
+                has_it = kind.members[left_out[0]].has_it
+                numbers = _numbers(pick) if has_it.all() else np.where(has_it, pick.positions, -1)
+                where.append((len(has_it), numbers))
         for (root, cut), (n, numbers) in zip(with_few_slots(roots), where):
             yield replace(self._term(name, n, root, cut, phi, numbers), unit="row")
 
     def lie_within(self, name: str, groups: np.ndarray) -> bool:
         """Say whether the rows of ``name`` in each block are all of one group."""
         for kind in self._kinds:
-            own = [
-                (pick.take(groups), has_it)
-                for x, pick, has_it in kind.members
-                if self.arrays[x] == name
-            ]
-            if any(((codes != own[0][0]) & has_it).any() for codes, has_it in own):
+            own = [x for x in kind.members if self.arrays[x.array] == name]
+            if any((x.pick.take(groups) != own[0].pick.take(groups))[x.has_it].any() for x in own):
                 return False
         return True
 
