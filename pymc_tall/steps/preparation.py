@@ -24,6 +24,7 @@ from pymc_tall.fit.ways import choose
 from pymc_tall.kernels.ahead import compile_ahead
 from pymc_tall.kernels.density import quietly
 from pymc_tall.kernels.propose.adaptation import blas_threads
+from pymc_tall.model.checks.refusals import is_imputed
 from pymc_tall.model.graph.snapshot import Snapshot
 from pymc_tall.model.reader import ModelReader
 from pymc_tall.model.split import Split
@@ -73,7 +74,8 @@ class Preparation:
                 self._temperature == 1
             )  # or else their prior is not tempered
             reader = self._reader = ModelReader(model, self._data, self._takes_discrete, offered)
-            self._vars = [var for var in model.value_vars if var in self._vars + reader.latent]
+            own = [*self._vars, *reader.latent, *filter(is_imputed, offered)]
+            self._vars = [var for var in model.value_vars if var in own]
             self._others = [var for var in model.value_vars if var not in self._vars]
             if self._others or reader.parameters.is_discrete.any():
                 self._needs = self._needs._replace(recentre=False)  # it would move what must stay

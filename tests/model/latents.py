@@ -201,9 +201,24 @@ def missing_binary_values(n, rng):
 
 
 @integrated("y_unobserved")
-def missing_counts_out_of_five(n, rng):
-    x, y = rng.normal(size=n), _with_gaps(rng.binomial(5, 0.4, n), 0.1, rng)
-    pm.Binomial("y", 5, logit_p=pm.Normal("b") * x, observed=y)
+def missing_successes(n, rng):
+    x, trials = rng.normal(size=n), rng.integers(1, 9, n)
+    y = _with_gaps(rng.binomial(trials, 0.4), 0.1, rng)
+    pm.Binomial("y", trials, logit_p=pm.Normal("b") * x, observed=y)
+
+
+@integrated("a", "b")
+def two_indices(n, rng):
+    a = pm.Bernoulli("a", pm.Beta("p", 1, 1), shape=n)
+    b = pm.Categorical("b", pm.Dirichlet("q", np.ones((2, 3)))[a])
+    pm.Normal("y", pm.Normal("m", shape=(2, 3))[a, b], observed=rng.normal(size=n))
+
+
+@integrated("z", "u")
+def classes_and_intercepts(n, rng):
+    z = pm.Bernoulli("z", pm.Beta("p", 1, 1), shape=n // 3)
+    u = pm.Normal("u", pm.Normal("m", shape=2)[z], pm.HalfNormal("t"))
+    pm.Normal("y", pt.repeat(u, 3), observed=rng.normal(size=n))
 
 
 @integrated("x", "z")

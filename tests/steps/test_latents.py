@@ -170,6 +170,13 @@ def test_loo_leaves_out_a_person_with_a_latent_class():
     assert elpd(found) == pytest.approx(truth, abs=0.3)
 
 
+def test_a_single_missing_flag_is_the_steps_own():
+    with pm.Model() as model:
+        z = pm.Bernoulli("z", 0.3, observed=np.r_[np.nan, np.arange(N - 1) % 2])
+        pm.Normal("y", z + pm.Normal("mu"), observed=Y)
+    assert quietly(tall.ConfidenceMH, model).vars == model.value_vars
+
+
 def test_predictions_read_the_cells_that_were_not_missing():
     model = model_of(models.imputed_in_a_table)
     idata = sample(model, quietly(tall.ConfidenceMH, model), draws=100)

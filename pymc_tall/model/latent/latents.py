@@ -17,6 +17,7 @@ from pymc_tall.formula.operations import Op
 from pymc_tall.model.checks.causes import Causes
 from pymc_tall.model.checks.refusals import PastLimit
 from pymc_tall.model.graph.facts import Graph
+from pymc_tall.model.graph.lazy import is_lazy
 from pymc_tall.model.latent.algebra import simplified, summands, tidied
 from pymc_tall.model.latent.blocks import blocks_of, is_real
 from pymc_tall.model.latent.conditional import Conditional, Draw, Layout, of_data
@@ -96,11 +97,13 @@ class Latents:
         leaves = [e for e, leaf in prior.leaves.items() if leaf.var is var]
         start = int(self.graph.latent[var].flat[0])
 
+        data = (e for e in ex.walk([prior.formula]) if e.op == ex.DATA)
+        columns = {e: e.payload[0].array[:, e.payload[1]] for e in data}
+        limits = {e: _between(x.min(), x.max()) for e, x in columns.items() if not is_lazy(x)}
+
         def are_impossible(low: float, high: float) -> bool:
-            beyond = Expr(Op.ARGUMENT, (), None)
-            beyond.low, beyond.high = low, high
-            each = (simplified([prior.formula], {e: beyond})[0] for e in leaves)
-            return bool(leaves) and all(summands(f)[0] is ONE for f in each)
+            each = (simplified([prior.formula], limits | {e: _between(low, high)}) for e in leaves)
+            return bool(leaves) and all(summands(f)[0] is ONE for (f,) in each)
 
         steps = range(1, MOST_STATES + 1)
         below = next((k for k in steps if are_impossible(-math.inf, start - k)), None)
@@ -181,6 +184,13 @@ class Latents:
                     places[slots + cells, np.flatnonzero(has_it)] = entries + cells
             draws.append(Draw(own, len(kind.reals), places, starts))
         return Conditional(draws, {var.name: x for var, x in layouts.items()}), read
+
+
+def _between(low: float, high: float) -> Expr:
+    """Return an unknown with a range, by which comparisons are settled."""
+    unknown = Expr(Op.ARGUMENT, (), None)
+    unknown.low, unknown.high = float(low), float(high)
+    return unknown
 
 
 def _numbers(pick: Pick) -> np.ndarray | None:

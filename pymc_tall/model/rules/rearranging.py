@@ -89,7 +89,7 @@ def _gather(
         return known[key][0]
     if not graph.by_parameter(var):
         result = pt.constant(np.asarray(graph.value(var))[index], name=var.name)
-    elif max(graph.size(var), longest_axis(graph, var) // 2) <= graph.n_parameters:
+    elif not node or max(graph.size(var), longest_axis(graph, var) // 2) <= graph.n_parameters:
         result = var[index]
     elif isinstance(node.op, pt.basic.Alloc) or is_elementwise(node, ps.Second):
         result = down(inputs_read(var)[0])
