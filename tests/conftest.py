@@ -46,3 +46,9 @@ def _no_fault_hides_behind_the_floor(request, monkeypatch):
 @pytest.fixture
 def forgiving():
     """Let set-up give up a part that raises, as it does for users."""
+
+
+@pytest.fixture
+def as_written(monkeypatch):
+    """Keep Gaussian effects as parameters. Tests of their coordinates need their closed forms."""
+    monkeypatch.setattr("pymc_tall.model.reader.chosen", lambda *arguments: (None, {}))

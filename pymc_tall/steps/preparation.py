@@ -20,7 +20,7 @@ from pymc_tall.fit.probing import FEW_ENTRIES
 from pymc_tall.fit.result import Setup
 from pymc_tall.fit.search.identification import is_separated
 from pymc_tall.fit.search.modes import Search
-from pymc_tall.fit.ways import choose
+from pymc_tall.fit.ways import WAYS, choose
 from pymc_tall.kernels.ahead import compile_ahead
 from pymc_tall.kernels.density import quietly
 from pymc_tall.kernels.propose.adaptation import blas_threads
@@ -70,9 +70,7 @@ class Preparation:
         """Make the recipes and the plan."""
         started, snapshot = time.perf_counter(), Snapshot(model, self._data)
         with self._working() as report:
-            offered = self._offered * (
-                self._temperature == 1
-            )  # or else their prior is not tempered
+            offered = self._may_integrate()
             reader = self._reader = ModelReader(model, self._data, self._takes_discrete, offered)
             own = [*self._vars, *reader.latent, *filter(is_imputed, offered)]
             self._vars = [var for var in model.value_vars if var in own]
@@ -104,6 +102,13 @@ class Preparation:
                 self._search.check()
         self._serve_modes(started)
         self._snapshot = snapshot  # last, so that a set-up that fails is tried again
+
+    def _may_integrate(self) -> list:
+        """Return the value variables that may be integrated out."""
+        if self._temperature != 1:  # it would divide their prior too
+            return []
+        as_written = any(way.name == self._needs.way and not way.subsamples for way in WAYS)
+        return [var for var in self._offered if not (as_written and "float" in var.dtype)]
 
     def _serve_modes(self, started: float) -> None:
         """Set up for each mode that the search has."""

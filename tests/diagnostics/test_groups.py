@@ -13,6 +13,8 @@ from pymc_tall.diagnostics import integrated
 from tests import helpers
 from tests.helpers import pointwise
 
+pytestmark = pytest.mark.usefixtures("as_written")
+
 GROUPS = 40
 rng = np.random.default_rng(0)
 g = rng.permutation(np.repeat(np.arange(GROUPS), rng.integers(2, 30, GROUPS)))

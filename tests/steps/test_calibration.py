@@ -14,7 +14,7 @@ from scipy import special
 import pymc_tall as tall
 from tests import helpers
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("as_written")]
 
 GROUPS, GROUP_ROWS = 4, 750  # in each hierarchy: 500 rows for each parameter
 MU, LOG_TAU = (-4.5, 0.5), (-0.5, 0.3)  # the priors' means and sds: about 8 events in a group

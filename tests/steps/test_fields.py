@@ -15,7 +15,7 @@ from tests import helpers
 from tests.fit.test_effects import FIELDS, ONE, OTHER, SIZE
 from tests.helpers import Z_LIMIT, sample, worst_z
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("as_written")]
 
 SUMS, EDGES = np.tri(SIZE), np.eye(SIZE)[ONE] - np.eye(SIZE)[OTHER]
 LAPLACIAN = EDGES.T @ EDGES

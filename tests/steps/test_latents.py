@@ -9,7 +9,17 @@ from scipy import special, stats
 
 import pymc_tall as tall
 from pymc_tall.model.latent.conditional import Draw
-from tests.helpers import Z_LIMIT, elpd, quietly, sample, share_z, slow, two_sample_z, worst_z
+from tests.helpers import (
+    Z_LIMIT,
+    elpd,
+    quietly,
+    sample,
+    share_z,
+    slow,
+    slowest,
+    two_sample_z,
+    worst_z,
+)
 from tests.model import latents as models
 from tests.model.latents import model_of
 
@@ -170,6 +180,14 @@ def test_loo_leaves_out_a_person_with_a_latent_class():
     assert elpd(found) == pytest.approx(truth, abs=0.3)
 
 
+def test_a_way_on_all_rows_keeps_the_model_as_it_is_written():
+    model = fitted(True)[0]
+    step = quietly(tall.ConfidenceMH, model, way="full")
+    assert "integrated out" not in repr(step.plan)
+    assert latent_z(idata := sample(model, step)) < Z_LIMIT
+    assert np.nanmax(tall.loo(idata, model, progressbar=False).pareto_k) < 0.5
+
+
 def test_a_single_missing_flag_is_the_steps_own():
     with pm.Model() as model:
         z = pm.Bernoulli("z", 0.3, observed=np.r_[np.nan, np.arange(N - 1) % 2])
@@ -188,11 +206,10 @@ def test_predictions_read_the_cells_that_were_not_missing():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "build",
-    [models.noisy_predictor, models.imputed_one_by_one, models.intercepts, models.outlier_flags],
-    ids=lambda build: build.__name__,
+    ["noisy_predictor", "intercepts", *slowest("imputed_one_by_one", "outlier_flags")],
 )
 def test_parameters_and_latent_values_agree_with_pymc(build):
-    model = model_of(build, 200)
+    model = model_of(getattr(models, build), 200)
     ours = sample(model, quietly(tall.ConfidenceMH, model), draws=2000).posterior
     theirs = sample(model, None, draws=3000, tune=1000, nuts_sampler="pymc").posterior
     for name in (rv.name for rv in model.free_RVs):

@@ -18,7 +18,7 @@ from pymc_tall.kernels.propose import split_hmc
 from tests import helpers
 from tests.helpers import Z_LIMIT, quietly, sample, slowest, worst_z
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("as_written")]
 
 GROUPS, N, COARSE = 300, 1500, 30
 rng = np.random.default_rng(0)
