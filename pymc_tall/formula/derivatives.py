@@ -42,18 +42,20 @@ def gradient(f: Expr, arguments: Sequence[Expr]) -> list[Expr]:
 
 
 def degree(f: Expr, unknowns: Collection[Expr]) -> float:
-    """Bound the degree of f as a polynomial in some leaves. It is infinite unless rules prove one."""
+    """Bound the degree of f as a polynomial in some parts. It is infinite unless rules prove one."""
     found: dict[Expr, float] = {}
-    for e in ex.walk([f], stop=lambda e: not e.by_parameter):
+    for e in ex.walk([f], stop=lambda e: e in unknowns or not e.by_parameter):
         own = [found.get(arg, 0) for arg in e.args]
-        if e.op in (Op.MUL, Op.SQUARE):
+        if e in unknowns:
+            found[e] = 1
+        elif e.op in (Op.MUL, Op.SQUARE):
             found[e] = own[0] + own[-1]
         elif e.op in (Op.ADD, Op.SUB, Op.NEG) or (e.op == Op.SWITCH and not own[0]):
             found[e] = max(own)
         elif e.op == Op.DIV and not own[1]:
             found[e] = own[0]
         else:
-            found[e] = math.inf if any(own) else float(e in unknowns)
+            found[e] = math.inf if any(own) else 0
     return found[f]
 
 

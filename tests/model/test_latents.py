@@ -23,7 +23,15 @@ from pymc_tall.model.reader import ModelReader
 from pymc_tall.model.rules.summands import summands
 from pymc_tall.model.terms.layout import Coefficients
 from tests.helpers import Z_LIMIT
-from tests.model.latents import INTEGRATED, KEPT, intercepts, model_of
+from tests.model.latents import (
+    INTEGRATED,
+    KEPT,
+    factor,
+    intercepts,
+    model_of,
+    named_dims,
+    six_factors_along_columns,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:Data in .* contains missing values")
 SEEDED = settings(derandomize=True, deadline=None, database=None)
@@ -64,6 +72,13 @@ def test_anything_else_stays_a_parameter(build):
     reader = reader_of(model := model_of(build))
     assert not reader.latent
     assert KEPT[build] in reader._obstacles[model.rvs_to_values[model["u"]]]
+
+
+@pytest.mark.parametrize("build", [factor, six_factors_along_columns, named_dims], ids=name_of)
+def test_the_marginal_of_a_factor_is_its_own_proxy(build):
+    latents = reader_of(model_of(build)).latents
+    ((term, _),) = latents.reading(Coefficients(latents.graph)).terms
+    assert term.formula.is_quadratic
 
 
 def test_a_wrong_marginal_is_caught_before_sampling(monkeypatch):

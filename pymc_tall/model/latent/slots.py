@@ -9,10 +9,11 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
 from pymc_tall.formula import expressions as ex
+from pymc_tall.formula.derivatives import degree
 from pymc_tall.formula.expressions import ONE, ZERO, Expr
 from pymc_tall.formula.operations import Op
 from pymc_tall.model.latent.conditional import of_data
-from pymc_tall.model.terms.cut import is_factor, is_linear_step
+from pymc_tall.model.terms.cut import is_factor, is_linear_step, linear_parts
 from pymc_tall.model.terms.layout import MOST_PREDICTORS, cut_term
 
 # A sum of data × an entry × a row-free factor. The first two are the key. An entry is 1, a lookup in
@@ -22,7 +23,7 @@ Form = dict[tuple[Expr, Expr], Expr]
 
 def with_few_slots(roots: Sequence[Expr]) -> list[tuple[Expr, list[Expr]]]:
     """Return each formula with its predictors."""
-    cuts = [cut_term(root, MOST_PREDICTORS) for root in roots]
+    cuts = list(map(_cut, roots))
     predictors = [x for cut in cuts for x in cut]
     forms = linear_forms(predictors)
     factors = (x for form in forms for x in form.values())
@@ -37,6 +38,15 @@ def with_few_slots(roots: Sequence[Expr]) -> list[tuple[Expr, list[Expr]]]:
         (ex.substitute([root], {x: new[x] for x in cut})[0], list({new[x]: None for x in cut}))
         for root, cut in zip(roots, cuts)
     ]
+
+
+def _cut(root: Expr) -> list[Expr]:
+    """Prefer predictors in which the formula is quadratic to the fewest: its proxy is then exact."""
+    linear = linear_parts(root)
+    parts = ex.walk([root], stop=lambda e: e in linear or not e.by_parameter)
+    outer = [e for e in parts if e in linear]
+    is_exact = len(outer) <= MOST_PREDICTORS // 2 and degree(root, set(outer)) <= 2
+    return outer if is_exact else cut_term(root, MOST_PREDICTORS)
 
 
 def as_vector(row_free: Sequence[Expr]) -> Variable:
