@@ -43,10 +43,8 @@ class Units:
             self.in_base = [(np.arange(values.shape[1]), values)]
         numbers = [term.numbers(np.arange(term.rows.n)) for term in self.terms]
         numbers += [own for own, _ in self.in_base]
-        self.n, counts = (
-            1 + max(map(np.max, numbers)).item(),
-            [np.count_nonzero(x >= 0) for x in numbers],
-        )
+        self.n = 1 + int(max(map(np.max, numbers)))
+        counts = [np.count_nonzero(x >= 0) for x in numbers]
         # Several sums over rows pair up by position. Nothing says that sums over blocks do.
         has_blocks = any(term.unit == "block" for term in self.terms)
         if sum(counts) != self.n and (has_blocks or set(counts) != {self.n}):

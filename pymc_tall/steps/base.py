@@ -117,7 +117,8 @@ class TallStep(Step, Preparation):
 
     def _prepare_latents(self) -> None:
         """Compile what draws the latent values, before PyMC forks."""
-        if self._recipe.setup.model.integrated and self._data is None and not self._conditional:
+        can_be_stored = self._snapshot and self._data is None  # a worker has lost both
+        if self._recipe.setup.model.integrated and can_be_stored and not self._conditional:
             self._conditional, self._handover = self._reader.conditional(), None
             with quietly():
                 self._conditional(self._recipe.setup.draws(1)[-1], np.random.default_rng(0))
@@ -273,19 +274,9 @@ class TallStep(Step, Preparation):
         shared = self._recipes, self._modes, self._conditional
         self._handover = self._handover or Handover(shared)
         _PICKLED[key := uuid4().int] = self
-        dropped = ["_vars", "_others", "_data", "_snapshot", "_handover", "_driver", "_comparisons"]
-        state = self.__dict__ | dict.fromkeys(
-            [
-                *dropped,
-                "_recipes",
-                "_modes",
-                "_search",
-                "_reader",
-                "_untempered",
-                "_offered",
-                "_conditional",
-            ]
-        )
+        dropped = ["_vars", "_offered", "_others", "_data", "_snapshot", "_handover", "_driver"]
+        dropped += ["_comparisons", "_search", "_reader", "_untempered"]
+        state = self.__dict__ | dict.fromkeys([*dropped, "_recipes", "_modes", "_conditional"])
         return _unpickle, (key, type(self), state, self._handover)
 
 

@@ -5,10 +5,7 @@ from typing import Any
 import numpy as np
 
 from pymc_tall._errors import NotTallError
-from pymc_tall.chains.metropolis_recipe import (
-    Method,
-    MetropolisRecipe,
-)
+from pymc_tall.chains.metropolis_recipe import Method, MetropolisRecipe
 from pymc_tall.chains.trial import Trial
 from pymc_tall.fit.result import Setup
 from pymc_tall.fit.ways import WAYS

@@ -128,12 +128,14 @@ def test_all_that_follows_a_fit(is_stored):
         np.testing.assert_allclose(found[:2], [MU[0], sd], atol=0.03)
 
 
-def test_rows_in_dask():
+@pytest.mark.parametrize("start", [None, *slowest("spawn")])
+def test_rows_in_dask(start):
     dask = pytest.importorskip("dask.array")
     y, model = np.random.default_rng(0).normal(2, OWN, 60_000), own_means(Y[:5])
     data = {"y_data": dask.from_array(y, chunks=20_000)}
+    step = tall.ConfidenceMH(model=model, data=data)
     with pytest.warns(tall.TallWarning, match=r"leave out \['doubled'"):
-        idata = sample(model, tall.ConfidenceMH(model=model, data=data))
+        idata = sample(model, step, cores=2 if start else 1, mp_ctx=start)
     assert list(idata.posterior.data_vars) == ["mu"]
     assert worst_z(idata, {"mu": (y.mean(), OWN / len(y) ** 0.5)}) < Z_LIMIT
     truth = stats.norm.logpdf(y, y.mean(), OWN).sum() - 1
