@@ -151,7 +151,8 @@ class TallStep(Step, Preparation):
     def _end_run(self, of_chains: list[str], result: Any) -> tuple[dict[str, Any], set[str]]:
         """Warn of a run that has failed. Return the result's attributes, and what it must not hold."""
         self._is_current, draws = False, group(result, "posterior")
-        self._request = self._request._replace(draws_latents=True)  # for a step that is run by hand
+        # A step that is then run by hand must draw the latent values.
+        self._request = self._request._replace(draws_latents=True, skips_tuning=False)
         sampled = self._sizes.free.keys() - self._sizes.latent  # the others are exact, given these
         if failure := disagreement({name: draws[name] for name in draws if name in sampled}):
             of_chains = [
@@ -234,7 +235,8 @@ class TallStep(Step, Preparation):
                 theta, stats = driver.draw_given(given := parameters.ravel(point))
                 theta = np.where(self._held, given, theta)
             plan, point = self._plan, point | parameters.unravel(theta)
-            if self._conditional and self._request.draws_latents:
+            is_skipped = self.tune and self._request.skips_tuning
+            if self._conditional and self._request.draws_latents and not is_skipped:
                 point |= self._conditional(theta, self._latent_rng)
                 reads = {"rows_read": plan.rows, "full_passes": 1}
                 stats = stats | {name: stats.get(name, 0) + n for name, n in reads.items()}

@@ -35,6 +35,7 @@ class Request(NamedTuple):
     warnings: tuple[str, ...] = ()
     seeds: tuple[int, ...] = ()  # one for each chain, from its generator
     draws_latents: bool = True  # whether anything reads them
+    skips_tuning: bool = False  # whether nothing does so in the tuning draws
 
     def chain_number(self, rng: np.random.Generator) -> int:
         """Return the chain whose generator is ``rng``, or its parent. PyMC does not tell a step."""
@@ -66,8 +67,9 @@ def review(asked: dict[str, Any], sizes: Sizes, is_alone: bool) -> Request:
     keys = tuple(map(_key, rngs := asked.get("rngs", ())))
     seeds = tuple(int(deepcopy(rng).integers(2**30)) for rng in rngs)
     is_stored = not sizes.latent.isdisjoint(asked.get("var_names") or sizes.latent)
-    threads = max(THREADS // at_once, 1)
-    return Request(threads, _initvals(asked), keys, tuple(said), seeds, is_stored or not is_alone)
+    is_discarded = bool(asked.get("discard_tuned_samples")) and asked.get("trace") is None
+    latents = is_stored or not is_alone, is_discarded and is_alone
+    return Request(max(THREADS // at_once, 1), _initvals(asked), keys, tuple(said), seeds, *latents)
 
 
 def _check(asked: dict[str, Any], sizes: Sizes) -> None:

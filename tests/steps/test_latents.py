@@ -74,6 +74,12 @@ def test_leaving_them_out_spares_the_pass_and_changes_no_draw():
     assert small.sample_stats["rows_read"].mean() < N / 10
 
 
+def test_tuning_draws_that_are_kept_have_them_too():
+    model, step, _ = fitted(True)
+    idata = sample(model, step, draws=5, tune=20, discard_tuned_samples=False)
+    assert (idata.warmup_posterior["u"].std("draw") > NOISE / 4).all()
+
+
 def test_a_deterministic_alone_has_them_drawn():
     model, step, whole = fitted(True)
     idata = sample(model, step, var_names=["doubled"])
