@@ -266,7 +266,7 @@ def power(a: Expr, b: Expr) -> Expr:
     if b is HALF:
         return make(Op.SQRT, a)
     if b.op != Op.CONSTANT or not b.payload.is_integer():
-        return make(Op.POW, a, b)
+        return make(Op.POW if a.by_parameter or b.by_parameter else Op.POW_OF_DATA, a, b)
     if b.payload < 0:
         return 1 / power(a, -b)
     if b.payload < 2:

@@ -79,9 +79,11 @@ class Op(IntEnum):
                 ranges.size)
     SWITCH = Rules(lambda c, a, b: a if c != 0 else b,
                    lambda y, c, a, b, dc, da, db: c.pick(da, db), ranges.switch, "switch")
-    POW = Rules(lambda a, b: a**b,
+    POW = Rules(vector.power,
                 lambda y, a, b, da, db: da @ (b @ a ** (b - 1)) + db @ (y @ a.log()), ranges.power,
                 "pow")
+    # Twice as slow. Data may be rounded or compared, and then 10² must be 100.
+    POW_OF_DATA = Rules(lambda a, b: a**b, POW[1], ranges.power, "pow")
     LOGADDEXP = Rules(vector.logaddexp,
                       lambda y, a, b, da, db: (p := Op.SIGMOID(b - a)) @ db + p.complement() @ da,
                       None, "logaddexp")

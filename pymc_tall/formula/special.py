@@ -6,22 +6,22 @@ import numpy as np
 from scipy import special
 
 from pymc_tall._jit import inner_jit
-from pymc_tall.formula.vector import exp, fused, log, sin
+from pymc_tall.formula.vector import exp, fused, log, polynomial, sin
 
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)  # B_2 to B_14
-_PSI_SERIES = (np.array(_BERNOULLI) / np.arange(2, 15, 2))[::-1].copy()
-_STIRLING_SERIES = _PSI_SERIES / np.arange(13, 0, -2)
+_PSI_SERIES = tuple(b / (2 * k) for k, b in enumerate(_BERNOULLI, 1))[::-1]
+_STIRLING_SERIES = tuple(b / (2 * k * (2 * k - 1)) for k, b in enumerate(_BERNOULLI, 1))[::-1]
 _SHIFT = 10  # from here on, those two series are good to the last digit
 # (1 + 2x) erfcx(x) is a very smooth function of t = (x − 3.75) / (x + 3.75) on [−1, 1], so one
 # polynomial serves every x ≥ 0 (Shepherd & Laframboise 1981).
 _MIDDLE, _TERMS = 3.75, 24
 
 
-def _erfcx_series() -> np.ndarray:
+def _erfcx_series() -> tuple[float, ...]:
     t = np.cos(np.pi * (np.arange(500) + 0.5) / 500)  # many points average their rounding away
     x = _MIDDLE * (1 + t) / (1 - t)
     fitted = np.polynomial.chebyshev.chebfit(t, (1 + 2 * x) * special.erfcx(x), _TERMS - 1)
-    return np.polynomial.chebyshev.cheb2poly(fitted)[::-1].copy()
+    return tuple(np.polynomial.chebyshev.cheb2poly(fitted)[::-1].tolist())
 
 
 _ERFCX_SERIES = _erfcx_series()
@@ -29,10 +29,8 @@ _ERFCX_SERIES = _erfcx_series()
 
 @fused
 def _erfcx_of_size(x: float) -> float:
-    t, series = 1 - 2 * _MIDDLE / (abs(x) + _MIDDLE), 0.0
-    for j in range(_TERMS):
-        series = series * t + _ERFCX_SERIES[j]
-    return series / 2 / (0.5 + abs(x))
+    t = 1 - 2 * _MIDDLE / (abs(x) + _MIDDLE)
+    return polynomial(_ERFCX_SERIES, t) / 2 / (0.5 + abs(x))
 
 
 def erfc(x: float) -> float:
@@ -54,9 +52,8 @@ def lgamma(x: float) -> float:
     for j in range(_SHIFT):
         product *= a + j
     z, product = (a + _SHIFT, product) if a < _SHIFT else (a, 1.0)
-    inverse, series = 1 / z, 0.0
-    for j in range(7):
-        series = series * (inverse * inverse) + _STIRLING_SERIES[j]
+    inverse = 1 / z
+    series = polynomial(_STIRLING_SERIES, inverse * inverse)
     at_z = (z - 0.5) * (log(z) - 1) + (0.5 * math.log(2 * math.pi) - 0.5) + series * inverse
     mirror = abs(sin(math.pi * (x - np.rint(x)))) * (1 / math.pi)
     rest = log(product if x > 0 else mirror / product)
@@ -70,9 +67,8 @@ def psi(x: float) -> float:
     for j in range(_SHIFT):
         top, product = top * (x + j) + product, product * (x + j)
     z, steps = (x + _SHIFT, top / product) if x < _SHIFT else (x, 0.0)
-    inverse, series = 1 / z, 0.0
-    for j in range(7):
-        series = series * (inverse * inverse) + _PSI_SERIES[j]
+    inverse = 1 / z
+    series = polynomial(_PSI_SERIES, inverse * inverse)
     value = log(z) - inverse / 2 - series * (inverse * inverse) - steps
     return value if x > 0 else math.nan
 

@@ -23,7 +23,8 @@ UNARY = {
 }  # fmt: skip
 BINARY = {
     Op.ADD: np.add, Op.SUB: np.subtract, Op.MUL: np.multiply, Op.CHAIN: np.multiply,
-    Op.DIV: np.divide, Op.POW: np.power, Op.LOGADDEXP: np.logaddexp, Op.LESS: np.less,
+    Op.DIV: np.divide, Op.POW: np.power, Op.POW_OF_DATA: np.power,
+    Op.LOGADDEXP: np.logaddexp, Op.LESS: np.less,
     Op.LESS_EQUAL: np.less_equal, Op.EQUAL: np.equal,
 }  # fmt: skip
 CASES = {

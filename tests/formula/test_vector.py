@@ -54,3 +54,19 @@ def test_against_scipy(op, repeats):
         np.testing.assert_array_equal(found[~is_finite], y[~is_finite])
         excess = abs(found - y) / (1e-15 * allowed(x, y) + 1e-307)
     assert excess[is_finite].max() < 1, x[is_finite][excess[is_finite].argmax()]
+
+
+def test_powers_against_numpy():
+    bases = np.r_[np.geomspace(1e-30, 1e30, 201), 0, 1, 2, np.inf]
+    exponents = np.r_[np.linspace(-9, 9, 73), 0.3, 1e-9]
+    pairs = np.array(np.meshgrid(np.r_[bases, -bases[:-1], np.nan], exponents)).reshape(2, -1)
+    pairs = pairs[:, ~(np.signbit(pairs[0]) & (pairs[0] == 0))].copy()  # −0 counts as 0
+    found = run(assemble([argument(0) ** argument(1)]), pairs, pairs)[0]
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose(found, np.power(*pairs), rtol=2e-13)  # 600 × the precision
+
+
+def test_a_power_of_data_is_not_rounded():
+    k = np.arange(16.0)[None]
+    program = assemble([ex.constant(10) ** ex.make(Op.COLUMN, payload=0)])
+    assert (run(program, k, k) == 10**k).all()

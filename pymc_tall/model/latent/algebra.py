@@ -58,6 +58,7 @@ _REBUILT: dict[Any, Callable[..., Expr]] = {
     Op.CHAIN: times,
     Op.DIV: over,
     Op.POW: ex.power,
+    Op.POW_OF_DATA: ex.power,
     Op.LOG: ex.log,
     Op.LOG1P: ex.log1p,
     Op.SWITCH: ex.switch,
