@@ -136,6 +136,16 @@ class Formula:
                 self._programs[key] = assemble([self._f, *slopes], fixed)
         return self._programs[key], self._programs["sweep", same, False]
 
+    def repeating(self, same: tuple[int, ...]) -> list[int]:
+        """Return the columns on which alone a slow operation depends, given the ``same`` predictors."""
+        found: set[int] = set()
+        for e in ex.walk([self._f]):
+            if Op(e.op).rules.slow:
+                leaves = [x for x in ex.walk([e]) if x.op in (Op.COLUMN, Op.ARGUMENT)]
+                if all(x.op == Op.COLUMN or x.payload in same for x in leaves):
+                    found |= {x.payload for x in leaves if x.op == Op.COLUMN}
+        return sorted(found)
+
     @_built_once
     def comparisons(self) -> list[Expr]:
         """η → each comparison that depends on the parameters. Where one flips, f may have a kink."""

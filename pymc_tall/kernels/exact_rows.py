@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pymc_tall._jit import add_scaled, bare_jit, dot, inner_jit, jit
+from pymc_tall._jit import bare_jit, dot, inner_jit, jit
 from pymc_tall.formula.assemble import assemble
 from pymc_tall.formula.program import BLOCK, Program, run_block
-from pymc_tall.kernels.predictors import Batch, Design
+from pymc_tall.kernels.predictors import Batch, Design, add_dense, add_dense_gradient
 
 _LINE = 8  # numbers in a line of the cache
 
@@ -77,9 +77,7 @@ def _sweep(
         for j in range(k):
             for i in range(size):
                 eta[j, i] = 0.0
-        for s in range(len(dense)):
-            x = ones if is_one[dense[s, 1]] else columns[dense[s, 1], start:]
-            add_scaled(eta[dense[s, 0], :size], phi[dense[s, 2]], x)
+        add_dense(dense, columns, start, size, phi, eta)
         for s in range(len(indexed)):
             x = ones if is_one[indexed[s, 1]] else columns[indexed[s, 1], start:]
             out, index = eta[indexed[s, 0]], indices[s, start:]
@@ -95,9 +93,7 @@ def _sweep(
             for i in range(size):
                 outputs[j, i] *= counts[i]
 
-        for s in range(len(dense)):
-            x = ones if is_one[dense[s, 1]] else columns[dense[s, 1], start:]
-            gradient[dense[s, 2]] += dot(outputs[1 + dense[s, 0], :size], x)
+        add_dense_gradient(dense, columns, start, size, outputs[1:], gradient)
         for s in range(len(indexed)):
             x = ones if is_one[indexed[s, 1]] else columns[indexed[s, 1], start:]
             out, index = outputs[1 + indexed[s, 0]], indices[s, start:]

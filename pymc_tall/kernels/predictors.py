@@ -4,7 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pymc_tall._jit import add_scaled, dot, jit
+from pymc_tall._jit import BARE, add_scaled, bare_jit, compiler, dot, jit
+
+_in_lanes = compiler(fastmath={"reassoc", "contract"}, **BARE)
 
 
 class Design(NamedTuple):
@@ -26,13 +28,65 @@ class Batch(NamedTuple):
         return Batch(self.columns.take(rows, axis=1), self.indices.take(rows, axis=1))
 
 
+@bare_jit
+def _is_run(dense: np.ndarray, s: int) -> bool:
+    """Say whether the four slots from s on belong to one predictor. Slots are sorted by it."""
+    return s + 3 < len(dense) and dense[s, 0] == dense[s + 3, 0]
+
+
+@_in_lanes
+def add_dense(
+    dense: np.ndarray, columns: np.ndarray, start: int, size: int, phi: np.ndarray, eta: np.ndarray
+) -> None:
+    """Add the dense slots of some rows to η. Four columns at once keep memory busy."""
+    s = 0
+    while s < len(dense):
+        out, x, a = eta[dense[s, 0], :size], columns[dense[s, 1], start:], phi[dense[s, 2]]
+        if _is_run(dense, s):
+            y, b = columns[dense[s + 1, 1], start:], phi[dense[s + 1, 2]]
+            z, c = columns[dense[s + 2, 1], start:], phi[dense[s + 2, 2]]
+            w, d = columns[dense[s + 3, 1], start:], phi[dense[s + 3, 2]]
+            for i in range(size):
+                out[i] += a * x[i] + b * y[i] + c * z[i] + d * w[i]
+            s += 4
+        else:
+            add_scaled(out, a, x)
+            s += 1
+
+
+@_in_lanes
+def add_dense_gradient(
+    dense: np.ndarray,
+    columns: np.ndarray,
+    start: int,
+    size: int,
+    slopes: np.ndarray,
+    gradient: np.ndarray,
+) -> None:
+    """Do the transpose of ``add_dense``."""
+    s = 0
+    while s < len(dense):
+        slope, x = slopes[dense[s, 0], :size], columns[dense[s, 1], start:]
+        if _is_run(dense, s):
+            y, z = columns[dense[s + 1, 1], start:], columns[dense[s + 2, 1], start:]
+            w, a, b, c, d = columns[dense[s + 3, 1], start:], 0.0, 0.0, 0.0, 0.0
+            for i in range(size):
+                a, b = a + slope[i] * x[i], b + slope[i] * y[i]
+                c, d = c + slope[i] * z[i], d + slope[i] * w[i]
+            for k, total in enumerate((a, b, c, d)):
+                gradient[dense[s + k, 2]] += total
+            s += 4
+        else:
+            gradient[dense[s, 2]] += dot(slope, x)
+            s += 1
+
+
 @jit
 def predictors(design: Design, batch: Batch, phi: np.ndarray) -> np.ndarray:
     """Return η, as (predictors, rows)."""
-    columns, dense, indexed = batch.columns, design.dense, design.indexed
+    columns, indexed = batch.columns, design.indexed
     eta = np.zeros((design.n_predictors, columns.shape[1]))
-    for s in range(len(dense)):
-        add_scaled(eta[dense[s, 0]], phi[dense[s, 2]], columns[dense[s, 1]])
+    add_dense(design.dense, columns, np.int64(0), columns.shape[1], phi, eta)
     for s in range(len(indexed)):
         j, column = indexed[s, 0], indexed[s, 1]
         for i in range(columns.shape[1]):
@@ -73,9 +127,8 @@ def add_products(
 @jit
 def add_gradient(design: Design, batch: Batch, slopes: np.ndarray, gradient: np.ndarray) -> None:
     """Turn each row's derivatives in η into derivatives in φ, and add them to ``gradient``."""
-    columns, dense, indexed = batch.columns, design.dense, design.indexed
-    for s in range(len(dense)):
-        gradient[dense[s, 2]] += dot(slopes[dense[s, 0]], columns[dense[s, 1]])
+    columns, indexed = batch.columns, design.indexed
+    add_dense_gradient(design.dense, columns, np.int64(0), columns.shape[1], slopes, gradient)
     for s in range(len(indexed)):
         j, column = indexed[s, 0], indexed[s, 1]
         for i in range(columns.shape[1]):

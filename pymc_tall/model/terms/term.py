@@ -149,8 +149,11 @@ class Term:
         is_one = np.array([(column == 1).all() for column in (*batch.columns, counts)])
         k, dense, indexed = self.design
         varying = {*dense[~is_one[dense[:, 1]], 0], *indexed[:, 0]}
-        programs = self.formula.sweeps(tuple(j for j in range(k) if j not in varying))
-        return ExactRows(*programs, self.design, batch, counts, is_one)
+        same = tuple(j for j in range(k) if j not in varying)
+        if keys := self.formula.repeating(same):  # neighbours then share a count's log Γ(y + α)
+            order = np.lexsort(batch.columns[keys])
+            batch, counts = batch.select(order), counts[order]
+        return ExactRows(*self.formula.sweeps(same), self.design, batch, counts, is_one)
 
     def numbers(self, positions: Any) -> Any:
         """Return the places of some of these rows among all those of the variable."""
