@@ -12,6 +12,7 @@ from typing import Any
 from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
+from numba.experimental import structref
 from numba.extending import intrinsic
 
 _KEPT: list = []  # compiled code holds their addresses, so they must live
@@ -79,6 +80,23 @@ def _call_python(context: Any, builder: Any, address: Any, number: Any) -> None:
 def linked(kernel: Any, signature: Any) -> Any:
     """Return ``call(0, arguments)``, by which other kernels reach ``kernel``."""
     return table(kernel.__qualname__, signature, 1, lambda _: kernel)
+
+
+@structref.register
+class _BoxType(types.StructRef):
+    pass
+
+
+class Box(structref.StructRefProxy):
+    """Holds a ``value`` in the form in which kernels read it, so it is converted only once."""
+
+
+structref.define_proxy(Box, _BoxType, ["value"])
+
+
+def box_of(kind: Any) -> Any:
+    """Return numba's type of a box that holds a value of the given type."""
+    return _BoxType([("value", kind)])
 
 
 @intrinsic

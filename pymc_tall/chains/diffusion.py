@@ -37,7 +37,7 @@ class DiffusionChain:
         self._centre, self._sd = pilot.mean(axis=0), pilot.std(axis=0)
         self._squares = np.ones(len(theta))  # of the distance from that centre, in those sds
         self.theta, self._gradient, self._moments = theta, gradient, moments.copy()
-        self._expected = moments
+        self.density, self._expected = gradient.density, moments
         self._new_dynamics, self._dynamics = dynamics, dynamics()
         self._tuning = step_size is None
         self._step_size = step_size or self._dynamics.tuned_size(moments)
@@ -76,7 +76,7 @@ class DiffusionChain:
             done += len(batches)
         self._steps_taken, self._draws = self._steps_taken + steps, self._draws + 1
         fine = fine and sums.max() < _BLOWN_UP
-        if fine and State.at(self._gradient.density, theta).logp > -np.inf:  # the last step's end
+        if fine and State.at(self.density, theta).logp > -np.inf:  # the last step's end
             self.theta = theta
             self._remember(sums / steps)
             if self._draws > _ARRIVAL:

@@ -10,6 +10,7 @@ import numpy as np
 from pymc_tall.chains.mode_jumps import ModeJumps, Modes
 from pymc_tall.chains.recipe import Chain, Recipe
 from pymc_tall.chains.watch import Watch
+from pymc_tall.kernels.density import in_model
 from pymc_tall.kernels.propose.adaptation import steps_needed
 
 # The steps a draw are tuned on windows of draws that double. One noisy window may not raise them far.
@@ -105,7 +106,7 @@ class ChainDriver:
         recipe, before = self._recipe, self._chain.theta
         steps = min(self._steps, recipe.most_steps) if self._window_length else self._steps
         stats, theta = self._chain.advance(steps), self._chain.theta
-        moved = before is not theta and not np.array_equal(before, theta) or not self._must_move
+        moved = before is not theta and bool((before != theta).any()) or not self._must_move
         if self._tuning and self._watch.needs_restart(moved):
             del self._chains[self._mode]
             self._enter(self._mode, theta := recipe.start(self._rng))
@@ -126,7 +127,7 @@ class ChainDriver:
             stats["rows_read"] += round(passes * recipe.setup.proxy.n_rows)
         if not self._tuning:
             stats["warning"] = self._watch.warning(moved, stats, self._jumps)
-        return self._recipe.setup.to_model(theta), stats
+        return in_model(self._chain.density, theta), stats
 
     def _tune_steps(self, theta: np.ndarray) -> None:
         if not self._window_length:

@@ -29,7 +29,7 @@ class MetropolisChain:
         """The ``tests`` are for tuning, and for after it."""
         self.residuals, self.proposal, self._rng, self._threads = residuals, proposal, rng, threads
         (self.tuning_test, self.test), self._tuning = tests, True
-        self._exact_rows = residuals.proxy.n_merged
+        self.density, self._exact_rows = residuals.density, residuals.proxy.n_merged
         self._state: State = State(theta + np.nan, np.nan, theta)
         if not self.move_to(theta):
             raise ValueError("The chain's initial point has no finite log-density.")
@@ -43,7 +43,7 @@ class MetropolisChain:
         """Go to θ, if that is possible, and say whether it is."""
         if np.array_equal(theta, self.theta):
             return True
-        state = State.at(self.residuals.density, theta)
+        state = State.at(self.density, theta)
         if possible := math.isfinite(state.logp):
             self._state = state
             if self.test:

@@ -52,6 +52,7 @@ class PiecewiseChain:
     def _use(self, proxy: Proxy) -> None:
         self._proxy, self._envelope = proxy, envelope(proxy, *self._slopes)
         self._gradient = StochasticGradient(self._setup._replace(proxy=proxy), None, self._rng)
+        self.density = self._gradient.density
         self._refill()
 
     def _refill(self) -> None:

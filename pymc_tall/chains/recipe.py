@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from pymc_tall.fit.result import Setup
+from pymc_tall.kernels.density import Density
 from pymc_tall.kernels.optimise import climb, objective_of
 from pymc_tall.kernels.propose.proposal import State
 from pymc_tall.rows.memory import THREADS
@@ -15,6 +16,7 @@ from pymc_tall.rows.memory import THREADS
 class Chain(Protocol):
     """What a method does for one chain in one mode. It starts out tuning."""
 
+    density: Density  # in whose coordinates it moves
     log_share: Callable[[np.ndarray], float] | None  # of the density at θ, that is its mode's
 
     @property

@@ -11,7 +11,7 @@ import numpy as np
 from pymc_tall.fit.cost import ROUNDS, UNUSUAL, WIDE_NUTS_GRADIENTS
 from pymc_tall.fit.discontinuities import has_discontinuity, has_wall
 from pymc_tall.fit.probing import FEW_PROBES, spaced
-from pymc_tall.kernels.density import Density, coefficients_at
+from pymc_tall.kernels.density import Density, coefficients_at, in_model
 from pymc_tall.kernels.optimise import SHORTENINGS, scales_at
 from pymc_tall.kernels.propose.adaptation import MANY_PARAMETERS, steps_needed
 from pymc_tall.kernels.propose.discrete import Discrete, Flips
@@ -157,7 +157,7 @@ def run(
         )
         new, _, spent, stats = proposal.propose(state, rng)
         if log_share:
-            shares = [log_share(density.to_model(x.theta)) for x in (state, new)]
+            shares = [log_share(in_model(density, x.theta)) for x in (state, new)]
             new = new if -rng.standard_exponential() < shares[1] - shares[0] else state
         state = new
         saved, n_steps = max(saved - stats["n_steps"], 0), n_steps + stats["n_steps"]

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numba
 import numpy as np
 from numba import types
+from numba.extending import register_jitable
 
 from pymc_tall._jit import bare_jit, compiler, jit
 from pymc_tall._linking import linked
@@ -105,15 +106,22 @@ run_block = linked(
 
 
 @jit
-def run(program: Program, columns: np.ndarray, arguments: np.ndarray) -> np.ndarray:
-    """Return the outputs of ``program``. All three arrays have one column for each row."""
+def run_into(
+    program: Program, columns: np.ndarray, arguments: np.ndarray, outputs: np.ndarray
+) -> np.ndarray:
+    """Write the outputs of ``program``. All three arrays have one column for each row."""
     n_rows = columns.shape[1]
-    outputs = np.empty((program.n_outputs, n_rows))
     r = np.empty((program.n_registers, min(n_rows, BLOCK)))
     for start in range(0, n_rows, BLOCK):
         size = min(BLOCK, n_rows - start)
         run_block(0, (program, r, columns, start, size, arguments, outputs, start, start == 0))
     return outputs
+
+
+@register_jitable
+def run(program: Program, columns: np.ndarray, arguments: np.ndarray) -> np.ndarray:
+    """Return them in a new array."""
+    return run_into(program, columns, arguments, np.empty((program.n_outputs, columns.shape[1])))
 
 
 @jit

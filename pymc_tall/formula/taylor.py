@@ -107,9 +107,8 @@ class Formula:
             result = self._along[j](result)
         return result
 
-    def _moved(self, outputs: Sequence[Expr]) -> list[Expr]:
-        """Return ``outputs`` at the sum of the first two groups of arguments."""
-        return ex.substitute(outputs, {a: a + h for a, h in zip(self._eta, self._group(1))})
+    def _moved(self, outputs: Sequence[Expr], shift: Sequence[Expr]) -> list[Expr]:
+        return ex.substitute(outputs, {a: a + h for a, h in zip(self._eta, shift)})
 
     @_built_once
     def value(self) -> list[Expr]:
@@ -159,24 +158,27 @@ class Formula:
         return [self._partial(*p) for p in partials]
 
     @_built_once
-    def residual(self, order: int) -> list[Expr]:
-        """η̂, η − η̂, cubes → f(η) less its Taylor polynomial at η̂.
+    def residual(self, order: int, count: int) -> list[Expr]:
+        """η̂, each η − η̂, the cubes of each → each f(η), less its Taylor polynomial at η̂.
 
         The polynomial has the terms below ``order``; of the third, only Σ_j f_jjj cubes_j / 6.
         """
-        h, (moved,), parts = self._group(1), self._moved([self._f]), []
-        if order > 2:
-            parts += [self._partial(j) * h_j for j, h_j in enumerate(h)]
-            parts += [self._partial(j, k) * h[j] * h[k] / (1 + (j == k)) for j, k in self.pairs]
-        if order > 3:
-            parts += [self._partial(j, j, j) * cube / 6 for j, cube in enumerate(self._group(2))]
-        return [moved - self._f - ex.total(parts)]
+        residuals = []
+        for number in range(1, count + 1):
+            h, cubes, parts = self._group(number), self._group(count + number), []
+            if order > 2:
+                parts += [self._partial(j) * h_j for j, h_j in enumerate(h)]
+                parts += [self._partial(j, k) / (1 + (j == k)) * h[j] * h[k] for j, k in self.pairs]
+            if order > 3:
+                parts += [self._partial(j, j, j) / 6 * cube for j, cube in enumerate(cubes)]
+            residuals.append(self._moved([self._f], h)[0] - self._f - ex.total(parts))
+        return residuals
 
     @_built_once
     def residual_gradient(self, quadratic: bool) -> list[Expr]:
         """η̂, η − η̂ → the gradient in η of f, less that of its ``quadratic``."""
         h, each = self._group(1), range(self.n_predictors)
-        slopes = self._moved([self._partial(j) for j in each])
+        slopes = self._moved([self._partial(j) for j in each], h)
         if not quadratic:
             return slopes
         return [

@@ -13,6 +13,7 @@ import numba
 import numpy as np
 from numba import typeof, types
 
+from pymc_tall._linking import box_of
 from pymc_tall.formula.loops import MATRIX
 from pymc_tall.formula.program import PROGRAM, run_intervals
 from pymc_tall.kernels import cholesky, density, predictors, transport
@@ -33,7 +34,7 @@ compile_common(sys.argv[2] == 'True')
 def compile_common(has_effects: bool) -> None:
     """Compile what nearly every fit runs, in the order in which it needs them."""
     vector, number, whole, rows = types.float64[::1], types.float64, types.int64, typeof(NO_ROWS)
-    handle, rng = density.DENSITY, typeof(np.random.default_rng())
+    handle, rng = density.DENSITY, box_of(typeof(np.random.default_rng()))
     metric, design, batch = map(typeof, (DenseMetric.diagonal(np.ones(1)), *NO_ROWS[2:4]))
     unchanged, pattern = transport.UNCHANGED, typeof(transport.UNCHANGED.columns)
     coordinates, pushed = typeof(unchanged), typeof(unchanged.workspace(0))
@@ -46,7 +47,7 @@ def compile_common(has_effects: bool) -> None:
         (density.log_density, handle, vector, vector),
         (add_rows, rows, vector, vector, whole, whole, types.boolean),
         (density.coefficients_at, handle, vector),
-        (predictors.predictors, design, batch, vector),
+        (predictors.predict, design, batch, MATRIX),
         *for_effects * has_effects,
         (nuts, handle, metric, number, whole, vector, number, vector, rng),
         (run_intervals, PROGRAM, MATRIX, MATRIX, MATRIX),

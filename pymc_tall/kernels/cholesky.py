@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pymc_tall._jit import jit
+from pymc_tall.kernels.scattered import add_at, dot_at
 
 
 class Pattern(NamedTuple):
@@ -70,9 +71,7 @@ def solve_lower(columns: Pattern, entries: np.ndarray, x: np.ndarray) -> np.ndar
     """Replace x by L⁻¹x, and return it."""
     starts, below = columns
     for j in range(len(x) if len(below) else 0):
-        own = x[j]
-        for p in range(starts[j], starts[j + 1]):
-            x[below[p]] -= entries[p] * own
+        add_at(entries, below, starts[j], starts[j + 1], -x[j], x)
     return x
 
 
@@ -81,8 +80,5 @@ def solve_upper(columns: Pattern, entries: np.ndarray, x: np.ndarray) -> np.ndar
     """Replace x by L⁻ᵀx, and return it."""
     starts, below = columns
     for j in range(len(x) - 1 if len(below) else -1, -1, -1):
-        own = x[j]
-        for p in range(starts[j], starts[j + 1]):
-            own -= entries[p] * x[below[p]]
-        x[j] = own
+        x[j] -= dot_at(entries, below, starts[j], starts[j + 1], x)
     return x

@@ -7,7 +7,7 @@ transport, its callers' θ is in the chains' coordinates.
 
 import math
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -16,10 +16,11 @@ from numba import typeof, types
 from numba.experimental import structref
 
 from pymc_tall._jit import add_scaled, assign, dot, inline_jit, inner_jit, jit
-from pymc_tall._linking import address_of, at_address, linked
+from pymc_tall._linking import Box, address_of, at_address, box_of, linked
 from pymc_tall.kernels import local_scales
 from pymc_tall.kernels.exact_rows import NO_ROWS, ExactRows, add_rows
 from pymc_tall.kernels.local_scales import Functions
+from pymc_tall.kernels.scattered import dot_at
 from pymc_tall.kernels.transport import UNCHANGED, Pushed, Transport, pull_back, push_forward
 
 _IN, _OUT, _MATRIX = types.float64[::1], types.float64[:], types.float64[:, ::1]
@@ -68,16 +69,6 @@ class Density(structref.StructRefProxy):
     boxes: list  # compiled code has only their addresses
     n_exact: int  # the rows that one evaluation reads
     cost: float  # of one evaluation, on the meter
-    to_model: Callable[[np.ndarray], np.ndarray]  # from its coordinates
-
-
-@structref.register
-class _BoxType(types.StructRef):
-    pass
-
-
-class _Box(structref.StructRefProxy):
-    """One term's exact rows."""
 
 
 _POLYNOMIAL, _ROWS = map(typeof, (Polynomial.zero(1), NO_ROWS))
@@ -96,8 +87,7 @@ _FIELDS = {
     "power": types.float64,
 }
 structref.define_proxy(Density, _DensityType, list(_FIELDS))
-structref.define_proxy(_Box, _BoxType, ["rows"])
-_BOX = _BoxType([("rows", _ROWS)])
+_BOX = box_of(_ROWS)
 DENSITY = _DensityType(list(_FIELDS.items()))
 
 # The large parts are called through pointers, so a model compiles only those that it has.
@@ -174,15 +164,15 @@ def _new_density(
 
 
 @jit
-def _boxed(rows: ExactRows) -> tuple[_Box, int]:
-    box = _Box(rows)
+def _boxed(rows: ExactRows) -> tuple[Box, int]:
+    box = Box(rows)
     return box, address_of(box)
 
 
 @inline_jit
 def exact_rows(density: Density, t: int) -> ExactRows:
     """Return the exact rows of one of the terms that have any."""
-    return at_address(_BOX, density.exact[t]).rows
+    return at_address(_BOX, density.exact[t]).value
 
 
 @jit
@@ -237,9 +227,7 @@ def proxy(p: Polynomial, phi: np.ndarray, gradient: np.ndarray) -> tuple[float, 
     add_scaled(h, -1.0, p.anchor)
     value = change = 0.0
     for k in range(len(h)):
-        slope = 0.0
-        for entry in range(p.starts[k], p.starts[k + 1]):
-            slope += p.curvatures[entry] * h[p.neighbours[entry]]
+        slope = dot_at(p.curvatures, p.neighbours, p.starts[k], p.starts[k + 1], h)
         value += h[k] * (p.gradient[k] + 0.5 * slope)
         change -= 0.5 * p.damping[k] * h[k] * h[k]
         gradient[k] = p.gradient[k] + slope - p.damping[k] * h[k]
@@ -276,6 +264,12 @@ def _in_model(density: Density, w: np.ndarray) -> np.ndarray:
         _push_forward(0, (density.transport, w, density.pushed)) if density.is_transported else w
     )
     return _place(0, (density, theta))[1] if len(density.kept) else theta
+
+
+@jit
+def in_model(density: Density, w: np.ndarray) -> np.ndarray:
+    """Return the model's θ. Where the last gradient was taken, it is known already."""
+    return _in_model(density, w).copy()
 
 
 @jit

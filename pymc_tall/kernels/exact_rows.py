@@ -77,7 +77,7 @@ def _sweep(
         for j in range(k):
             for i in range(size):
                 eta[j, i] = 0.0
-        add_dense(dense, columns, start, size, phi, eta)
+        add_dense(dense, columns, start, size, phi, eta, np.int64(0))
         for s in range(len(indexed)):
             x = ones if is_one[indexed[s, 1]] else columns[indexed[s, 1], start:]
             out, index = eta[indexed[s, 0]], indices[s, start:]

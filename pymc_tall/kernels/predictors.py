@@ -3,8 +3,10 @@
 from typing import NamedTuple
 
 import numpy as np
+from numba.extending import register_jitable
 
 from pymc_tall._jit import BARE, add_scaled, bare_jit, compiler, dot, jit
+from pymc_tall.formula.program import BLOCK
 
 _in_lanes = compiler(fastmath={"reassoc", "contract"}, **BARE)
 
@@ -36,12 +38,18 @@ def _is_run(dense: np.ndarray, s: int) -> bool:
 
 @_in_lanes
 def add_dense(
-    dense: np.ndarray, columns: np.ndarray, start: int, size: int, phi: np.ndarray, eta: np.ndarray
+    dense: np.ndarray,
+    columns: np.ndarray,
+    start: int,
+    size: int,
+    phi: np.ndarray,
+    eta: np.ndarray,
+    at: int,
 ) -> None:
-    """Add the dense slots of some rows to η. Four columns at once keep memory busy."""
+    """Add the dense slots of some rows to η, from ``at`` on. Four columns at once keep memory busy."""
     s = 0
     while s < len(dense):
-        out, x, a = eta[dense[s, 0], :size], columns[dense[s, 1], start:], phi[dense[s, 2]]
+        out, x, a = eta[dense[s, 0], at : at + size], columns[dense[s, 1], start:], phi[dense[s, 2]]
         if _is_run(dense, s):
             y, b = columns[dense[s + 1, 1], start:], phi[dense[s + 1, 2]]
             z, c = columns[dense[s + 2, 1], start:], phi[dense[s + 2, 2]]
@@ -82,16 +90,25 @@ def add_dense_gradient(
 
 
 @jit
+def predict(design: Design, batch: Batch, phis: np.ndarray) -> np.ndarray:
+    """Return η at each φ, as (φ, predictors, rows). A block of rows stays in the cache for all."""
+    (columns, indices), indexed, n = batch, design.indexed, batch.columns.shape[1]
+    etas = np.zeros((len(phis), design.n_predictors, n))
+    for start in range(0, n, BLOCK):
+        for p in range(len(phis)):
+            phi, eta, size = phis[p], etas[p], min(BLOCK, n - start)
+            add_dense(design.dense, columns, start, size, phi, eta, start)
+            for s in range(len(indexed)):
+                out, x = eta[indexed[s, 0], start:], columns[indexed[s, 1], start:]
+                for i in range(size):
+                    out[i] += x[i] * phi[indices[s, start + i]]
+    return etas
+
+
+@register_jitable
 def predictors(design: Design, batch: Batch, phi: np.ndarray) -> np.ndarray:
-    """Return η, as (predictors, rows)."""
-    columns, indexed = batch.columns, design.indexed
-    eta = np.zeros((design.n_predictors, columns.shape[1]))
-    add_dense(design.dense, columns, np.int64(0), columns.shape[1], phi, eta)
-    for s in range(len(indexed)):
-        j, column = indexed[s, 0], indexed[s, 1]
-        for i in range(columns.shape[1]):
-            eta[j, i] += columns[column, i] * phi[batch.indices[s, i]]
-    return eta
+    """Return η at one φ."""
+    return predict(design, batch, np.ascontiguousarray(phi).reshape(1, len(phi)))[0]
 
 
 def dense_part(design: Design, batch: Batch, predictor: int) -> tuple[np.ndarray, np.ndarray]:

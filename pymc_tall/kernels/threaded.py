@@ -1,12 +1,13 @@
 """A density whose exact rows are shared out among threads."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 
 import numpy as np
 
+from pymc_tall._jit import jit
 from pymc_tall._meter import STEP, spend
 from pymc_tall.kernels.density import (
     Density,
@@ -47,31 +48,36 @@ class Threaded:
     def __call__(self, theta: np.ndarray, with_value: bool = True) -> tuple[float, np.ndarray]:
         """Return the log density, never NaN, and its gradient. Without its value, it is quicker."""
         self.evaluations += 1
-        spend(STEP + self.density.cost, self.density.n_exact)
-        phi, parts = coefficients_at(self.density, theta), self._gradients
-        values = np.zeros(len(parts))
-
-        def add(numbers: range) -> None:
-            for k in numbers:
-                if k == 0 and self._has_proxy:
-                    values[k] = write_proxy(self.density, phi, parts[k])
-                else:
-                    parts[k] = 0
-                values[k] += add_exact_part(self.density, phi, parts[k], k, len(parts), with_value)
-
-        self._divide(add)
-        for part in parts[1:]:
-            parts[0] += part
-        gradient = np.zeros(len(theta))
-        value = values.sum() + add_base(self.density, theta, parts[0], gradient)
-        return value if math.isfinite(value) else -math.inf, gradient
-
-    def _divide(self, add: Callable[[range], None]) -> None:
-        numbers, threads = range(len(self._gradients)), self._threads
-        if self._pool is None:
-            add(numbers)
-            return
-        others = [self._pool.submit(add, numbers[k::threads]) for k in range(1, threads)]
-        add(numbers[::threads])
+        density, parts, gradient = self.density, self._gradients, np.zeros(len(theta))
+        spend(STEP + density.cost, density.n_exact)
+        phi, values = coefficients_at(density, theta), np.zeros(len(parts))
+        job = density, phi, parts, values, self._has_proxy, with_value
+        pool, threads = self._pool, self._threads if self._pool else 1
+        others = [pool.submit(_add_parts, *job, k, threads) for k in range(1, threads) if pool]
+        _add_parts(*job, 0, threads)
         for other in others:
             other.result()
+        for k in range(1, len(parts)):
+            parts[0] += parts[k]
+        value = sum(values.tolist()) + add_base(density, theta, parts[0], gradient)
+        return value if math.isfinite(value) else -math.inf, gradient
+
+
+@jit
+def _add_parts(
+    density: Density,
+    phi: np.ndarray,
+    gradients: np.ndarray,
+    values: np.ndarray,
+    has_proxy: bool,
+    with_value: bool,
+    thread: int,
+    threads: int,
+) -> None:
+    """Write the values and the gradients in φ of one thread's parts. The first has the proxy."""
+    for k in range(thread, len(values), threads):
+        if k == 0 and has_proxy:
+            values[k] = write_proxy(density, phi, gradients[k])
+        else:
+            gradients[k].fill(0.0)
+        values[k] += add_exact_part(density, phi, gradients[k], k, len(values), with_value)

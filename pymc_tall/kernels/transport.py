@@ -18,10 +18,11 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from pymc_tall._jit import assign, dot, inner_jit, jit, total
+from pymc_tall._jit import assign, inner_jit, jit, total
 from pymc_tall.formula.vector import exp, logaddexp
 from pymc_tall.kernels.cholesky import Pattern, solve_lower, solve_upper
 from pymc_tall.kernels.local_scales import LocalScales
+from pymc_tall.kernels.scattered import add_at, dot_at
 
 _NONE, _NO_PLACES = np.empty(0), np.empty(0, np.uint32)
 
@@ -207,9 +208,7 @@ def push_forward(t: Transport, w: np.ndarray, pushed: Pushed) -> np.ndarray:
             x += t.mixes[k, j] * theta[t.hypers[j]]
         knots, values = t.knots[first_knot : first_knot + n_knots], np.empty(count)
         _spline(knots, t.tables[start:], x, values, slopes[first:])
-        places = changed[first:]
-        for i in range(count):
-            numbers[places[i]] += values[i]
+        add_at(values, changed[first:], 0, count, 1.0, numbers)
         first_knot, first, start = first_knot + n_knots, first + count, start + 2 * n_knots * count
     scales, b = numbers[-3 * n : -n], numbers[-n:]
     log_jacobian[0] += total(scales)
@@ -246,20 +245,18 @@ def pull_back(t: Transport, pushed: Pushed, gradient: np.ndarray) -> float:
         by_s[i] = by_solved[i] * solved[i] + 1
     solve_lower(t.columns, numbers, by_solved)
     for j in range(n if len(below) else 0):
+        factor = -by_solved[j]
         for p in range(starts[j], starts[j + 1]):
-            by_numbers[p] = -by_solved[j] * solved[below[p]]
+            by_numbers[p] = factor * solved[below[p]]
     for i in range(n):
         gradient[order[i]] = by_b[i] = by_solved[i] * d[i]
         by_d[i] = by_b[i] * (w[order[i]] + b[i]) + 1
     first = 0
     for k in range(len(t.splines)):
-        gathered, places = np.empty(t.splines[k, 2]), t.changed[first:]
-        for i in range(len(gathered)):
-            gathered[i] = by_numbers[places[i]]
-        by_x = dot(gathered, slopes[first:])
+        by_x = dot_at(slopes, t.changed, first, first + t.splines[k, 2], by_numbers)
         for j in range(len(t.hypers)):
             gradient[t.hypers[j]] += t.mixes[k, j] * by_x
-        first += len(gathered)
+        first += t.splines[k, 2]
     for k in range(len(t.floors)):
         place = int(t.floors[k, 0])
         _, slope, bend = on_floor(t.floors[k], w[place])

@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import copy
-from functools import partial
 from importlib import import_module
 
 import numpy as np
@@ -62,11 +61,11 @@ class Parameters:
 
     def unravel(self, theta: np.ndarray) -> dict[str, np.ndarray]:
         """Return a copy of ``theta`` as a point."""
-        theta = np.where(self.is_discrete, theta.round(), theta)
-        return {
-            name: theta[where].reshape(shape).astype(dtype)
-            for name, (where, shape, dtype) in self.blocks.items()
-        }
+        point = {}
+        for name, (where, shape, dtype) in self.blocks.items():
+            part = theta[where] if dtype.kind == "f" else theta[where].round()
+            point[name] = part.reshape(shape).astype(dtype)
+        return point
 
 
 class Base:
@@ -138,7 +137,6 @@ class Base:
             self._functions, self._constants, transport, self._d, polynomial, exact, power
         )
         density.cost = self.cost + density_cost(polynomial, exact, transport)
-        density.to_model = partial(self.to_model, transport)
         return density
 
     def to_model(self, transport: Transport, w: np.ndarray) -> np.ndarray:

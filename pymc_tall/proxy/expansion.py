@@ -46,10 +46,15 @@ class Expansion:
     ) -> Polynomial:
         """Return the proxy. The cubic is in terms of the ``region`` of its survey."""
         cubic, taming, hessian = np.empty(0), np.empty(0), sparse.csr_array(self.hessian)
+        hessian.sum_duplicates()  # which sorts each row
         coupling = whitening = loadings = np.empty((0, 0))
         if region is not None and self.cubic.any():
             cubic, coupling = self.cubic[0], self.cubic[1:]
             whitening, loadings = region.whitening, region.loadings
+            places = np.flatnonzero(self.cubic.any(axis=0))
+            if 2 * len(places) < len(loadings):  # few groups feel few mixtures of the factors
+                mixtures = np.linalg.qr(np.hstack([loadings[:, places], coupling[:, places]]))[0].T
+                coupling, whitening, loadings = mixtures @ np.array([coupling, whitening, loadings])
             precision = np.minimum(-self.hessian.diagonal(), region.least_precision)
             taming = (0.5 * _MOST_UNDONE * precision).clip(1e-100) ** -2.0
         return Polynomial(

@@ -79,7 +79,7 @@ class Likelihood:
         error, spread = 0.0, np.zeros(self.size)
         for term, batch in zip(self.terms, self.batches):
             eta, shift = (predictors(term.design, batch, x) for x in (anchor, phi - anchor))
-            residuals = QUADRATIC.residuals(term.formula, batch.columns, eta, shift)
+            (residuals,) = QUADRATIC.residuals(term.formula, batch.columns, (eta, shift))
             m, scale = len(residuals), self.tempering * term.rows.n
             error += scale * (abs(residuals.mean()) + 3 * residuals.std() / m**0.5)
             derivatives = run(term.formula.expansion(), batch.columns, eta)

@@ -10,13 +10,14 @@ where k runs over the row's own groups. Every radius ρ is about 1 in the poster
 any whitening and loadings, so a poor pilot run makes the bounds loose, never wrong.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import stats
 
-from pymc_tall._jit import dot
+from pymc_tall._jit import dot, jit
 from pymc_tall.kernels.density import split_displacement
 
 _MOST_SHARED_DIRECTIONS = 40  # each adds to the cost of every bound
@@ -144,20 +145,8 @@ class Region:
 
     def locate(self, phi: np.ndarray) -> Position:
         """Return the position of φ."""
-        h = phi - self.anchor
-        u, e = split_displacement(self.whitening, self.loadings, h)
-        u /= np.sqrt(max(len(u), 1))
-        radii = self.radii(u, e)
-        inside = (radii <= self.limits).all() and not (len(self.frozen) and h[self.frozen].any())
-        return Position(u, e, radii, bool(inside))
-
-    def radii(self, u: np.ndarray, e: np.ndarray) -> np.ndarray:
-        """Return the radii of a displacement."""
-        radii = np.empty(len(self.limits))
-        radii[0] = dot(u, u) ** 0.5
-        if len(self.watched):
-            radii[1:] = np.abs(e) * self.watched
-        return radii
+        shape = self.whitening, self.loadings, self.watched, self.limits, self.frozen
+        return Position(*_located(phi - self.anchor, *shape))
 
     def holds(self, phis: np.ndarray) -> bool:
         """Say whether new draws are centred on the anchor and as spread as expected."""
@@ -173,6 +162,26 @@ class Region:
             for z in blocks
             if z.size
         )
+
+
+@jit
+def _located(
+    h: np.ndarray,
+    whitening: np.ndarray,
+    loadings: np.ndarray,
+    watched: np.ndarray,
+    limits: np.ndarray,
+    frozen: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, bool]:
+    (u, e), radii, inside = split_displacement(whitening, loadings, h), np.empty(len(limits)), True
+    for f in range(len(u)):
+        u[f] /= math.sqrt(len(u))
+    for b in range(len(radii)):
+        radii[b] = abs(e[b - 1]) * watched[b - 1] if b else math.sqrt(dot(u, u))
+        inside &= radii[b] <= limits[b]
+    for k in frozen:
+        inside &= h[k] == 0
+    return u, e, radii, inside
 
 
 def _largest_correlation(z: np.ndarray) -> float:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import product
 from typing import Any
 
@@ -15,6 +15,7 @@ from pymc_tall.kernels.density import Density, locate
 from pymc_tall.kernels.predictors import cubes
 from pymc_tall.kernels.propose.proposal import State
 from pymc_tall.model.terms.term import Term
+from pymc_tall.proxy.kinds import move_factors
 from pymc_tall.proxy.proxy import Proxy, rounding
 from pymc_tall.proxy.region import Position
 from pymc_tall.rows.source import Chunk
@@ -60,11 +61,12 @@ class Residuals:
         self._rounding = 0.0  # of a sum over all rows
         self._terms = proxy.terms
         self._starts = np.cumsum([0] + [term.rows.n for term in self._terms])
-        formulas = (term.formula for term in self._terms)
-        self._by_partials = not any(f.bounds_by_direction(4) for f in formulas)
+        # Then each predictor's own move enters its bound, and not the largest.
+        self._by_pairs = not any(term.formula.bounds_by_direction(4) for term in self._terms)
         if proxy.weighted is not None:
-            zeros = np.zeros(len(proxy.region.limits))
-            self._by_stratum = sum((rows.totals for rows in proxy.weighted), zeros)
+            shape = len(proxy.terms), len(proxy.region.limits)
+            self._totals = np.reshape([rows.totals for rows in proxy.weighted], shape)
+            self._by_stratum = self._totals.sum(axis=0)
             self._heaviest = max((rows.heaviest for rows in proxy.weighted), default=0.0)
 
     @cached_property
@@ -91,7 +93,7 @@ class Residuals:
         total = dot(self._by_stratum, factors)
         if self._inflate and total > _QUIET_TOTAL:
             total, factors = total**2 / _QUIET_TOTAL, factors * total / _QUIET_TOTAL
-        return Bound(total, self._heaviest * factors.max(), factors)
+        return Bound(total, self._heaviest, factors)
 
     def point_bound(self, point: Point) -> Bound:
         """Bound each residual at one point of the trust region."""
@@ -113,22 +115,16 @@ class Residuals:
         """Bound the change in each residual: from the two ends, or along a short move."""
         if not (move.current.inside and move.proposed.inside):
             return None
-        a, b = (point.position for point in move[:2])  # type: ignore[attr-defined]
-        kind = self.proxy.kind
-        step = self.proxy.region.radii(b.u - a.u, b.e - a.e).max()
-        from_ends = kind.point_factors(a.radii) + kind.point_factors(b.radii)
-        if self._by_partials:  # then each predictor's own move enters its bound, not the largest
-            from_ends[0] = min(from_ends[0], kind.pair_factor(a.u, b.u))
-        along = kind.path_factors(a.radii, b.radii, step)
-        return self._bound(along if dot(self._by_stratum, along - from_ends) < 0 else from_ends)
+        a, b = move.current.position, move.proposed.position  # type: ignore[attr-defined]
+        order, watched = self.proxy.kind.order, self.proxy.region.watched
+        return self._bound(move_factors(order, self._by_pairs, self._by_stratum, watched, a, b))
 
     def draw(self, bound: Bound, size: int, rng: np.random.Generator) -> Sample:
         """Draw rows with replacement, in proportion to their bounds."""
         assert self.proxy.weighted is not None
         if size == 0:
             return Sample(np.empty(0, int), np.empty(0), [])
-        masses = np.concatenate([rows.totals * bound.factors for rows in self.proxy.weighted])
-        cumulative = masses.cumsum()
+        cumulative = (self._totals * bound.factors).cumsum()
         drawn = cumulative.searchsorted(cumulative[-1] * rng.random(size), side="right")
         terms, strata = np.divmod(drawn, len(bound.factors))
         sample = Sample(np.empty(size, int), np.empty(size), [])
@@ -167,12 +163,10 @@ class Residuals:
         results = np.empty((len(points), len(sample.positions)))
         phis = np.array([anchor, *(point.phi - anchor for point in points)])
         for term, places, chunk in sample.parts:
-            batch, (at_anchor, *shifts) = term.predict(chunk, phis)
-            for result, point, shift in zip(results, points, shifts):
-                cubed = partial(cubes, term.design, batch, shift, point.position.e)
-                result[places] = proxy.kind.residuals(
-                    term.formula, batch.columns, at_anchor, shift, cubed
-                )
+            batch, etas = term.predict(chunk, phis)
+            moves = zip(etas[1:], points) if proxy.kind.has_cubic else ()
+            cubed = [cubes(term.design, batch, shift, point.position.e) for shift, point in moves]
+            results[:, places] = proxy.kind.residuals(term.formula, batch.columns, etas, cubed)
         return results if proxy.tempering == 1 else proxy.tempering * results
 
     def at(self, sample: Sample, *points: Point) -> np.ndarray:

@@ -158,7 +158,7 @@ def _survey_chunk(
         exact |= ~(row_weights < (HEAVIEST_WEIGHT if kind.expands else np.inf))
         # One predictor's sd is a small part of the radius that all factors share.
         radii = PROBE_SDS * (boxes.shared_sd / boxes.by_factors.clip(1e-300)).max(axis=0)
-        dense, indexed = kind.point_factors(radii), kind.point_factors(np.array(PROBE_SDS))
+        dense, indexed = kind.point_factors(radii), kind.point_factors(PROBE_SDS)
         at_probe = dense * weights[0] + indexed * (row_weights - weights[0])
         suspects = np.flatnonzero(~exact & (at_probe > _LARGEST_RESIDUAL))
     if boxes and kind.expands and len(suspects):
@@ -191,7 +191,7 @@ def _probe(boxes: Boxes, rows: np.ndarray, kind: Kind) -> np.ndarray:
         shift = PROBE_SDS * direction[:, None] * sd
         x = shift * group_variance / sd.clip(1e-150) ** 2  # the groups' likely share of the shift
         cubes = x * x * (3 * shift - 2 * x)
-        residuals = kind.residuals(boxes.term.formula, columns, eta, shift, cubes.copy)
+        (residuals,) = kind.residuals(boxes.term.formula, columns, (eta, shift), [cubes])
         largest = np.maximum(largest, np.abs(residuals))
     return largest
 

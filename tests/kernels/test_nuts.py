@@ -9,7 +9,7 @@ from scipy import special, stats
 
 from pymc_tall.kernels.density import Polynomial, log_density
 from pymc_tall.kernels.propose.metric import DenseMetric
-from pymc_tall.kernels.propose.nuts import nuts
+from pymc_tall.kernels.propose.nuts import boxed, nuts
 from pymc_tall.model.reader import ModelReader
 from tests import helpers
 
@@ -35,7 +35,7 @@ def transitions(logp, starts, step_size, metric=None, max_depth=10, power=1.0, s
     for theta in np.ascontiguousarray(starts):
         value = log_density(density, theta, gradient := np.empty(d))
         state = theta, value, spoil * gradient
-        results.append(nuts(density, metric, step_size, max_depth, *state, rng))
+        results.append(nuts(density, metric, step_size, max_depth, *state, boxed(rng)))
     return dict(zip(TRANSITION, map(np.array, zip(*results))))
 
 

@@ -10,6 +10,7 @@ from scipy.sparse.linalg import lsqr
 from pymc_tall.fit.cost import UNUSUAL
 from pymc_tall.fit.effects.gaussian import Conditional, Gaussian
 from pymc_tall.fit.probing import FEW_PROBES, ROUNDING, TINY
+from pymc_tall.kernels.scattered import RUN
 from pymc_tall.kernels.transport import UNCHANGED, Floor, Transport
 
 _SHIFT = 0.2  # of a hyperparameter, in its sds, to measure what it does
@@ -125,7 +126,9 @@ def _worth_keeping(changes: np.ndarray, sds: np.ndarray, weights: np.ndarray) ->
     ) ** 2
     ordered = np.sort(squares)
     least = ordered[min(ordered.cumsum().searchsorted(_NEGLIGIBLE), len(ordered) - 1)]
-    return np.flatnonzero(squares >= max(least, TINY)).astype(np.uint32)
+    is_kept, runs = squares >= max(least, TINY), np.arange(len(squares)) // RUN
+    is_mostly_kept = np.bincount(runs, is_kept)[runs] > RUN / 2  # then the whole run is quicker
+    return np.flatnonzero(is_kept | is_mostly_kept & np.isfinite(squares)).astype(np.uint32)
 
 
 def _lines(conditional: Conditional, places: np.ndarray, root: np.ndarray | None) -> list[_Axis]:

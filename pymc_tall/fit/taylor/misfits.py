@@ -34,9 +34,9 @@ def gross_misfits(
 
 
 def _gross(term: Term, anchor: np.ndarray, phis: np.ndarray, limit: float, chunk: Chunk) -> list:
-    batch, (eta, *shifts) = term.predict(chunk, np.array([anchor, *(phis - anchor)]))
-    residuals = [QUADRATIC.residuals(term.formula, batch.columns, eta, h) for h in shifts]
-    return [chunk.positions[0] + np.flatnonzero(~(np.array(residuals) > -limit).all(axis=0))]
+    batch, etas = term.predict(chunk, np.array([anchor, *(phis - anchor)]))
+    residuals = QUADRATIC.residuals(term.formula, batch.columns, etas)
+    return [chunk.positions[0] + np.flatnonzero(~(residuals > -limit).all(axis=0))]
 
 
 def light_tailed(
@@ -48,7 +48,7 @@ def light_tailed(
     miss the tail, and R-hat would not tell. ``phis`` are a pilot's draws of φ[places].
     """
     gains = np.zeros((2, len(proxy.region.anchor)))  # the sums of the residuals, 4 sds up and down
-    at_probe = proxy.kind.point_factors(np.array(PROBE_SDS))
+    at_probe = proxy.kind.point_factors(PROBE_SDS)
     for term, rows in zip(proxy.terms, proxy.weighted or []):
         suspects = np.flatnonzero(rows.totals * at_probe > _HEAVIER_TAIL)
         if 0 in suspects:
@@ -60,10 +60,8 @@ def light_tailed(
 
 def _at_probes(proxy: Proxy, term: Term, batch: Batch, shift: np.ndarray) -> np.ndarray:
     eta = predictors(term.design, batch, proxy.region.anchor)
-    ends = [
-        QUADRATIC.residuals(term.formula, batch.columns, eta, s * shift)
-        for s in (PROBE_SDS, -PROBE_SDS)
-    ]
+    etas = eta, PROBE_SDS * shift, -PROBE_SDS * shift
+    ends = QUADRATIC.residuals(term.formula, batch.columns, etas)
     return proxy.tempering * np.nan_to_num(ends, nan=-np.inf)
 
 

@@ -29,8 +29,13 @@ class Bound(NamedTuple):
     """A bound B_i on the size of each row's residual."""
 
     total: float  # Σ B_i
-    largest: float  # at least max B_i
+    heaviest: float  # at least the sum of any one row's weights
     factors: np.ndarray  # the part that depends on θ
+
+    @property
+    def largest(self) -> float:
+        """At least max B_i."""
+        return self.heaviest * self.factors.max()
 
 
 class Sample(Protocol):

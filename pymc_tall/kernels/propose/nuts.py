@@ -5,10 +5,12 @@ Momenta live in whitened coordinates, where they are standard normal.
 """
 
 import math
+from functools import lru_cache
 
 import numpy as np
 
 from pymc_tall._jit import add_scaled, assign, dot, inner_jit, jit
+from pymc_tall._linking import Box
 from pymc_tall.formula.vector import logaddexp
 from pymc_tall.kernels.density import Density, log_density_at
 from pymc_tall.kernels.propose.metric import DenseMetric, colour, whiten_gradient
@@ -41,6 +43,13 @@ def _turned(level: int, last: np.ndarray, total: np.ndarray, subtrees: np.ndarra
     return min(whole_first, whole_last, left_first, left_last, right_first, right_last) <= 0
 
 
+@lru_cache(maxsize=1)
+@jit
+def boxed(rng: np.random.Generator) -> Box:
+    """Return the generator for ``nuts``. To convert it each time would take as long as NUTS does."""
+    return Box(rng)
+
+
 @jit
 def nuts(
     density: Density,
@@ -50,14 +59,14 @@ def nuts(
     theta: np.ndarray,
     logp: float,
     gradient: np.ndarray,
-    rng: np.random.Generator,
+    generator: Box,
 ) -> tuple[np.ndarray, float, np.ndarray, int, float, float, bool]:
     """Make one transition.
 
     Returns the new θ, log density and gradient; then the number of leapfrog steps, their mean
     acceptance probability, the energy, and whether the trajectory diverged.
     """
-    d = len(theta)
+    d, rng = len(theta), generator.value
     # The trajectory's two ends, backward and forward.
     thetas, momenta, forces = np.empty((2, d)), np.empty((2, d)), np.empty((2, d))
     total = np.empty(d)  # the sum of all momenta

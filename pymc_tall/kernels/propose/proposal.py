@@ -10,7 +10,7 @@ from pymc_tall._meter import CALL, STEP, spend
 from pymc_tall.kernels.density import Density, log_density
 from pymc_tall.kernels.propose.adaptation import DualAveraging, MetricWindows
 from pymc_tall.kernels.propose.metric import DenseMetric
-from pymc_tall.kernels.propose.nuts import MAX_DEPTH, nuts
+from pymc_tall.kernels.propose.nuts import MAX_DEPTH, boxed, nuts
 
 TARGET_ACCEPTANCE = 0.85  # a little above Stan's, as gradients on the proxy are cheap
 
@@ -164,7 +164,7 @@ class NoUTurn(Hamiltonian):
         size = self.step_size * (0.8 + 0.4 * rng.random())
         metric = self.metric_at(state.theta, self.metric) if self.metric_at else self.metric
         *end, steps, self._acceptance, energy, diverged = nuts(
-            self.density, metric, size, self.effort.max_depth, *state, rng
+            self.density, metric, size, self.effort.max_depth, *state, boxed(rng)
         )
         spend(steps * self.density.cost, steps * self.density.n_exact)
         return State(*end), steps, energy, diverged

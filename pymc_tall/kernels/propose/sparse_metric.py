@@ -14,15 +14,6 @@ from pymc_tall.kernels.propose.metric import DenseMetric, fit_metric
 _FEWEST_MOVES = 8  # in a window, or its variances are mostly noise
 
 
-@jit
-def _add_products(
-    left: np.ndarray, by: np.ndarray, right: np.ndarray, x: np.ndarray, out: np.ndarray
-) -> None:
-    """Add leftᵀ diag(by) right x to ``out``. Unlike BLAS, it starts no threads."""
-    for k in range(len(left)):
-        add_scaled(out, by[k] * dot(right[k], x), left[k])
-
-
 class SparseMetric(NamedTuple):
     """Arrays of length d are 0 at the shared parameters, but for the centre."""
 
@@ -44,31 +35,20 @@ class SparseMetric(NamedTuple):
         )
         return cls(centre, scale, none, np.empty(0), shared, dense, np.empty((0, len(dense))), none)
 
-    def _stretched(self, x: np.ndarray, power: float) -> np.ndarray:
-        """Stretch in place. The directions are orthogonal, so their order does not matter."""
-        _add_products(self.directions, self.stretches**power - 1, self.directions, x, x)
-        return x
-
     def colour(self, white: np.ndarray) -> np.ndarray:
         """Return A·white: from a whitened step to a step in θ."""
-        step = self._stretched(self.scale * white, 1)
-        step[self.shared] = shared = (self.dense * white[self.shared]).sum(axis=1)
-        _add_products(self.responses, np.ones(len(self.leads)), self.leads, shared, step)
-        return step
+        return _colour(self, white)
 
     def whiten_gradient(self, gradient: np.ndarray) -> np.ndarray:
         """Return Aᵀ·gradient."""
-        white, shared = self._stretched(gradient.copy(), 1), gradient[self.shared]
-        white *= self.scale
-        _add_products(self.leads, np.ones(len(self.leads)), self.responses, gradient, shared)
-        white[self.shared] = (self.dense.T * shared).sum(axis=1)
-        return white
+        return _whiten_gradient(self, gradient)
 
     def whiten(self, step: np.ndarray) -> np.ndarray:
         """Undo ``colour``."""
-        shared, white = step[self.shared], step.copy()
-        _add_products(self.responses, -np.ones(len(self.leads)), self.leads, shared, white)
-        np.divide(self._stretched(white, -1), self.scale, out=white, where=self.scale > 0)
+        shared = step[self.shared]
+        white = step - np.einsum("r,rd->d", self.leads @ shared, self.responses)
+        _stretch(self.directions, 1 / self.stretches, white)
+        np.divide(white, self.scale, out=white, where=self.scale > 0)
         white[self.shared] = np.linalg.solve(self.dense, shared)
         return white
 
@@ -80,6 +60,44 @@ class SparseMetric(NamedTuple):
         """Return log |det A|. A is triangular in blocks."""
         effects = np.append(self.scale[self.scale > 0], self.stretches)
         return np.log(effects).sum() + np.linalg.slogdet(self.dense)[1]
+
+
+@jit
+def _stretch(directions: np.ndarray, stretches: np.ndarray, x: np.ndarray) -> None:
+    """The directions are orthogonal, so their order does not matter."""
+    for k in range(len(stretches)):
+        add_scaled(x, (stretches[k] - 1) * dot(directions[k], x), directions[k])
+
+
+@jit
+def _colour(m: SparseMetric, white: np.ndarray) -> np.ndarray:
+    step, shared = np.empty(len(white)), np.zeros(len(m.shared))
+    for i in range(len(step)):
+        step[i] = m.scale[i] * white[i]
+    _stretch(m.directions, m.stretches, step)
+    for j in range(len(shared)):
+        for k in range(len(shared)):
+            shared[j] += m.dense[j, k] * white[m.shared[k]]
+        step[m.shared[j]] = shared[j]
+    for r in range(len(m.leads)):
+        add_scaled(step, dot(m.leads[r], shared), m.responses[r])
+    return step
+
+
+@jit
+def _whiten_gradient(m: SparseMetric, gradient: np.ndarray) -> np.ndarray:
+    white, shared = gradient.copy(), np.empty(len(m.shared))
+    _stretch(m.directions, m.stretches, white)
+    for i in range(len(white)):
+        white[i] *= m.scale[i]
+    for j in range(len(shared)):
+        shared[j], white[m.shared[j]] = gradient[m.shared[j]], 0.0
+    for r in range(len(m.leads)):
+        add_scaled(shared, dot(m.responses[r], gradient), m.leads[r])
+    for j in range(len(shared)):
+        for k in range(len(shared)):
+            white[m.shared[k]] += m.dense[j, k] * shared[j]
+    return white
 
 
 class Window:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pymc_tall.formula.program import BLOCK
 from pymc_tall.kernels.predictors import Design, add_products
 
 _NARROWEST = 8  # a shorter row is less than a cache line, and cheap to transpose
@@ -17,6 +18,10 @@ class Matrix(NamedTuple):
     slots: np.ndarray  # as in ``Design.dense``, with columns counted within the array
     is_own: np.ndarray  # marks those among all the dense slots
 
+    def suits(self, rows: np.ndarray) -> bool:
+        """Say whether these rows of the array are many, and each lies in one piece."""
+        return len(rows) >= BLOCK and rows.dtype == np.float64 and rows.flags.c_contiguous
+
     def add(self, rows: np.ndarray, phis: np.ndarray, etas: np.ndarray) -> None:
         """Add the array's part to η, which is (φ, predictors, rows)."""
         vectors = np.zeros((*etas.shape[:2], rows.shape[1]))
@@ -24,10 +29,7 @@ class Matrix(NamedTuple):
         np.add.at(np.moveaxis(vectors, 0, -1), (predictor, column), phis.T[coefficient])
         vectors = vectors.reshape(-1, rows.shape[1])
         places, flat = np.flatnonzero(vectors.any(axis=1)), etas.reshape(len(vectors), -1)
-        if rows.flags.c_contiguous:
-            add_products(rows, vectors[places], places, flat)
-        else:
-            flat[places] += np.einsum("qj,ij->qi", vectors[places], rows)
+        add_products(rows, vectors[places], places, flat)
 
 
 def find_matrices(

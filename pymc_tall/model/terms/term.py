@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from pymc_tall._errors import BadDataError
-from pymc_tall.formula.program import Program, run
+from pymc_tall.formula.program import Program, run, run_into
 from pymc_tall.formula.taylor import Formula
 from pymc_tall.kernels.exact_rows import ExactRows, add_rows
-from pymc_tall.kernels.predictors import Batch, Design, predictors
+from pymc_tall.kernels.predictors import Batch, Design, predict, predictors
 from pymc_tall.model.checks.causes import Causes
 from pymc_tall.model.prices import row_cost
 from pymc_tall.model.terms.matrix import Matrix
@@ -44,17 +44,17 @@ class Term:
 
         The columns of the arrays numbered in ``skip`` are left unset.
         """
-        n_derived = self.derive.n_outputs - len(self.design.indexed)
-        columns = np.empty((self.n_read + n_derived, len(chunk.positions)))
+        room = np.empty((self.n_read + self.derive.n_outputs, len(chunk.positions)))
+        n_columns = len(room) - len(self.design.indexed)
+        columns, indices = room[:n_columns], room[n_columns:]
         start = 0
         for number, (array, wanted) in enumerate(zip(chunk.arrays, self.source_columns)):
             part = array[:, wanted].T
             if number not in skip:
                 columns[start : start + len(part)] = part
             start += len(part)
-        derived = run(self.derive, columns, _NO_ARGUMENTS)
-        columns[start:] = derived[:n_derived]
-        indices = derived[n_derived:]
+        if self.derive.n_outputs:
+            run_into(self.derive, columns, _NO_ARGUMENTS, room[start:])
         if len(indices) and np.isnan(indices).any():
             k = int(np.isnan(indices).any(axis=0).argmax())
             raise BadDataError(
@@ -66,11 +66,11 @@ class Term:
 
     def predict(self, chunk: Chunk, phis: np.ndarray) -> tuple[Batch, np.ndarray]:
         """Return a batch for the formula alone, and η at each φ as (φ, predictors, rows)."""
-        matrices = [m for m in self.matrices if chunk.arrays[m.source].dtype == np.float64]
+        matrices = [m for m in self.matrices if m.suits(chunk.arrays[m.source])]
         batch, design = self.batch(chunk, [m.source for m in matrices]), self.design
         if matrices:
             design = design._replace(dense=design.dense[~np.any([m.is_own for m in matrices], 0)])
-        etas = np.array([predictors(design, batch, phi) for phi in phis])
+        etas = predict(design, batch, phis)
         for matrix in matrices:
             matrix.add(chunk.arrays[matrix.source], phis, etas)
         return batch, etas
