@@ -1,6 +1,5 @@
 """Every difference between the supported versions of PyMC and ArviZ, and every private name."""
 
-import inspect
 import re
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -11,7 +10,6 @@ import arviz as az
 import numpy as np
 import pytensor
 import xarray as xr
-from numba import types
 from pymc.step_methods.compound import BlockedStep
 from pymc.variational.minibatch_rv import MinibatchRandomVariable
 from pytensor.compile.builders import OpFromGraph
@@ -22,10 +20,13 @@ from pytensor.tensor import special, subtensor
 from rich.progress import TextColumn
 from rich.table import Column
 
+from pymc_tall._linking import Pointer
+
 _PYTENSOR_3 = int(pytensor.__version__.split(".")[0]) >= 3
 _ARVIZ_1 = int(az.__version__.split(".")[0]) >= 1
 
-SOLVE = import_module(f"pytensor.tensor.{'linalg' if _PYTENSOR_3 else 'slinalg'}").SolveBase
+_LINALG = import_module(f"pytensor.tensor.{'linalg' if _PYTENSOR_3 else 'slinalg'}")
+SOLVE, SOLVE_TRIANGULAR, CHOLESKY = _LINALG.SolveBase, _LINALG.SolveTriangular, _LINALG.Cholesky
 
 
 def _classes(module: Any, *names: str) -> tuple[type, ...]:
@@ -82,34 +83,11 @@ def rewritten(
     return list(rewrite_graph(copies, include=stages))
 
 
-class FunctionPointer(types.WrapperAddressProtocol):
-    """A function that PyTensor compiled with numba, in the form that a kernel can call."""
+class FunctionPointer(Pointer):
+    """To a function that PyTensor compiled with numba."""
 
     def __init__(self, function: Any, signature: Any) -> None:
-        self._function, self._signature = function, signature
-        dispatcher = function.vm.jit_fn
-        starred = inspect.getfullargspec(dispatcher.py_func).varargs  # where PyTensor can cache it
-        arguments = (types.Tuple(signature.args),) if starred else signature.args
-        dispatcher.compile(arguments)
-        compiled = dispatcher.overloads[arguments]
-        returned = compiled.signature.return_type
-        if len(returned) != len(signature.return_type) or any(
-            (array.dtype, array.ndim) != (types.float64, 1) for array in returned
-        ):
-            raise TypeError(f"PyTensor's function returns {returned}, not {signature.return_type}")
-        name = compiled.fndesc.llvm_cfunc_wrapper_name
-        self._address = compiled.library.get_pointer_to_function(name)
-
-    def __wrapper_address__(self) -> int:
-        return self._address
-
-    def signature(self) -> Any:
-        """Tell numba the function's type."""
-        return self._signature
-
-    def __reduce__(self) -> tuple:
-        # An address means nothing in another process: compile there, from PyTensor's cache.
-        return FunctionPointer, (self._function, self._signature)
+        super().__init__(function.vm.jit_fn, signature, (function, signature))
 
 
 class _LastColumn(TextColumn):

@@ -6,6 +6,7 @@ callers can still be cached on disk.
 """
 
 import ctypes
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -80,6 +81,35 @@ def _call_python(context: Any, builder: Any, address: Any, number: Any) -> None:
 def linked(kernel: Any, signature: Any) -> Any:
     """Return ``call(0, arguments)``, by which other kernels reach ``kernel``."""
     return table(kernel.__qualname__, signature, 1, lambda _: kernel)
+
+
+class Pointer(types.WrapperAddressProtocol):
+    """A compiled function that returns vectors, as a value that a kernel can hold and call."""
+
+    def __init__(self, dispatcher: Any, signature: Any, made_from: tuple) -> None:
+        self._signature, self._made_from = signature, made_from
+        starred = inspect.getfullargspec(dispatcher.py_func).varargs  # where PyTensor can cache it
+        arguments = (types.Tuple(signature.args),) if starred else signature.args
+        dispatcher.compile(arguments)
+        compiled = dispatcher.overloads[arguments]
+        returned = compiled.signature.return_type
+        if len(returned) != len(signature.return_type) or any(
+            (array.dtype, array.ndim) != (types.float64, 1) for array in returned
+        ):
+            raise TypeError(f"The function returns {returned}, not {signature.return_type}")
+        name = compiled.fndesc.llvm_cfunc_wrapper_name
+        self._address = compiled.library.get_pointer_to_function(name)
+
+    def __wrapper_address__(self) -> int:
+        return self._address
+
+    def signature(self) -> Any:
+        """Tell numba the function's type."""
+        return self._signature
+
+    def __reduce__(self) -> tuple:
+        # An address means nothing in another process: compile there, from the cache.
+        return type(self), self._made_from
 
 
 @structref.register

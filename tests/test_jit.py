@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import pymc_tall
-from pymc_tall.kernels import ahead
+from pymc_tall.steps import ahead
 from tests.helpers import KERNELS_ONLY
 
 SCRIPT = """

@@ -218,6 +218,16 @@ def chain(a: Expr, b: Expr) -> Expr:
     return b if a is ONE else a if b is ONE else make(Op.CHAIN, a, b)
 
 
+def times(a: Expr, b: Expr) -> Expr:
+    """Return a × b, which is 0 if either is the constant 0."""
+    return ZERO if ZERO in (a, b) else Op.SQUARE(a) if a is b else a * b
+
+
+def over(a: Expr, b: Expr) -> Expr:
+    """Return a / b, which is 0 if a is the constant 0."""
+    return ZERO if a is ZERO else a / b
+
+
 def compare(op: Op, a: Expr, b: Expr) -> Expr:
     """Return a < b, a ≤ b or a = b."""
     if a.low > b.high or (op == Op.EQUAL and a.high < b.low) or (op == Op.LESS and a.low >= b.high):

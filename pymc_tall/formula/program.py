@@ -18,7 +18,7 @@ from pymc_tall._jit import bare_jit, compiler, jit
 from pymc_tall._linking import linked
 from pymc_tall.formula.loops import MATRIX, apply_to_intervals, apply_to_numbers
 from pymc_tall.formula.operations import Op
-from pymc_tall.formula.ranges import hull
+from pymc_tall.formula.ranges import hull, times
 
 BLOCK = 256  # rows at a time: the registers stay in the cache
 
@@ -122,6 +122,32 @@ def run_into(
 def run(program: Program, columns: np.ndarray, arguments: np.ndarray) -> np.ndarray:
     """Return them in a new array."""
     return run_into(program, columns, arguments, np.empty((program.n_outputs, columns.shape[1])))
+
+
+def packed(program: Program) -> np.ndarray:
+    """Return a program as one vector: its sizes, and each instruction with its number."""
+    lines = np.c_[program.code[:, :5], program.numbers]
+    return np.r_[program.n_registers, program.n_outputs, lines.ravel()]
+
+
+@jit
+def run_once(program: np.ndarray, arguments: np.ndarray) -> np.ndarray:
+    """Run a ``packed`` program on one row. The commonest operations are not worth a call."""
+    r, outputs = np.empty((int(program[0]), 1)), np.empty(int(program[1]))
+    for k in range(2, len(program), 6):
+        op, to, a = int(program[k]), np.uint32(program[k + 1]), np.uint32(program[k + 2])
+        b, number = np.uint32(program[k + 3]), program[k + 5]
+        if op == Op.ADD or op == Op.SUB:
+            r[to, 0] = r[a, 0] + (r[b, 0] if op == Op.ADD else -r[b, 0])
+        elif op == Op.MUL or op == Op.CHAIN:
+            r[to, 0] = r[a, 0] * r[b, 0] if op == Op.MUL else times(r[a, 0], r[b, 0])
+        elif op == Op.CONSTANT or op == Op.ARGUMENT:
+            r[to, 0] = number if op == Op.CONSTANT else arguments[int(number)]
+        elif op == Op.OUTPUT:
+            outputs[int(number)] = r[a, 0]
+        else:
+            apply_to_numbers(op, (r, to, a, b, int(program[k + 4]), 1))
+    return outputs
 
 
 @jit

@@ -22,8 +22,8 @@ def _is_run(places: np.ndarray, first: int, last: int) -> bool:
 def dot_at(values: np.ndarray, places: np.ndarray, first: int, last: int, x: np.ndarray) -> float:
     """Return its product with x."""
     total = 0.0
-    for start in range(np.int64(first), np.int64(last), RUN):
-        end = min(start + RUN, np.int64(last))
+    for start in range(int(first), int(last), RUN):
+        end = min(start + RUN, int(last))
         if _is_run(places, start, end):
             total += dot(values[start:end], x[places[start] :])
         else:
@@ -37,8 +37,8 @@ def add_at(
     values: np.ndarray, places: np.ndarray, first: int, last: int, factor: float, out: np.ndarray
 ) -> None:
     """Add a multiple of it to ``out``."""
-    for start in range(np.int64(first), np.int64(last), RUN):
-        end = min(start + RUN, np.int64(last))
+    for start in range(int(first), int(last), RUN):
+        end = min(start + RUN, int(last))
         if _is_run(places, start, end):
             add_scaled(out[places[start] :][: end - start], factor, values[start:])
         else:

@@ -29,9 +29,9 @@ from pymc_tall.model.graph.spelling import spelled_out
 from pymc_tall.model.graph.stand_ins import StandIns
 from pymc_tall.model.graph.traversal import ancestors
 from pymc_tall.model.latent.choice import chosen
+from pymc_tall.model.opening import Opener, slopes_program
 from pymc_tall.model.rules.rearranging import with_fewer_rows
 from pymc_tall.model.rules.summands import longest_axis, summands
-from pymc_tall.model.slopes import slopes_program
 from pymc_tall.model.split import Split
 from pymc_tall.model.terms.layout import Coefficients
 from pymc_tall.model.terms.reading import Reading, read_terms
@@ -72,7 +72,8 @@ class ModelReader:
         refusals.check_variables(model, allow_discrete=True)
         self._model = model
         self._named = model.observed_RVs + model.potentials
-        self._logps = without_named_dims(model.logp(model.free_RVs + self._named, sum=False))
+        self.as_built = model.logp(model.free_RVs + self._named, sum=False)  # never changed
+        self._logps = without_named_dims(list(self.as_built))
         point = _initial_point(model)
         values = {var: point[var.name] for var in model.value_vars}
         self._stand_ins = None if data is None else StandIns(model, data, self._logps)
@@ -341,7 +342,8 @@ class ModelReader:
     @_deep_recursion()
     def slopes(self) -> tuple[Program, np.ndarray]:
         """Return ``slopes_program`` for the split, or raise ``NotTallError`` with the cause."""
-        return slopes_program(self._graph, self.parameters, *self._row_free)
+        opener = Opener(self._graph, self.parameters.starts, checks=False)
+        return slopes_program(opener, len(self.parameters.initial), *self._row_free)
 
     @staticmethod
     def _not_a_sum(name: str, cause: NotTallError) -> NotTallError:
@@ -358,7 +360,8 @@ class ModelReader:
     @_deep_recursion()
     def verify(self, split: Split, thetas: np.ndarray) -> float:
         """Raise unless base + rows is the model's logp at each θ. Return PyMC's passes."""
-        return Verifier(self._model, self._graph, self._arrays, self.latents).verify(split, thetas)
+        verifier = Verifier(self._model, self.as_built, self._graph, self._arrays, self.latents)
+        return verifier.verify(split, thetas)
 
 
 def _initial_point(model: pm.Model) -> dict[str, np.ndarray]:

@@ -146,7 +146,7 @@ class Region:
     def locate(self, phi: np.ndarray) -> Position:
         """Return the position of φ."""
         shape = self.whitening, self.loadings, self.watched, self.limits, self.frozen
-        return Position(*_located(phi - self.anchor, *shape))
+        return Position(*located(phi - self.anchor, *shape))
 
     def holds(self, phis: np.ndarray) -> bool:
         """Say whether new draws are centred on the anchor and as spread as expected."""
@@ -165,7 +165,7 @@ class Region:
 
 
 @jit
-def _located(
+def located(
     h: np.ndarray,
     whitening: np.ndarray,
     loadings: np.ndarray,
@@ -173,6 +173,7 @@ def _located(
     limits: np.ndarray,
     frozen: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, bool]:
+    """Do ``Region.locate`` for a displacement from the anchor."""
     (u, e), radii, inside = split_displacement(whitening, loadings, h), np.empty(len(limits)), True
     for f in range(len(u)):
         u[f] /= math.sqrt(len(u))

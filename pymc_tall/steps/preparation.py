@@ -21,7 +21,6 @@ from pymc_tall.fit.result import Setup
 from pymc_tall.fit.search.identification import is_separated
 from pymc_tall.fit.search.modes import Search
 from pymc_tall.fit.ways import WAYS, choose
-from pymc_tall.kernels.ahead import compile_ahead
 from pymc_tall.kernels.density import quietly
 from pymc_tall.kernels.propose.adaptation import blas_threads
 from pymc_tall.model.checks.refusals import is_imputed
@@ -29,6 +28,7 @@ from pymc_tall.model.graph.snapshot import Snapshot
 from pymc_tall.model.reader import ModelReader
 from pymc_tall.model.split import Split
 from pymc_tall.steps import forecast
+from pymc_tall.steps.ahead import compile_ahead
 from pymc_tall.steps.handover import Handover
 from pymc_tall.steps.plan import Plan, forecast_of
 from pymc_tall.steps.request import Sizes
@@ -68,10 +68,11 @@ class Preparation:
 
     def _set_up(self, model: pm.Model) -> None:
         """Make the recipes and the plan."""
-        started, snapshot = time.perf_counter(), Snapshot(model, self._data)
+        started = time.perf_counter()
         with self._working() as report:
             offered = self._may_integrate()
             reader = self._reader = ModelReader(model, self._data, self._takes_discrete, offered)
+            snapshot = Snapshot(model, self._data, reader.as_built)
             own = [*self._vars, *reader.latent, *filter(is_imputed, offered)]
             self._vars = [var for var in model.value_vars if var in own]
             self._others = [var for var in model.value_vars if var not in self._vars]

@@ -108,7 +108,7 @@ class _Program(NamedTuple):
             elif _only_broadcasts(node):
                 values.append(np.broadcast_to(inputs[0], shape))
             else:
-                values.append(perform(node, output, inputs))
+                values.append(perform(node, output, inputs, is_ours=True))
         return values[-1]
 
 

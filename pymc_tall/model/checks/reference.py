@@ -33,9 +33,10 @@ _MODES = {
 class Reference:
     """The logp of each of a model's variables and Potentials."""
 
-    def __init__(self, model: pm.Model) -> None:
+    def __init__(self, model: pm.Model, logps: list[Variable] | None = None) -> None:
+        """``logps`` are those of ``named``, as PyMC has built them."""
         self.named, self._inputs = model.basic_RVs + model.potentials, model.value_vars
-        self.logps = without_named_dims(model.logp(self.named, sum=False))
+        self.logps = without_named_dims(logps or model.logp(self.named, sum=False))
         self.variables = [
             var for var in ancestors(self.logps) if isinstance(var.type, pt.TensorType)
         ]

@@ -45,11 +45,16 @@ class Verifier:
     """
 
     def __init__(
-        self, model: pm.Model, graph: Graph, arrays: Sequence[Variable], latents: Latents | None
+        self,
+        model: pm.Model,
+        logps: list[Variable],
+        graph: Graph,
+        arrays: Sequence[Variable],
+        latents: Latents | None,
     ) -> None:
         self._latents = latents
         self._model, self._graph, self._arrays = model, graph, arrays
-        self._reference = Reference(model)
+        self._reference = Reference(model, logps)
 
     def verify(self, split: Split, thetas: np.ndarray) -> float:
         """Raise unless base + rows is PyMC's logp at and around each θ. Return PyMC's passes."""

@@ -20,8 +20,8 @@ _ON_ARRAYS: dict[type, Any] = {
 }
 
 
-def perform(node: Apply, index: int, inputs: Sequence) -> Any:
-    """Return output number ``index`` of ``node``."""
+def perform(node: Apply, index: int, inputs: Sequence, is_ours: bool = False) -> Any:
+    """Return output number ``index`` of ``node``, on which PyTensor may leave notes if it is ours."""
     if is_elementwise(node, ps.ScalarOp):
         scalar_op, dtype = node.op.scalar_op, node.outputs[index].dtype
         if function := _ON_ARRAYS.get(type(scalar_op)):
@@ -29,7 +29,10 @@ def perform(node: Apply, index: int, inputs: Sequence) -> Any:
         if isinstance(scalar_op, (ps.Add, ps.Mul)) and len(inputs) > 2:  # it fails beyond 32 inputs
             first = np.asarray(inputs[0], dtype)
             return np.asarray(as_function(scalar_op)(first, *inputs[1:]), dtype)
-    node = node.clone()  # a thunk leaves notes on its node, and the graph is the user's
+        if is_ours and hasattr(scalar_op, "nfunc_spec"):  # a thunk would take as long as the rows
+            node.op.perform(node, inputs, outputs := [[None] for _ in node.outputs])
+            return outputs[index][0]
+    node = node.clone()
     storage = {v: [x] for v, x in zip(node.inputs, inputs)} | {v: [None] for v in node.outputs}
     node.op.make_thunk(node, storage, {v: [True] for v in storage}, [], impl="py")()
     return storage[node.outputs[index]][0]

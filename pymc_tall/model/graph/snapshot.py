@@ -26,9 +26,9 @@ _BLOCK = 2**20  # entries to a checksum: worth a thread, and small to copy if th
 class Snapshot:
     """The variables that make up a model's logp, and checksums of all the data that it reads."""
 
-    def __init__(self, model: pm.Model, data: Any = None) -> None:
+    def __init__(self, model: pm.Model, data: Any, logps: list[Variable]) -> None:
         self.model, self._data, self._parts = model, data, _parts(model)
-        self._checksums = self._take_checksums()
+        self._checksums = self._take_checksums(logps)
 
     def changed_variables(self) -> list[str]:
         """Return the names of the variables and Potentials that were added, removed or redefined."""
@@ -36,11 +36,11 @@ class Snapshot:
 
     def changed_data(self) -> bool:
         """Say whether any data in memory has been replaced, or changed in place."""
-        return self._take_checksums() != self._checksums
-
-    def _take_checksums(self) -> list:
         # The graph is built anew, since a custom logp may read arrays that the model does not hold.
-        leaves = ancestors(self.model.logp(sum=False), inputs=_inputs)
+        return self._take_checksums(self.model.logp(sum=False)) != self._checksums
+
+    def _take_checksums(self, logps: list[Variable]) -> list:
+        leaves = ancestors(logps, inputs=_inputs)
         values = [_value(var) for var in leaves if isinstance(var, (Constant, SharedVariable))]
         if self._data is not None:
             values += by_name(self.model, self._data).values()

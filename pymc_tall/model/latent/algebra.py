@@ -41,22 +41,12 @@ def _subtract(a: Expr, b: Expr) -> Expr:
     return ZERO if a is b else a.args[1] if a.op == Op.ADD and a.args[0] is b else a - b
 
 
-def times(a: Expr, b: Expr) -> Expr:
-    """Return a × b, which is 0 if either is."""
-    return ZERO if ZERO in (a, b) else Op.SQUARE(a) if a is b else a * b
-
-
-def over(a: Expr, b: Expr) -> Expr:
-    """Return a / b, which is 0 if a is."""
-    return ZERO if a is ZERO else a / b
-
-
 _REBUILT: dict[Any, Callable[..., Expr]] = {
     Op.ADD: ex.add,
     Op.SUB: _subtract,
-    Op.MUL: times,
-    Op.CHAIN: times,
-    Op.DIV: over,
+    Op.MUL: ex.times,
+    Op.CHAIN: ex.times,
+    Op.DIV: ex.over,
     Op.POW: ex.power,
     Op.POW_OF_DATA: ex.power,
     Op.LOG: ex.log,

@@ -15,10 +15,10 @@ from typing import NamedTuple
 
 from pymc_tall.formula import expressions as ex
 from pymc_tall.formula.derivatives import Derivative, degree
-from pymc_tall.formula.expressions import MINUS_INFINITY, ONE, ZERO, Expr
+from pymc_tall.formula.expressions import MINUS_INFINITY, ONE, ZERO, Expr, over, times
 from pymc_tall.formula.operations import Op
 from pymc_tall.formula.taylor import argument
-from pymc_tall.model.latent.algebra import over, simplified, summands, tidied, times
+from pymc_tall.model.latent.algebra import simplified, summands, tidied
 from pymc_tall.model.latent.slots import linear_forms, total
 
 LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2

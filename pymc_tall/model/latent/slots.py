@@ -12,6 +12,7 @@ from pymc_tall.formula import expressions as ex
 from pymc_tall.formula.derivatives import degree
 from pymc_tall.formula.expressions import ONE, ZERO, Expr
 from pymc_tall.formula.operations import Op
+from pymc_tall.model.interpreted import interpreted
 from pymc_tall.model.latent.conditional import of_data
 from pymc_tall.model.terms.cut import is_factor, is_linear_step, linear_parts
 from pymc_tall.model.terms.layout import MOST_PREDICTORS, cut_term
@@ -51,11 +52,14 @@ def _cut(root: Expr) -> list[Expr]:
 
 def as_vector(row_free: Sequence[Expr]) -> Variable:
     """Return some expressions as one variable of the base."""
-    from pymc_tall.model.latent.interpreted import interpreted  # it loads PyTensor's numba backend
-
-    if any(x.by_parameter for x in row_free):
-        return interpreted(row_free)
-    return pt.constant(of_data(row_free, range(1))[:, 0])
+    if not any(x.by_parameter for x in row_free):
+        return pt.constant(of_data(row_free, range(1))[:, 0])
+    by_variable: dict[Variable, list[Expr]] = {}
+    for leaf in (e for e in ex.walk(row_free) if e.op == ex.COEFFICIENT):
+        by_variable.setdefault(leaf.payload[0], []).append(leaf)
+    parts = (v.ravel()[[e.payload[1] for e in own]] for v, own in by_variable.items())
+    values = pt.concatenate([x.astype("float64") for x in parts])
+    return interpreted(row_free, [e for own in by_variable.values() for e in own], values)
 
 
 def total(form: Form) -> Expr:

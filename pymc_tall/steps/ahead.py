@@ -20,38 +20,45 @@ from pymc_tall.kernels import cholesky, density, predictors, transport
 from pymc_tall.kernels.exact_rows import NO_ROWS, add_rows
 from pymc_tall.kernels.propose.metric import DenseMetric
 from pymc_tall.kernels.propose.nuts import nuts
+from pymc_tall.proxy import kinds, region
+from pymc_tall.rows import gather
 
 # The package's own __init__ would import PyMC, which takes seconds and which no kernel needs.
 _SCRIPT = """
 import sys, types
 sys.modules["pymc_tall"] = package = types.ModuleType("pymc_tall")
 package.__path__ = sys.argv[1:2]
-from pymc_tall.kernels.ahead import compile_common
+from pymc_tall.steps.ahead import compile_common
 compile_common(sys.argv[2] == 'True')
 """
 
 
 def compile_common(has_effects: bool) -> None:
-    """Compile what nearly every fit runs, in the order in which it needs them."""
+    """Compile what nearly every fit runs, but for the first kernels, which it would wait for."""
     vector, number, whole, rows = types.float64[::1], types.float64, types.int64, typeof(NO_ROWS)
     handle, rng = density.DENSITY, box_of(typeof(np.random.default_rng()))
     metric, design, batch = map(typeof, (DenseMetric.diagonal(np.ones(1)), *NO_ROWS[2:4]))
     unchanged, pattern = transport.UNCHANGED, typeof(transport.UNCHANGED.columns)
     coordinates, pushed = typeof(unchanged), typeof(unchanged.workspace(0))
+    one = np.ones(1)
+    position = typeof(region.Position(one, one, one, True))
     for_effects = [
         (cholesky.factorise, pattern, vector, pattern, pattern),
         (transport.push_forward, coordinates, vector, pushed),
         (transport.pull_back, coordinates, pushed, vector),
     ]
     for kernel, *arguments in [
-        (density.log_density, handle, vector, vector),
         (add_rows, rows, vector, vector, whole, whole, types.boolean),
-        (density.coefficients_at, handle, vector),
         (predictors.predict, design, batch, MATRIX),
         *for_effects * has_effects,
         (nuts, handle, metric, number, whole, vector, number, vector, rng),
         (run_intervals, PROGRAM, MATRIX, MATRIX, MATRIX),
         (density.locate, handle, vector),
+        (region.located, vector, MATRIX, MATRIX, vector, vector, types.int64[::1]),
+        (kinds.move_factors, whole, types.boolean, vector, vector, position, position),
+        (gather.search, vector, vector),
+        (predictors.add_products, MATRIX, MATRIX, types.int64[::1], MATRIX),
+        (density.in_model, handle, vector),
     ]:
         kernel.compile(tuple(arguments))
 

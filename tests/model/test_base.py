@@ -1,0 +1,102 @@
+"""The base is PyMC's own logp and gradient, whether it is interpreted, compiled or both."""
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+import pytest
+
+from pymc_tall.kernels.propose.proposal import State
+from pymc_tall.model import base, opening
+from pymc_tall.model.reader import ModelReader
+from tests import helpers
+
+
+def covariance(groups):
+    root, *_ = pm.LKJCholeskyCov("root", n=3, eta=2, sd_dist=pm.Exponential.dist(1))
+    pm.MvNormal("slopes", pm.Normal("mean", shape=3), chol=root, shape=(groups, 3))
+
+
+def one_factor():
+    w, sd = pm.Normal("w", shape=5), pm.HalfNormal("sd", shape=5)
+    pm.MvStudentT("x", nu=4, mu=np.zeros(5), scale=pt.outer(w, w) + pt.diag(sd**2))
+
+
+def upper_triangles():
+    a = pm.Normal("a", shape=(2, 3, 3))
+    upper = pt.linalg.cholesky(a @ a.mT + np.eye(3), lower=False)
+    solved = pt.linalg.solve_triangular(upper, np.arange(3.0), lower=False, b_ndim=1)
+    pm.Potential("p", -((solved - [1, 2, 4]) ** 2).sum())
+
+
+def rearranged():
+    x = pm.Normal("x", shape=6)
+    joined = pt.concatenate([x[::-2], [1, 2], x[[0, 0]]])
+    counted = pt.zeros(3)[[0, 2, 2, 1, 0, 2, 1]].inc(joined)[1].set(3)
+    pm.Potential("p", -(counted**2).sum() - pt.trace(pt.repeat(x, 2).reshape((3, 4))) ** 2)
+
+
+def constrained():
+    shares = pm.Dirichlet("shares", [1, 2, 3])
+    ordered = pm.Normal("cuts", [-1, 0, 1], transform=pm.distributions.transforms.ordered)
+    pm.NormalMixture("m", shares, ordered, pm.Uniform("sd", 0.5, 2))
+    pm.TruncatedNormal("t", pm.ZeroSumNormal("z", shape=3), lower=-1)
+
+
+def beyond_the_interpreter():
+    x = pm.Normal("x", [0.0, 1, 2])
+    pm.Potential(
+        "p", pt.log(pt.linalg.det(pt.diag(pt.exp(x)) + 1)) - pm.HalfNormal("s") * x[0] ** 2
+    )
+
+
+MODELS = {
+    "few groups": (lambda: covariance(4), False),
+    "many groups": (lambda: covariance(300), True),
+    "one factor": (one_factor, False),
+    "upper triangles": (upper_triangles, False),
+    "rearranged": (rearranged, False),
+    "constrained": (constrained, False),
+    "beyond the interpreter": (beyond_the_interpreter, True),
+}
+
+
+def check(build):
+    with pm.Model() as model:
+        build()
+    split, logp = ModelReader(model).split(), model.compile_logp(mode="FAST_COMPILE")
+
+    def theirs(theta):
+        return np.atleast_1d(logp(split.parameters.unravel(theta)))
+
+    rng = np.random.default_rng(0)
+    for theta in rng.normal(split.parameters.initial, 0.7, (3, len(split.parameters.initial))):
+        state, axes = State.at(split.base.prior, theta), rng.normal(size=(3, len(theta)))
+        np.testing.assert_allclose(state.logp, theirs(theta), rtol=1e-7)
+        slopes = helpers.jacobian(lambda y: theirs(theta + y @ axes), np.zeros(3))  # noqa: B023
+        np.testing.assert_allclose(axes @ state.gradient, slopes.ravel(), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_it_agrees_with_pymc_and_compiles_only_what_it_must(name, monkeypatch):
+    (build, is_compiled), compiled, own = MODELS[name], [], base._compile
+    monkeypatch.setattr(base, "_compile", lambda *args: compiled.append(args) or own(*args))
+    check(build)
+    assert bool(compiled) == is_compiled
+
+
+def test_a_wrong_substitution_is_caught(monkeypatch):
+    solved = opening._solved
+    monkeypatch.setattr(opening, "_solved", lambda a, b, is_lower: solved(a, b, not is_lower))
+    with pytest.raises(AssertionError):
+        check(one_factor)
+
+
+def test_a_failed_check_makes_the_density_zero():
+    with pm.Model() as model:
+        pm.Beta("p", pm.Normal("a", 1), 1)
+        pm.MvNormal("x", 0, cov=pt.eye(2) + pm.Normal("r") * (1 - pt.eye(2)))
+    prior = ModelReader(model).split().base.prior
+    logps = [
+        State.at(prior, np.array([a, 0, r, 1.0, 1])).logp for a, r in [(1, 0), (-1, 0), (1, 2)]
+    ]
+    assert np.isfinite(logps).tolist() == [True, False, False]
