@@ -21,6 +21,7 @@ from pymc_tall.fit.pilot import (
     watched_places,
 )
 from pymc_tall.fit.result import Setup
+from pymc_tall.fit.tuning import COMMON
 from pymc_tall.kernels.propose.proposal import NoUTurn
 
 _PASSES = 4  # by tests. A trial that has paid for so many knows that a draw costs much of a pass
@@ -60,7 +61,7 @@ class _Run:
         self.traces = [[chain.theta[self._watched]] for chain in self.chains]
         self.meter, self.count, self.rows, self.accepted, self.tested = Meter(), 0, 0, 0.0, 0
         self._pilot = setup.pilot
-        self.passes = 0  # the steps whose test has taken one
+        self.passes = self.divergences = 0  # steps that have taken a pass, and that have diverged
 
     def advance(self) -> None:
         """Take a step of the chain whose turn it is."""
@@ -76,6 +77,7 @@ class _Run:
             spend(cost.of_test(self._model, in_passes, tested - in_passes))
         trace.append(chain.theta[self._watched])
         self.passes += in_passes > 0
+        self.divergences += stats.get("diverging", False)
         self.count, self.tested = self.count + 1, self.tested + tested
         self.rows, self.accepted = self.rows + stats["rows_read"], self.accepted + stats["accepted"]
 
@@ -97,7 +99,12 @@ class _Run:
         return correlation_time(found, self.count)
 
     def is_telling(self) -> bool:
-        """Say whether the run is long enough. A few passes in it may be all its cost, and mere luck."""
+        """Say whether the run is long enough. A few passes in it may be all its cost, and mere luck.
+
+        Long trajectories are a sign of a bent ridge, where a short run seems to mix within one bend.
+        """
+        if self._pilot.n_steps > NoUTurn.fewest_gradients and self.count < _LONGEST:
+            return False
         has_luck = 0 < self.passes < self.count / _FEWEST_EFFECTIVE and self.count < FEWEST_DRAWS
         return not has_luck and self.count >= _ENOUGH_EFFECTIVE * self.correlation_time(True)
 
@@ -137,6 +144,8 @@ def trial_run(recipe: Recipe, steps_per_draw: int | None, earlier: Sequence[Tria
     is_sound = has_moved and recipe.is_sound(accepted + 0.5 / count**0.5)
     agree = count < 2 * _FEWEST_EFFECTIVE or count >= _FEWEST_EFFECTIVE * time_needed
     agree = agree and (count >= SHORT_RUN // 2 or not _is_known_slow(setup, earlier))
+    # Chains that cannot enter a part of the posterior agree all the better. At a wall, all diverge.
+    agree &= run.divergences <= 1 + COMMON * count or setup.pilot.effort.is_discontinuous
     each, warm_up = run.meter.spent / count, 1 + setup.way.warm_up / cost.WANTED_DRAWS * 2
     # A short run cannot see how slow it is, so all that do not mix count as equally slow.
     price = each * warm_up * (time_needed if agree else _LONGEST)

@@ -25,7 +25,7 @@ from pymc_tall.kernels.propose.moves import Bimodal, Funnel
 from pymc_tall.kernels.propose.nuts import MAX_DEPTH
 
 _MOST_EFFORT = 8  # times the gradients, for smaller steps or for repeats: more would seem a hang
-_COMMON = 0.02  # of the draws diverge, if that is worth dear gradients to mend
+COMMON = 0.02  # of the draws diverge, if that is worth dear gradients to mend
 _MOST_CARRYING = 3  # parameters; a kernel estimate of more is too rough to propose from
 _SHORT_DEPTH = 5  # of trajectories, for parameters that are not in a funnel: 31 gradients
 
@@ -52,7 +52,7 @@ def tuned(job: Job, mode: Mode, setup: Setup) -> Setup:
         pilot = again(pilot._replace(bimodal=_bimodal(job, setup, setup.unsettled)))
     elif is_quick and len(pilot.traces) < draws:
         pilot = again(pilot)
-    if not pilot.effort.is_discontinuous and (is_quick or pilot.divergences > _COMMON * draws):
+    if not pilot.effort.is_discontinuous and (is_quick or pilot.divergences > COMMON * draws):
         # Splines have straightened the funnels that they found, so a divergence is then no sign of one.
         has_funnel = pilot.divergences > 0 and not len(setup.transport.splines)
         # These only refine a proposal that works, so at the end of their budget it stands as it is.
@@ -95,9 +95,8 @@ def _bimodal(job: Job, setup: Setup, unsettled: Unsettled) -> Bimodal:
 
 def _with_carried_effects(job: Job, pilot: Pilot, again: Rerun, has_funnel: bool) -> Pilot:
     """Give the slowest lone parameters moves that carry the effects, if they need them and gain."""
-    watched, is_lone = np.arange(job.d)[pilot.watched], np.zeros(job.d, bool)
-    for block in job.model.parameters.slices:
-        is_lone[block] = block.stop - block.start < FEWEST_EFFECTS
+    watched, sizes = np.arange(job.d)[pilot.watched], job.model.parameters.sizes
+    is_lone = sizes < FEWEST_EFFECTS
     before = correlations(pilot.traces) * is_lone[watched]
     if is_lone.all() or not is_lone[watched].any() or (before.max() < SLOW and not has_funnel):
         return pilot

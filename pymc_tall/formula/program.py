@@ -141,6 +141,10 @@ def run_once(program: np.ndarray, arguments: np.ndarray) -> np.ndarray:
             r[to, 0] = r[a, 0] + (r[b, 0] if op == Op.ADD else -r[b, 0])
         elif op == Op.MUL or op == Op.CHAIN:
             r[to, 0] = r[a, 0] * r[b, 0] if op == Op.MUL else times(r[a, 0], r[b, 0])
+        elif op == Op.DIV or op == Op.NEG:
+            r[to, 0] = r[a, 0] / r[b, 0] if op == Op.DIV else -r[a, 0]
+        elif op == Op.SWITCH:
+            r[to, 0] = r[b, 0] if r[a, 0] != 0 else r[np.uint32(program[k + 4]), 0]
         elif op == Op.CONSTANT or op == Op.ARGUMENT:
             r[to, 0] = number if op == Op.CONSTANT else arguments[int(number)]
         elif op == Op.OUTPUT:

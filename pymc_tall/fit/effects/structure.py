@@ -116,7 +116,7 @@ class Structure:
     def _classify(self, where: slice, shape: tuple, others: list[slice], job: Job) -> None:
         """A hyperparameter changes the slopes of a larger variable's effects."""
         size, move = where.stop - where.start, self._move(where)
-        if size < FEWEST_EFFECTS or self.is_hyper[where].any():
+        if size < (2 if job.model.terms else FEWEST_EFFECTS) or self.is_hyper[where].any():
             return
         own = np.concatenate([~job.is_mixed, move != 0])
         smaller = (
@@ -126,7 +126,8 @@ class Structure:
         is_read_by_all = (
             2 * np.count_nonzero(self._response(move)[: self._size][job.is_dense]) >= size
         )
-        if hypers or not is_read_by_all or size > _MOST_SHARED:
+        # A pair says little of its scale, but makes the same funnel with it.
+        if hypers or (size >= FEWEST_EFFECTS and not is_read_by_all) or size > _MOST_SHARED:
             self.variables.append(where)
             self.is_effect[where], self.is_tied = True, self.is_tied or is_read_by_all
             for other in hypers:

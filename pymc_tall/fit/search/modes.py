@@ -15,7 +15,7 @@ from pymc_tall._meter import Meter, OverBudget
 from pymc_tall.fit import cost
 from pymc_tall.fit.job import Job
 from pymc_tall.fit.pilot import unusual_change
-from pymc_tall.fit.probing import FEW_ENTRIES, FEW_PROBES, ROUNDING, with_entry
+from pymc_tall.fit.probing import FEW_ENTRIES, FEW_PROBES, FEWEST_EFFECTS, ROUNDING, with_entry
 from pymc_tall.fit.search.identification import check_conditioning, check_proper
 from pymc_tall.fit.search.landscape import NO_GAIN, End, Landscape
 from pymc_tall.fit.search.marginal import peaks_along, refined
@@ -103,7 +103,8 @@ class Search:
     def _search(self) -> None:
         job, climber = self.job, self._climber
         # Effects with modes of their own are left to the chains, and no Gaussian stands for them.
-        self._bimodal, is_effect = bimodal_effects(climber), climber.structure.is_effect
+        self._bimodal = bimodal_effects(climber)
+        is_effect = climber.structure.is_effect & (job.model.parameters.sizes >= FEWEST_EFFECTS)
         self._effects = np.setdiff1d(np.flatnonzero(is_effect & ~climber.is_scale), self._bimodal)
         self._all = self._of_all_rows()
         self._others = np.setdiff1d(self._all.sharp, self._bimodal)
@@ -189,7 +190,8 @@ class Search:
         best = self._ends[0].x if self._ends else rows.point(climber.possible)
         pooled = best[: self.job.d].copy()
         for where in climber.structure.variables:
-            pooled[where] = pooled[where].mean()
+            if where.stop - where.start >= FEWEST_EFFECTS:
+                pooled[where] = pooled[where].mean()
         found: list[End] = []
         for end in nominees(climber, pooled, places):
             if end.value > -np.inf and not self._relabels(end, found):
