@@ -15,7 +15,7 @@ threadpool_limits(1)
 
 @pytest.fixture
 def poor_proxy(monkeypatch):
-    """Keep a proxy that set-up would replace by exact rows, so that the residuals matter."""
+    """Keep a proxy that set-up would replace by direct rows, so that the residuals matter."""
     monkeypatch.setattr("pymc_tall.fit.taylor.misfits._HEAVIER_TAIL", np.inf)
 
 

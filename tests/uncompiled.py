@@ -125,7 +125,7 @@ def worst_ratio(residuals, tries=4):
     proxy, rng, worst = residuals.proxy, np.random.default_rng(2), 0.0
     everything = np.arange(residuals.n)
     starts = np.cumsum([0] + [term.rows.n for term in proxy.terms])
-    exact = np.concatenate([start + rows for start, rows in zip(starts, proxy.exact_positions)])
+    exact = np.concatenate([start + rows for start, rows in zip(starts, proxy.direct_positions)])
     rows = np.setdiff1d(everything, exact)
     unchecked = residuals.take(rows)
     for _ in range(tries):

@@ -3,13 +3,13 @@
 import numpy as np
 
 from pymc_tall.fit.result import Setup
+from pymc_tall.kernels.direct_rows import NO_ROWS
 from pymc_tall.kernels.dynamics.stochastic_gradient import (
     Minibatches,
     add_to_buffer,
     estimate,
     new_buffer,
 )
-from pymc_tall.kernels.exact_rows import NO_ROWS
 from pymc_tall.rows.source import Chunk
 
 _BUFFER_ROWS = 16_384  # enough to spread Python's cost, and few enough to stay in the cache
@@ -30,7 +30,7 @@ class StochasticGradient:
         # The rows' control variate is the plain quadratic, so the density must hold just that.
         polynomial = proxy.polynomial
         quadratic = polynomial._replace(cubic=np.empty(0), damping=0 * polynomial.damping)
-        self.density = setup.model.base.density(quadratic, proxy.exact, 1.0, setup.transport)
+        self.density = setup.model.base.density(quadratic, proxy.direct, 1.0, setup.transport)
         shares = (term.rows.n / proxy.n_rows for term in proxy.terms)
         self._sizes = [max(round((size or 0) * share), 1) for share in shares]
         self.size = sum(self._sizes)
@@ -64,11 +64,13 @@ class StochasticGradient:
         return Minibatches(slopes, term.design, term.batch(chunk), counts, size)
 
     def _uniform(self, t: int, count: int) -> tuple[Chunk, np.ndarray]:
-        """Return rows, each with 1 / its chance; or with 0 if it is an exact row."""
-        rows, exact = self._proxy.terms[t].rows, self._proxy.exact_positions[t]
+        """Return rows, each with 1 / its chance; or with 0 if it is a direct row."""
+        rows, direct = self._proxy.terms[t].rows, self._proxy.direct_positions[t]
         chunk, counts = rows.sample(count, self._rng), np.full(count, float(rows.n))
-        if len(exact):
-            counts[exact[exact.searchsorted(chunk.positions) % len(exact)] == chunk.positions] = 0
+        if len(direct):
+            counts[
+                direct[direct.searchsorted(chunk.positions) % len(direct)] == chunk.positions
+            ] = 0
         return chunk, counts
 
     def _weighted(self, t: int, count: int) -> tuple[Chunk, np.ndarray]:

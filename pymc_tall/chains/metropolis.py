@@ -29,7 +29,7 @@ class MetropolisChain:
         """The ``tests`` are for tuning, and for after it."""
         self.residuals, self.proposal, self._rng, self._threads = residuals, proposal, rng, threads
         (self.tuning_test, self.test), self._tuning = tests, True
-        self.density, self._exact_rows = residuals.density, residuals.proxy.n_merged
+        self.density, self._direct_rows = residuals.density, residuals.proxy.n_merged
         self._state: State = State(theta + np.nan, np.nan, theta)
         if not self.move_to(theta):
             raise ValueError("The chain's initial point has no finite log-density.")
@@ -53,7 +53,7 @@ class MetropolisChain:
     def _proposed(self) -> tuple[State | None, float, dict[str, Any]]:
         """Return a new state, if there is a possible one; its Hastings term; and the stats."""
         state, log_hastings, evaluations, stats = self.proposal.propose(self._state, self._rng)
-        self.residuals.rows_read += evaluations * self._exact_rows
+        self.residuals.rows_read += evaluations * self._direct_rows
         stays = state.logp == self._state.logp and np.array_equal(state.theta, self.theta)
         is_barred = not math.isfinite(state.logp + log_hastings)
         if self.log_share and not (stays or is_barred):  # a stage of delayed acceptance

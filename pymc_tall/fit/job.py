@@ -28,7 +28,7 @@ class Needs(NamedTuple):
 
     taylor: bool = True  # a proxy
     cubic: bool = True  # with a cubic for indexed coefficients
-    bounds: bool = True  # bounds and exact rows
+    bounds: bool = True  # bounds and direct rows
     recentre: bool = True  # chains may use other coordinates than the model's
     hamiltonian: bool = False  # chains use the pilot's own proposal, so it is worth tuning
     way: str = "proxy"  # the name of a way, or "auto"

@@ -144,7 +144,7 @@ def run(
     """Go on from the last draw of ``last``, and keep φ[places] of each new one."""
     density, effort, d = proposal.density, proposal.effort, last.thetas.shape[1]
     ration = int(
-        np.clip(_ROWS_A_DRAW / (density.n_exact + 1), proposal.fewest_gradients, _MOST_GRADIENTS)
+        np.clip(_ROWS_A_DRAW / (density.n_direct + 1), proposal.fewest_gradients, _MOST_GRADIENTS)
     )
     saved = WINDOW // 2 * ration  # some may be spent early, while the metric is still poor
     spacing = 1 if isinstance(last.watched, slice) else -(-draws // max(KEPT // d, FIRST_WINDOW))
@@ -301,4 +301,4 @@ def _meets_discontinuity(density: Density, pilot: Pilot) -> bool:
     elif pilot.divergences and has_wall(density, spaced(pilot.thetas, SHORT_RUN)):
         return True
     is_long = pilot.n_steps >= NoUTurn.fewest_gradients
-    return is_long and density.n_exact > 0 and has_discontinuity(density, some)
+    return is_long and density.n_direct > 0 and has_discontinuity(density, some)

@@ -47,7 +47,7 @@ class Setup(NamedTuple):
     def density(self, power: float = 1.0) -> Density:
         """Return the proxy posterior, for use in this process."""
         proxy = self.proxy
-        return self.model.base.density(proxy.polynomial, proxy.exact, power, self.transport)
+        return self.model.base.density(proxy.polynomial, proxy.direct, power, self.transport)
 
     def to_model(self, theta: np.ndarray) -> np.ndarray:
         """Return a chain's θ in the model's own coordinates."""

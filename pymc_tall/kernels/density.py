@@ -1,4 +1,4 @@
-"""The proxy posterior: base, exact rows and proxy. Its cost does not depend on the number of rows.
+"""The proxy posterior: base, direct rows and proxy. Its cost does not depend on the number of rows.
 
 PyTensor compiles the base and the coefficients. They arrive here as function pointers, so the
 kernels that use a density are compiled once for all models. Where a density has a
@@ -18,7 +18,7 @@ from numba.experimental import structref
 from pymc_tall._jit import add_scaled, assign, dot, inline_jit, inner_jit, jit
 from pymc_tall._linking import Box, address_of, at_address, box_of, linked
 from pymc_tall.kernels import local_scales
-from pymc_tall.kernels.exact_rows import NO_ROWS, ExactRows, add_rows
+from pymc_tall.kernels.direct_rows import NO_ROWS, DirectRows, add_rows
 from pymc_tall.kernels.local_scales import Functions
 from pymc_tall.kernels.scattered import dot_at
 from pymc_tall.kernels.transport import UNCHANGED, Pushed, Transport, pull_back, push_forward
@@ -67,7 +67,7 @@ class Density(structref.StructRefProxy):
     """A handle on the compiled proxy posterior; see ``new_density``."""
 
     boxes: list  # compiled code has only their addresses
-    n_exact: int  # the rows that one evaluation reads
+    n_direct: int  # the rows that one evaluation reads
     cost: float  # of one evaluation, on the meter
 
 
@@ -83,7 +83,7 @@ _FIELDS = {
     "kept": _MATRIX,  # by ``local_scales.place``; empty if there are no such scales
     "polynomial": _POLYNOMIAL,
     "anchor": _IN,
-    "exact": types.intp[::1],  # the address of a box for each term that has exact rows
+    "exact": types.intp[::1],  # the address of a box for each term that has direct rows
     "power": types.float64,
 }
 structref.define_proxy(Density, _DensityType, list(_FIELDS))
@@ -122,15 +122,15 @@ def new_density(
     transport: Transport,
     d: int,
     polynomial: Polynomial,
-    exact: Sequence[ExactRows],
+    direct: Sequence[DirectRows],
     power: float,
 ) -> Density:
-    """Return (base + exact rows + proxy) × power. ``functions`` give the coefficients and the base."""
-    boxes = [_boxed(rows) for rows in exact if len(rows.counts)]
+    """Return (base + direct rows + proxy) × power. ``functions`` give the coefficients and the base."""
+    boxes = [_boxed(rows) for rows in direct if len(rows.counts)]
     addresses = np.array([address for _, address in boxes], np.intp)
     room = transport.workspace(d), np.full((4 * bool(len(transport.local.places)), d), np.nan)
     density = _new_density(*functions, constants, transport, *room, polynomial, addresses, power)
-    density.boxes, density.n_exact = boxes, sum(len(rows.counts) for rows in exact)
+    density.boxes, density.n_direct = boxes, sum(len(rows.counts) for rows in direct)
     return density
 
 
@@ -143,7 +143,7 @@ def _new_density(
     pushed: Pushed,
     kept: np.ndarray,
     polynomial: Polynomial,
-    exact: np.ndarray,
+    direct: np.ndarray,
     power: float,
 ) -> Density:
     # To reach these through their tuples would touch all the arrays in them.
@@ -158,21 +158,21 @@ def _new_density(
         kept,
         polynomial,
         anchor,
-        exact,
+        direct,
         power,
     )
 
 
 @jit
-def _boxed(rows: ExactRows) -> tuple[Box, int]:
+def _boxed(rows: DirectRows) -> tuple[Box, int]:
     box = Box(rows)
     return box, address_of(box)
 
 
 @inline_jit
-def exact_rows(density: Density, t: int) -> ExactRows:
-    """Return the exact rows of one of the terms that have any."""
-    return at_address(_BOX, density.exact[t]).value
+def direct_rows(density: Density, t: int) -> DirectRows:
+    """Return the direct rows of one of the terms that have any."""
+    return at_address(_BOX, density.direct[t]).value
 
 
 @jit
@@ -238,13 +238,13 @@ def proxy(p: Polynomial, phi: np.ndarray, gradient: np.ndarray) -> tuple[float, 
 
 
 @jit
-def add_exact_part(
+def add_direct_part(
     density: Density, phi: np.ndarray, gradient: np.ndarray, part: int, parts: int, with_value: bool
 ) -> float:
-    """Do ``add_rows`` for one of some equal parts of the exact rows."""
+    """Do ``add_rows`` for one of some equal parts of the direct rows."""
     value = 0.0
-    for t in range(len(density.exact)):
-        rows = exact_rows(density, t)
+    for t in range(len(density.direct)):
+        rows = direct_rows(density, t)
         n = len(rows.counts)
         value += _add_rows(
             0, (rows, phi, gradient, n * part // parts, n * (part + 1) // parts, with_value)
@@ -304,11 +304,11 @@ def add_base(
 
 
 @inline_jit
-def add_proxy_and_exact_rows(density: Density, phi: np.ndarray, gradient: np.ndarray) -> float:
+def add_proxy_and_direct_rows(density: Density, phi: np.ndarray, gradient: np.ndarray) -> float:
     """Return all that proposals see of the rows, and write its gradient in φ."""
     value = proxy(density.polynomial, phi, gradient)[1]
-    if len(density.exact):  # the casts keep numba from compiling a copy for these constants
-        value += add_exact_part(density, phi, gradient, np.int64(0), np.int64(1), np.bool_(True))
+    if len(density.direct):  # the casts keep numba from compiling a copy for these constants
+        value += add_direct_part(density, phi, gradient, np.int64(0), np.int64(1), np.bool_(True))
     return value
 
 
@@ -317,7 +317,7 @@ def log_density(density: Density, theta: np.ndarray, gradient: np.ndarray) -> fl
     """Return the log density that proposals see, never NaN, and write its gradient."""
     phi = coefficients_at(density, theta)
     phi_gradient = np.empty(len(phi))
-    value = add_proxy_and_exact_rows(density, phi, phi_gradient)
+    value = add_proxy_and_direct_rows(density, phi, phi_gradient)
     value += add_base(density, theta, phi_gradient, gradient)
     return density.power * value if math.isfinite(value) else -math.inf
 

@@ -1,4 +1,4 @@
-"""A density whose exact rows are shared out among threads."""
+"""A density whose direct rows are shared out among threads."""
 
 import math
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from pymc_tall._meter import STEP, spend
 from pymc_tall.kernels.density import (
     Density,
     add_base,
-    add_exact_part,
+    add_direct_part,
     coefficients_at,
     proxy_shape,
     write_proxy,
@@ -29,7 +29,7 @@ class Threaded:
     def __init__(self, density: Density) -> None:
         self.density, self.evaluations, self._threads = density, 0, 1
         size, self._has_proxy = proxy_shape(density)
-        room = density.n_exact // max(_FEWEST_ROWS, _ROWS_A_COEFFICIENT * size)
+        room = density.n_direct // max(_FEWEST_ROWS, _ROWS_A_COEFFICIENT * size)
         parts = min(1 << max(room.bit_length() - 1, 0), _MOST_PARTS)  # cores come in twos
         self._gradients = np.empty((parts, size))
         self._pool: ThreadPoolExecutor | None = None
@@ -49,7 +49,7 @@ class Threaded:
         """Return the log density, never NaN, and its gradient. Without its value, it is quicker."""
         self.evaluations += 1
         density, parts, gradient = self.density, self._gradients, np.zeros(len(theta))
-        spend(STEP + density.cost, density.n_exact)
+        spend(STEP + density.cost, density.n_direct)
         phi, values = coefficients_at(density, theta), np.zeros(len(parts))
         job = density, phi, parts, values, self._has_proxy, with_value
         pool, threads = self._pool, self._threads if self._pool else 1
@@ -80,4 +80,4 @@ def _add_parts(
             values[k] = write_proxy(density, phi, gradients[k])
         else:
             gradients[k].fill(0.0)
-        values[k] += add_exact_part(density, phi, gradients[k], k, len(values), with_value)
+        values[k] += add_direct_part(density, phi, gradients[k], k, len(values), with_value)

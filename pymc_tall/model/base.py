@@ -14,7 +14,7 @@ from pytensor.graph.basic import Variable
 from pymc_tall._compat import FunctionPointer
 from pymc_tall.formula import expressions as ex
 from pymc_tall.kernels import density as kernel
-from pymc_tall.kernels.density import Density, ExactRows, Polynomial
+from pymc_tall.kernels.density import Density, DirectRows, Polynomial
 from pymc_tall.kernels.transport import UNCHANGED, Transport
 from pymc_tall.model.concavity import is_concave
 from pymc_tall.model.graph.facts import Graph
@@ -132,15 +132,15 @@ class Base:
     def density(
         self,
         polynomial: Polynomial,
-        exact: Sequence[ExactRows] = (),
+        direct: Sequence[DirectRows] = (),
         power: float = 1.0,
         transport: Transport = UNCHANGED,
     ) -> Density:
-        """Return (base + exact rows + polynomial) × power, for use in this process."""
+        """Return (base + direct rows + polynomial) × power, for use in this process."""
         density = kernel.new_density(
-            self._functions, self._constants, transport, self._d, polynomial, exact, power
+            self._functions, self._constants, transport, self._d, polynomial, direct, power
         )
-        density.cost = self.cost + density_cost(polynomial, exact, transport)
+        density.cost = self.cost + density_cost(polynomial, direct, transport)
         return density
 
     def to_model(self, transport: Transport, w: np.ndarray) -> np.ndarray:

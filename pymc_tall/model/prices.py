@@ -11,7 +11,7 @@ from pymc_tall._meter import ENTRIES
 from pymc_tall.formula.operations import Op
 from pymc_tall.formula.program import Program
 from pymc_tall.kernels.density import Polynomial
-from pymc_tall.kernels.exact_rows import ExactRows
+from pymc_tall.kernels.direct_rows import DirectRows
 from pymc_tall.kernels.predictors import Design
 from pymc_tall.kernels.transport import Transport
 from pymc_tall.model.graph.facts import Graph
@@ -53,8 +53,10 @@ def base_cost(graph: Graph, roots: Sequence[Variable]) -> float:
     return _BASE + max(total, _PARAMETER * graph.n_parameters)
 
 
-def density_cost(polynomial: Polynomial, exact: Sequence[ExactRows], transport: Transport) -> float:
+def density_cost(
+    polynomial: Polynomial, direct: Sequence[DirectRows], transport: Transport
+) -> float:
     """Return what all but the base adds to a gradient."""
     arrays = polynomial.curvatures, polynomial.coupling, transport.numbers, transport.changed
-    of_rows = sum(len(rows.counts) * row_cost(rows.gradient, rows.design) for rows in exact)
+    of_rows = sum(len(rows.counts) * row_cost(rows.gradient, rows.design) for rows in direct)
     return of_rows + 2 * sum(array.size for array in arrays) / ENTRIES

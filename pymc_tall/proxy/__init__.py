@@ -1,1 +1,1 @@
-"""What a proxy is: expansion, region, bounds, exact rows and residuals."""
+"""What a proxy is: expansion, region, bounds, direct rows and residuals."""

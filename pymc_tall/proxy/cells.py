@@ -82,13 +82,13 @@ def divide(
 ) -> tuple[Cells, list[np.ndarray], np.ndarray] | None:
     """Halve cells until their residuals add up to under ``error``, on average over ``phis``.
 
-    Return them, the rows of each, and the exact rows: those too few for a cell's nodes.
-    None: it would take more than ``most_nodes`` of nodes and exact rows, or a box would be endless.
+    Return them, the rows of each, and the direct rows: those too few for a cell's nodes.
+    None: it would take more than ``most_nodes`` of nodes and direct rows, or a box would be endless.
     """
     if not np.isfinite(data).all():
         return None
     kept: list[tuple[np.ndarray, float, int, int]] = []  # rows, error, worst axis, nodes
-    new, exact, spans = [np.arange(data.shape[1])], [np.empty(0, int)], np.ptp(data, axis=1)
+    new, direct, spans = [np.arange(data.shape[1])], [np.empty(0, int)], np.ptp(data, axis=1)
     interpolation = interpolation_of(term)
     while new:
         spend(sum(map(len, new)) + len(new) * (STEP + len(phis) * term.expansion_cost * len(data)))
@@ -99,15 +99,19 @@ def divide(
         shares = np.nan_to_num((cells.highs - cells.lows) / spans[:, None]) * np.isinf(errors)
         axes = np.where(shares.any(axis=0), shares.argmax(axis=0), errors.argmax(axis=0))
         found = list(zip(new, errors.sum(axis=0), axes, nodes))
-        exact += [rows for rows, *_, count in found if len(rows) <= count]
+        direct += [rows for rows, *_, count in found if len(rows) <= count]
         kept += [cell for cell in found if len(cell[0]) > cell[3]]
-        if sum(map(len, exact)) + sum(cell[3] for cell in kept) > most_nodes:
+        if sum(map(len, direct)) + sum(cell[3] for cell in kept) > most_nodes:
             return None
         limit = error / len(kept) if sum(cell[1] for cell in kept) > error else np.inf
         new = [half for rows, e, j, _ in kept if e > limit for half in _halves(data[j], rows)]
         kept = [cell for cell in kept if cell[1] <= limit]
     members = [rows for rows, *_ in kept]
-    return Cells.around(term, interpolation, data, members), members, np.sort(np.concatenate(exact))
+    return (
+        Cells.around(term, interpolation, data, members),
+        members,
+        np.sort(np.concatenate(direct)),
+    )
 
 
 def _halves(column: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -117,11 +121,11 @@ def _halves(column: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarra
 
 
 def stand_ins(
-    term: Term, data: np.ndarray, cells: Cells, members: Sequence, exact: np.ndarray
+    term: Term, data: np.ndarray, cells: Cells, members: Sequence, direct: np.ndarray
 ) -> tuple[Batch, np.ndarray]:
-    """Return the exact rows and the nodes, with their counts. A node's may be negative."""
-    points = [data[:, exact]]
-    counts: list = [np.ones(len(exact))]
+    """Return the direct rows and the nodes, with their counts. A node's may be negative."""
+    points = [data[:, direct]]
+    counts: list = [np.ones(len(direct))]
     for rows, lows, highs, nodes in zip(members, cells.lows.T, cells.highs.T, cells.nodes.T):
         grid = (
             low + (high - low) * (chebpts1(p) + 1) / 2 for low, high, p in zip(lows, highs, nodes)

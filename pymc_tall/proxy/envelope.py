@@ -40,4 +40,4 @@ def envelope(proxy: Proxy, slopes: Program, places: np.ndarray) -> Envelope:
 def enlarged(model: Split, proxy: Proxy) -> Proxy:
     """Return the proxy for a larger trust region around the same anchor. It costs a pass."""
     region = replace(proxy.region, limits=_GROWTH * proxy.region.limits)
-    return survey(Likelihood(model, proxy.tempering), region, proxy.kind, proxy.exact_positions)
+    return survey(Likelihood(model, proxy.tempering), region, proxy.kind, proxy.direct_positions)

@@ -7,7 +7,7 @@ import numpy as np
 
 from pymc_tall._meter import spend
 from pymc_tall.formula.program import run
-from pymc_tall.kernels.density import ExactRows
+from pymc_tall.kernels.density import DirectRows
 from pymc_tall.kernels.predictors import Batch, predictors
 from pymc_tall.model.split import Split
 from pymc_tall.model.terms.term import Term
@@ -88,14 +88,14 @@ class Likelihood:
         fair = (np.abs(spread - expansion.spread) <= _FAIR * expansion.spread).all()
         return error if fair else np.inf
 
-    def subsample(self, count: int | None = None, worth: float | None = None) -> list[ExactRows]:
+    def subsample(self, count: int | None = None, worth: float | None = None) -> list[DirectRows]:
         """Return some random rows of each term, weighted to be ``worth`` that share of all rows.
 
         By default they stand for themselves alone: scaled up to n, a group that is seen once would
         swamp its prior. But under a high temperature even all rows are worth less than that.
         """
         return [
-            term.as_exact(batch, np.full(m, min(1.0, share) if worth is None else worth * share))
+            term.as_direct(batch, np.full(m, min(1.0, share) if worth is None else worth * share))
             for term, batch in zip(self.terms, self._batches(count) if count else self.batches)
             for m in [batch.columns.shape[1]]
             for share in [self.tempering * term.rows.n / m]

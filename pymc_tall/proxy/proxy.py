@@ -1,4 +1,4 @@
-"""The rows, with what stands for them: an expansion, exact rows and bounds."""
+"""The rows, with what stands for them: an expansion, direct rows and bounds."""
 
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -6,7 +6,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from pymc_tall._jit import dot
-from pymc_tall.kernels.density import ExactRows, Polynomial
+from pymc_tall.kernels.density import DirectRows, Polynomial
 from pymc_tall.model.terms.term import DOUBLE, Term
 from pymc_tall.proxy.bounds import SMOOTH_JOIN
 from pymc_tall.proxy.cells import Cells
@@ -20,7 +20,7 @@ _PRECISION = 256 * DOUBLE  # special functions and long sums lose up to two digi
 
 @dataclass(frozen=True)
 class Proxy:
-    """tempering × Σ_i ℓ_i(φ) = expansion.value + polynomial(φ) + exact rows + the residuals.
+    """tempering × Σ_i ℓ_i(φ) = expansion.value + polynomial(φ) + direct rows + the residuals.
 
     The lists have an entry for each term.
     """
@@ -29,12 +29,12 @@ class Proxy:
     tempering: float  # 1 / temperature
     kind: Kind
     region: Region  # until a survey, it is just the anchor
-    expansion: Expansion  # of the rows that are not exact
-    exact: list[ExactRows]  # identical rows are merged
-    exact_positions: list[np.ndarray]  # sorted
+    expansion: Expansion  # of the rows that are not direct
+    direct: list[DirectRows]  # identical rows are merged
+    direct_positions: list[np.ndarray]  # sorted
     weighted: list[Weighted] | None = None  # None if there are no bounds
     damping: float = 0.0  # extra curvature that only proposals see, in units of the rows'
-    cells: list[Cells] | None = None  # with them, ``exact`` also holds their nodes
+    cells: list[Cells] | None = None  # with them, ``direct`` also holds their nodes
 
     @cached_property
     def polynomial(self) -> Polynomial:
@@ -47,23 +47,23 @@ class Proxy:
         return sum(term.rows.n for term in self.terms)
 
     @property
-    def n_exact(self) -> int:
-        """The exact rows, before identical ones are merged."""
-        return sum(map(len, self.exact_positions))
+    def n_direct(self) -> int:
+        """The direct rows, before identical ones are merged."""
+        return sum(map(len, self.direct_positions))
 
     @property
     def is_whole(self) -> bool:
-        """Whether every row is exact, so that none is left to a test."""
-        return self.n_exact == self.n_rows
+        """Whether every row is direct, so that none is left to a test."""
+        return self.n_direct == self.n_rows
 
     @property
     def n_merged(self) -> int:
         """The rows that one evaluation of the density reads."""
-        return sum(len(rows.counts) for rows in self.exact)
+        return sum(len(rows.counts) for rows in self.direct)
 
-    def exact_total(self, phi: np.ndarray) -> float:
-        """Return the log-likelihood of the exact rows."""
-        pairs = zip(self.terms, self.exact)
+    def direct_total(self, phi: np.ndarray) -> float:
+        """Return the log-likelihood of the direct rows."""
+        pairs = zip(self.terms, self.direct)
         return sum(dot(term.log_likelihood(rows.batch, phi), rows.counts) for term, rows in pairs)
 
     def error_bound(self, phi: np.ndarray) -> float:

@@ -52,7 +52,7 @@ class Region:
     sd: np.ndarray  # of each e_k; empty if no coefficient is indexed
     least_precision: np.ndarray  # the posterior's precision is at least this along each e_k
     limits: np.ndarray
-    watched: np.ndarray  # 1 / sd, or 0 where only exact rows, or none, read a coefficient
+    watched: np.ndarray  # 1 / sd, or 0 where only direct rows, or none, read a coefficient
     frozen: np.ndarray  # the coefficients that never moved in the pilot run, and must not
     spreads: np.ndarray  # the sd of each factor; their squares average 1
 
@@ -123,7 +123,7 @@ class Region:
         )
 
     def within(self, anchor: np.ndarray, places: np.ndarray) -> "Region":
-        """Return this region of φ[places] as one of φ. Only exact rows read the other coefficients."""
+        """Return this region of φ[places] as one of φ. Only direct rows read the other coefficients."""
 
         def spread(array: np.ndarray, rest: float | np.ndarray = 0.0) -> np.ndarray:
             whole = np.zeros((*array.shape[:-1], len(anchor))) + rest

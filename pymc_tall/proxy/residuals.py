@@ -30,7 +30,7 @@ class Point:
     state: State
     phi: np.ndarray
     polynomial: float
-    known: float  # base + exact rows + proxy
+    known: float  # base + direct rows + proxy
     position: Position
     inside: bool
     total: float | None = None  # of all residuals, once a pass has found it
@@ -75,9 +75,9 @@ class Residuals:
         return Shuffle(self.n)
 
     @cached_property
-    def _is_exact(self) -> np.ndarray:
+    def _is_direct(self) -> np.ndarray:
         marks = np.zeros(self.n, bool)
-        for start, positions in zip(self._starts, self.proxy.exact_positions):
+        for start, positions in zip(self._starts, self.proxy.direct_positions):
             marks[start + positions] = True
         return marks
 
@@ -181,11 +181,11 @@ class Residuals:
 
     def _checked(self, sample: Sample, residuals: np.ndarray, points: Sequence[Any]) -> np.ndarray:
         bounds = sample.bounds
-        if not len(bounds) and self.proxy.n_exact:
-            return np.where(self._is_exact[sample.positions], 0, residuals)
+        if not len(bounds) and self.proxy.n_direct:
+            return np.where(self._is_direct[sample.positions], 0, residuals)
         if not len(bounds) or (np.abs(residuals) <= bounds).all():
             return residuals
-        residuals = np.where(bounds > 0, residuals, 0)  # exact rows are counted elsewhere
+        residuals = np.where(bounds > 0, residuals, 0)  # direct rows are counted elsewhere
         if not (np.abs(residuals) <= bounds).all():
             allowed, anchor = bounds.copy(), self.proxy.region.anchor
             for (term, places, chunk), point in product(sample.parts, points):
@@ -209,7 +209,7 @@ class Residuals:
             phis = [point.phi for point in new]
             sums = proxy.tempering * sum((t.totals(phis) for t in self._terms), np.zeros(len(new)))
             for point, total in zip(new, sums):
-                total -= proxy.exact_total(point.phi) + proxy.expansion.value + point.polynomial
+                total -= proxy.direct_total(point.phi) + proxy.expansion.value + point.polynomial
                 point.total = float(total) if np.isfinite(total) else -np.inf
                 if proxy.cells:
                     self.check_total(point.phi, point.total, self.error_bound(point))

@@ -1,4 +1,4 @@
-"""The pass that fixes the proxy: it bounds each row, picks the exact rows and expands the rest."""
+"""The pass that fixes the proxy: it bounds each row, picks the direct rows and expands the rest."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -20,7 +20,7 @@ from pymc_tall.proxy.region import Region
 from pymc_tall.rows.memory import MOST_FETCHED, MemoryRows
 from pymc_tall.rows.source import Chunk, Weights
 
-# A row is exact if its residual this many sds from the anchor is larger than this. With fewer exact
+# A row is direct if its residual this many sds from the anchor is larger than this. With fewer direct
 # rows the proxy's tails are too light, and chains miss the true tails with a healthy R-hat.
 PROBE_SDS, _LARGEST_RESIDUAL = 4.0, 0.01
 _PAGE = 1024  # coefficients, which with their gradient fit in the first cache
@@ -37,9 +37,9 @@ class _Part:
     """What some chunks add."""
 
     expansion: Expansion
-    exact: list[Batch]
-    exact_positions: list[np.ndarray]
-    read: np.ndarray  # for each coefficient: whether a row that is not exact indexes it
+    direct: list[Batch]
+    direct_positions: list[np.ndarray]
+    read: np.ndarray  # for each coefficient: whether a row that is not direct indexes it
 
     def __add__(self, other: "_Part") -> "_Part":
         return _Part(*(a + b for a, b in zip(vars(self).values(), vars(other).values())))
@@ -78,29 +78,29 @@ def survey(
     likelihood: Likelihood,
     region: Region,
     kind: Kind,
-    already_exact: list[np.ndarray] | None,
+    already_direct: list[np.ndarray] | None,
     light: np.ndarray | None = None,
 ) -> Proxy:
     """Survey all rows, for a proxy of the given kind around the region's anchor.
 
-    Rows that read a coefficient which is marked in ``light`` are exact.
+    Rows that read a coefficient which is marked in ``light`` are direct.
     """
     spend(2 * likelihood.expansion_cost)  # the bounds cost as much again
     terms, size = likelihood.terms, likelihood.size
     bounded = not any(term.formula.unbounded_ops for term in terms)
-    read, total, exact, positions, weights = np.zeros(size, bool), Expansion.zero(size), [], [], []
+    read, total, direct, positions, weights = np.zeros(size, bool), Expansion.zero(size), [], [], []
     for t, term in enumerate(terms):
-        kept = already_exact[t] if already_exact else np.empty(0, int)
+        kept = already_direct[t] if already_direct else np.empty(0, int)
         visit = partial(
             _survey_chunk, term, region, kind, likelihood.tempering, kept, light, bounded
         )
         if not isinstance(term.rows, MemoryRows):
-            _check_exact_rows_fit(term, likelihood.coarse.terms[t], visit, len(region.limits))
+            _check_direct_rows_fit(term, likelihood.coarse.terms[t], visit, len(region.limits))
         part, weighted = term.rows.weigh(visit, len(region.limits))
         read, total = read | part.read, total + part.expansion * likelihood.tempering
-        batch, counts = merge(part.exact)
-        exact.append(term.as_exact(batch, likelihood.tempering * counts))
-        positions.append(np.concatenate(part.exact_positions))
+        batch, counts = merge(part.direct)
+        direct.append(term.as_direct(batch, likelihood.tempering * counts))
+        positions.append(np.concatenate(part.direct_positions))
         weights.append(weighted)
     if len(region.watched):
         region = replace(region, watched=region.watched * read)
@@ -110,16 +110,16 @@ def survey(
         kind,
         region,
         total,
-        exact,
+        direct,
         positions,
         weights if bounded else None,
     )
 
 
-def _check_exact_rows_fit(term: Term, some: Term, visit: Callable, n_strata: int) -> None:
-    """Refuse before a pass would bring too many exact rows into memory. ``some`` is a subsample."""
+def _check_direct_rows_fit(term: Term, some: Term, visit: Callable, n_strata: int) -> None:
+    """Refuse before a pass would bring too many direct rows into memory. ``some`` is a subsample."""
     if (size := term.bytes_in_memory) > MOST_FETCHED:
-        share = sum(map(len, some.rows.weigh(visit, n_strata)[0].exact_positions)) / some.rows.n
+        share = sum(map(len, some.rows.weigh(visit, n_strata)[0].direct_positions)) / some.rows.n
         if share * size > MOST_FETCHED:
             raise NotTallError(
                 f"No proxy fits about {share:.0%} of the rows of {term.name!r}, as with separation "
@@ -133,7 +133,7 @@ def _survey_chunk(
     region: Region,
     kind: Kind,
     tempering: float,
-    already_exact: np.ndarray,
+    already_direct: np.ndarray,
     light: np.ndarray | None,
     bounded: bool,
     chunk: Chunk,
@@ -143,31 +143,31 @@ def _survey_chunk(
     derivatives = run(kind.expansion(term.formula), batch.columns, eta)
     # A quadratic is its own expansion, so it needs no boxes.
     boxes = None if kind.expands and term.formula.is_quadratic else Boxes(term, batch, eta, region)
-    exact = ~np.isfinite(derivatives).all(axis=0)
-    exact[within(chunk, already_exact)] = True
+    direct = ~np.isfinite(derivatives).all(axis=0)
+    direct[within(chunk, already_direct)] = True
     if light is not None:
         sizes = Batch(np.abs(batch.columns), batch.indices)
-        exact |= predictors(term.design, sizes, 1.0 * light).any(axis=0)
+        direct |= predictors(term.design, sizes, 1.0 * light).any(axis=0)
 
-    weights = np.zeros((1 + len(batch.indices), len(exact)))
-    suspects = np.flatnonzero(~exact)
+    weights = np.zeros((1 + len(batch.indices), len(direct)))
+    suspects = np.flatnonzero(~direct)
     if boxes and bounded:
         negligible = max(_NEGLIGIBLE_TOTAL / term.rows.n, _NEGLIGIBLE_WEIGHT) / tempering
         weights = tempering * boxes.weights(kind, derivatives[-k:], negligible)
         row_weights = weights.sum(axis=0)
-        exact |= ~(row_weights < (HEAVIEST_WEIGHT if kind.expands else np.inf))
+        direct |= ~(row_weights < (HEAVIEST_WEIGHT if kind.expands else np.inf))
         # One predictor's sd is a small part of the radius that all factors share.
         radii = PROBE_SDS * (boxes.shared_sd / boxes.by_factors.clip(1e-300)).max(axis=0)
         dense, indexed = kind.point_factors(radii), kind.point_factors(PROBE_SDS)
         at_probe = dense * weights[0] + indexed * (row_weights - weights[0])
-        suspects = np.flatnonzero(~exact & (at_probe > _LARGEST_RESIDUAL))
+        suspects = np.flatnonzero(~direct & (at_probe > _LARGEST_RESIDUAL))
     if boxes and kind.expands and len(suspects):
-        exact[suspects] = ~(tempering * _probe(boxes, suspects, kind) <= _LARGEST_RESIDUAL)
+        direct[suspects] = ~(tempering * _probe(boxes, suspects, kind) <= _LARGEST_RESIDUAL)
 
-    rows = np.flatnonzero(exact)
+    rows = np.flatnonzero(direct)
     derivatives[:, rows] = weights[:, rows] = 0
     read = np.zeros(size, bool)
-    read[batch.indices[:, ~exact]] = True
+    read[batch.indices[:, ~direct]] = True
     if kind.expands:
         expansion = expand(term, batch, derivatives, size)
         if boxes and kind.has_cubic:

@@ -17,7 +17,7 @@ from pymc_tall.kernels.density import quietly
 from pymc_tall.model.split import Split
 
 _BURN_IN = 50  # set-up has tuned the proposal, and chains start at its draws
-# With fewer exact rows a draw is mostly Python. Threads that vie for the interpreter's lock then
+# With fewer direct rows a draw is mostly Python. Threads that vie for the interpreter's lock then
 # take twice as long as in turn.
 _FEW_ROWS, _TURN = 10_000, threading.Lock()
 

@@ -17,7 +17,7 @@ from pymc_tall._linking import box_of
 from pymc_tall.formula.loops import MATRIX
 from pymc_tall.formula.program import PROGRAM, run_intervals
 from pymc_tall.kernels import cholesky, density, predictors, transport
-from pymc_tall.kernels.exact_rows import NO_ROWS, add_rows
+from pymc_tall.kernels.direct_rows import NO_ROWS, add_rows
 from pymc_tall.kernels.propose.metric import DenseMetric
 from pymc_tall.kernels.propose.nuts import nuts
 from pymc_tall.proxy import kinds, region

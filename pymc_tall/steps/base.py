@@ -138,10 +138,10 @@ class TallStep(Step, Preparation):
 
     @property
     def exact_positions(self) -> dict[str, np.ndarray]:
-        """For each term of the plan, which of its rows are exact, counted from 0."""
+        """For each term of the plan, which of its rows are direct, counted from 0."""
         proxy = self._recipe.setup.proxy
         found: dict[str, np.ndarray] = {}
-        for term, positions in zip(proxy.terms, proxy.exact_positions):
+        for term, positions in zip(proxy.terms, proxy.direct_positions):
             twins = sum(name.startswith(term.name + " #") or name == term.name for name in found)
             found[f"{term.name} #{twins + 1}" if twins else term.name] = np.array(
                 term.numbers(positions)

@@ -139,7 +139,7 @@ class DelayedAcceptanceMH(MetropolisStep):
     """
 
     def __init__(self, vars: Any = None, *, proxy: str | None = "taylor", **shared: Any) -> None:
-        self._needs = Needs(bounds=proxy is not None)  # they pick the exact rows, for a proxy
+        self._needs = Needs(bounds=proxy is not None)  # they pick the direct rows, for a proxy
         self._claims = "exact", "nothing", "the screen is the Taylor proxy" if proxy else "none"
         super().__init__(vars, proxy=proxy, **shared)
 

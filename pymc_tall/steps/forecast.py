@@ -11,7 +11,7 @@ from pymc_tall.fit.search.modes import Search
 
 SEPARATED = (
     "The rows show separation: many become certain as some coefficients grow without end. Only the "
-    "prior bounds those, and the rows concerned are exact, so draws may be slow. Look for a "
+    "prior bounds those, and the rows concerned are direct, so draws may be slow. Look for a "
     "predictor that gives the outcome away, or choose the prior with care."
 )
 
@@ -33,19 +33,19 @@ def describe(job: Job, setup: Setup) -> list[tuple[str, str]]:
         each = (f"{name} ({counted(n, 'value')})" for name, n in split.integrated.sizes.items())
         lines.append(("latent", f"{', '.join(each)}: integrated out, and drawn only if stored"))
     small = "".join(f", {name}" for name in split.in_base)
-    merged = f", merged into {proxy.n_merged:,}" * bool(proxy.n_merged < proxy.n_exact)
+    merged = f", merged into {proxy.n_merged:,}" * bool(proxy.n_merged < proxy.n_direct)
     kind, bounded = proxy.kind.name, proxy.weighted is not None or proxy.cells
     why, failed = setup.way.reason(job), [f"{name} {how}" for name, how in job.setbacks.items()]
     if proxy.cells:
         cells = counted(sum(len(cells.sizes) for cells in proxy.cells), "cell")
-        kind += f", on {cells} with {proxy.n_merged - proxy.n_exact:,} nodes"
+        kind += f", on {cells} with {proxy.n_merged - proxy.n_direct:,} nodes"
     return [
         *lines,
         ("base", f"priors of {counted(len(split.parameters.initial), 'parameter')}{small}"),
         ("way", f"{setup.way.summary}{f': {why}' if why else ''}"),
         *[("gave up", "; ".join(failed))] * bool(failed),
         ("proxy", f"{kind}; {counted(split.base.n_coefficients, 'coefficient')}"),
-        ("exact rows", f"{proxy.n_exact:,}{merged}" if proxy.n_exact else "none"),
+        ("direct rows", f"{proxy.n_direct:,}{merged}" if proxy.n_direct else "none"),
         ("bounds", "by interval arithmetic" if bounded else "none"),
     ]
 
@@ -106,7 +106,7 @@ def little_gain(trial: Trial) -> str | None:
     elif pilot.effort.is_discontinuous:
         cause = "the log-density jumps as the parameters change, and gradients do not see a jump"
     elif proxy.n_merged * pilot.n_steps > 0.1 * n:  # a real part of that cost
-        cause = f"the proxy fits {proxy.n_exact:,} of the {n:,} rows too poorly to stand for them"
+        cause = f"the proxy fits {proxy.n_direct:,} of the {n:,} rows too poorly to stand for them"
     elif not proxy.kind.expands:
         cause = "without a proxy, a subsample can seldom decide"
     else:

@@ -43,14 +43,14 @@ class GradientStep(TallStep):
             of_rows = (term.comparisons(x.batch, phi) for term, x in zip(setup.model.terms, rows))
             return [*self._comparisons(theta), *chain(*of_rows)]
 
-        # Rows with a jump in the trust region are exact. A subsample shows those that lie beyond it.
+        # Rows with a jump in the trust region are direct. A subsample shows those that lie beyond it.
         thetas, base, proxy = setup.pilot.thetas, setup.model.base, setup.proxy
         draws = setup.draws(len(thetas))
         in_reach = (
             _has_discontinuity_in_reach(
                 base.density(proxy.polynomial, rows), partial(comparisons, rows), draws
             )
-            for rows in (proxy.exact, self._search.job.likelihood.subsample())
+            for rows in (proxy.direct, self._search.job.likelihood.subsample())
         )
         farthest = np.sort(np.argsort(abs(stats.zscore(thetas)).max(axis=1))[-16:])
         if any(in_reach) or has_discontinuity(setup.density(), thetas[farthest]):

@@ -152,7 +152,7 @@ class Preparation:
         has_a_test = any(not recipe.setup.way.guarantee(recipe.setup) for recipe in self._recipes)
         return Plan(
             rows=setup.model.n_rows,
-            exact_rows=setup.proxy.n_exact,
+            exact_rows=setup.proxy.n_direct,
             passes=passes,
             seconds=seconds,
             rows_per_draw=trial.rows_per_draw,

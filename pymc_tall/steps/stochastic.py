@@ -33,7 +33,7 @@ class SGLD(DiffusionStep):
     there is a warning. A chain that blows up raises ``pymc.exceptions.SamplingError``.
 
     **Departures** from Welling & Teh (2011). The proxy is the gradient's control variate (Baker et
-    al. 2019), exact rows are read at every step, coordinates are whitened, and the step size is
+    al. 2019), direct rows are read at every step, coordinates are whitened, and the step size is
     constant. ``SGLD(control_variate=False, precondition=False, step_size=PolynomialDecay(...))``
     is the paper's method.
 
@@ -72,7 +72,7 @@ class SGHMC(DiffusionStep):
     overstates it at large steps. A chain that blows up raises ``pymc.exceptions.SamplingError``.
 
     **Departures** from Chen, Fox & Guestrin (2014). The proxy is the gradient's control variate,
-    exact rows are read at every step, and coordinates are whitened. The momentum is never drawn
+    direct rows are read at every step, and coordinates are whitened. The momentum is never drawn
     again, and the injected noise is not reduced by an estimate of the gradient's (their β̂ is 0).
     """
 

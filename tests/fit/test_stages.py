@@ -82,10 +82,10 @@ def test_bound_rows_centres_a_region_on_the_posterior_and_changes_no_input():
 
 
 @pytest.mark.parametrize(("events", "exact"), [(2, 4000), (40, 0)])
-def test_rows_are_exact_for_a_tail_only_with_few_events(events, exact):
+def test_rows_are_direct_for_a_tail_only_with_few_events(events, exact):
     job = Job(counts(events)[0])
     attempt = setup.OnProxy().attempt(job, Search(job).modes[0], Rivals())
-    assert next(forecast for forecast in attempt if forecast.is_ready).setup.proxy.n_exact == exact
+    assert next(forecast for forecast in attempt if forecast.is_ready).setup.proxy.n_direct == exact
 
 
 @pytest.mark.parametrize("bounds", [True, False])

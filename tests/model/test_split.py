@@ -27,7 +27,7 @@ def test_way_of_writing(name):
     uncompiled.assert_every_row(model)
 
     residuals = uncompiled.bounded(parts, sd=0.003)
-    assert residuals.proxy.n_exact < 0.25 * residuals.n
+    assert residuals.proxy.n_direct < 0.25 * residuals.n
     assert uncompiled.worst_ratio(residuals) <= 1
 
 
@@ -41,7 +41,7 @@ def test_rows_are_views_of_the_users_arrays():
 def test_a_switch_between_two_forms_of_one_function_is_no_kink():
     with pm.Model() as model:
         ways.censored()
-    assert uncompiled.bounded(uncompiled.split(model)).proxy.n_exact == 0
+    assert uncompiled.bounded(uncompiled.split(model)).proxy.n_direct == 0
 
 
 def test_a_mean_taken_to_a_probability_and_back_keeps_its_bounds_tight():

@@ -43,12 +43,12 @@ def test_a_violated_bound_raises(monkeypatch):
         helpers.sample(model, tall.ConfidenceMH(model=model))
 
 
-def test_rows_with_a_kink_in_reach_are_exact(monkeypatch):
+def test_rows_with_a_kink_in_reach_are_direct(monkeypatch):
     with pm.Model() as model:
         pm.Laplace("y", ways.X @ ways.beta(), 20, observed=ways.y)
     parts = uncompiled.split(model)
     residuals = uncompiled.bounded(parts)
-    assert 0 < residuals.proxy.n_exact < 0.1 * ways.N
+    assert 0 < residuals.proxy.n_direct < 0.1 * ways.N
     assert uncompiled.worst_ratio(residuals) <= 1
 
     monkeypatch.setattr(Boxes, "_kinked", lambda *args: np.empty(0, int))

@@ -75,7 +75,7 @@ def split(name):
 def worst_ratio(name):
     residuals = uncompiled.bounded(split(name), sd=0.002)
     assert by_direction(residuals)
-    assert residuals.proxy.n_exact < 0.1 * N
+    assert residuals.proxy.n_direct < 0.1 * N
     return uncompiled.worst_ratio(residuals)
 
 

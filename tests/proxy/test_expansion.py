@@ -37,7 +37,7 @@ def expansion_at(parts, phi):
 def surveyed(parts):
     """Return the proxy with its cubic, and the rows that it leaves out."""
     proxy = uncompiled.bounded(parts).proxy
-    return proxy, proxy.exact_positions[0]
+    return proxy, proxy.direct_positions[0]
 
 
 class Case:
@@ -121,7 +121,7 @@ def test_gradient_and_hessian(layout, form):
 
 @every_layout
 @both_forms
-def test_the_proxy_is_the_quadratic_and_cubic_of_the_rows_that_are_not_exact(layout, form):
+def test_the_proxy_is_the_quadratic_and_cubic_of_the_rows_that_are_not_direct(layout, form):
     case, rng = case_of(layout, form), np.random.default_rng(2)
     proxy, exact = surveyed(case.parts)
     anchor, rows = proxy.region.anchor, ~np.isin(np.arange(N), exact)

@@ -77,8 +77,8 @@ def test_each_decision_is_the_full_data_decision():
 
 def test_a_pass_that_breaks_the_bound_is_an_error(monkeypatch):
     model, step, _ = fitted(tall.ConfidenceMH)
-    total = Proxy.exact_total
-    monkeypatch.setattr(Proxy, "exact_total", lambda self, phi: total(self, phi) + 1)
+    total = Proxy.direct_total
+    monkeypatch.setattr(Proxy, "direct_total", lambda self, phi: total(self, phi) + 1)
     chain = step._recipe.dispersed(np.random.default_rng(0))
     with pytest.raises(RuntimeError, match="beyond its bound"):
         chain.residuals.totals(chain.point)
@@ -106,5 +106,5 @@ def test_cells_survive_pickling_and_a_temperature():
     phi = step._recipe.setup.pilot.phis[0]
     assert pickle.loads(pickle.dumps(proxy)).error_bound(phi) == proxy.error_bound(phi)
     hot = quietly(tall.ExactMH, model, temperature=2)
-    assert hot._recipe.setup.proxy.exact[0].counts.sum() == pytest.approx(N / 2)
+    assert hot._recipe.setup.proxy.direct[0].counts.sum() == pytest.approx(N / 2)
     assert 1.1 < sample(model, hot).posterior["rate"].std() / truth["rate"][1] < 1.7

@@ -156,7 +156,7 @@ def test_pooled_rows_are_independent_draws_by_weight():
     )
     # Weighted by 1 / chance, the draws count the rows of any part of the table.
     for part in (np.arange(N) < 9003, np.arange(N) % 2 == 0):
-        part[proxy.exact_positions[0]] = False
+        part[proxy.direct_positions[0]] = False
         terms = part[positions] * bound.total / bounds
         assert abs(terms.mean() - part.sum()) < Z_LIMIT * terms.std() / len(terms) ** 0.5
     assert len({sample.positions[:20].tobytes() for sample in drawn}) == len(drawn)
@@ -381,7 +381,7 @@ def test_the_plan_counts_every_pass():
     assert sum(reads) / N / 2 <= plan.passes <= sum(reads) / N
 
 
-def test_exact_rows_that_would_not_fit_in_memory_are_refused(monkeypatch):
+def test_direct_rows_that_would_not_fit_in_memory_are_refused(monkeypatch):
     for module in ("fit.job", "proxy.survey"):
         monkeypatch.setattr(f"pymc_tall.{module}.MOST_FETCHED", 1000)
     model = build(lambda x, g, y: pm.Laplace("obs", pm.Normal("b"), 1, observed=x[:, 0]))

@@ -48,7 +48,7 @@ def test_a_right_test_is_right_and_a_wrong_one_is_caught():
     assert "hoeffding" in right.posterior.attrs["pymc_tall_guarantee"]
 
 
-def with_exact_rows():
+def with_direct_rows():
     x = np.append(np.random.default_rng(0).normal(size=3000), [40, -60])
     with pm.Model() as model:
         pm.Poisson("y", pm.math.exp(pm.Normal("b", 0, 0.1) * x), observed=np.arange(3002) % 3)
@@ -58,7 +58,7 @@ def with_exact_rows():
 @pytest.mark.parametrize("proxy", ["taylor", None])
 @pytest.mark.parametrize("scale", [0.003, 0.1])  # inside the trust region, and beyond it
 def test_a_decision_keeps_its_promises(proxy, scale):
-    model, seen = with_exact_rows(), []
+    model, seen = with_direct_rows(), []
     logp = model.compile_logp()
 
     def test(d):

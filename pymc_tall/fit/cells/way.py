@@ -92,7 +92,7 @@ def _fitted(job: Job, start: Setup, most_nodes: float) -> Setup | None:
     if _has_wall(job, proxy, start._replace(pilot=pilot).draws(job.draws)):
         return None
     for phi, truth in zip(probes, job.likelihood.totals(*probes[:2])):
-        error = truth - proxy.exact_total(phi)
+        error = truth - proxy.direct_total(phi)
         Residuals(proxy, density).check_total(phi, error, proxy.error_bound(phi))
     return start._replace(proxy=proxy, pilot=pilot)
 
@@ -112,7 +112,7 @@ def _proxy(job: Job, probes: np.ndarray, most_nodes: float) -> Proxy | None:
             return None
         batch, counts = stand_ins(term, data, *parts)
         all_cells.append(parts[0])
-        nodes.append(term.as_exact(batch, tempering * counts))
+        nodes.append(term.as_direct(batch, tempering * counts))
         positions.append(parts[2])
         most_nodes -= len(counts)
     region, nothing = Region.point(probes[0]), Expansion.zero(len(job.is_dense))
@@ -123,4 +123,4 @@ def _has_wall(job: Job, proxy: Proxy, thetas: np.ndarray) -> bool:
     """Say whether a node can become impossible. No row need be, and chains would never go there."""
     # At twice their distance from the mean, the draws reach beyond those of any long run.
     phis = job.model.coefficients(2 * thetas - thetas.mean(axis=0))
-    return not all(np.isfinite(proxy.exact_total(phi)) for phi in phis)
+    return not all(np.isfinite(proxy.direct_total(phi)) for phi in phis)

@@ -1,4 +1,4 @@
-"""The density to which coordinates are fitted: base + exact rows + polynomial."""
+"""The density to which coordinates are fitted: base + direct rows + polynomial."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
@@ -9,8 +9,8 @@ from scipy import sparse
 
 from pymc_tall._meter import spend
 from pymc_tall.fit.job import Job
-from pymc_tall.kernels.density import Density, Polynomial, add_exact_part, write_proxy
-from pymc_tall.kernels.exact_rows import ExactRows
+from pymc_tall.kernels.density import Density, Polynomial, add_direct_part, write_proxy
+from pymc_tall.kernels.direct_rows import DirectRows
 from pymc_tall.kernels.predictors import predictors
 from pymc_tall.kernels.propose.proposal import State
 from pymc_tall.kernels.threaded import Threaded
@@ -24,20 +24,20 @@ _CHUNK = 2**17  # rows at a time, to keep temporaries small
 
 
 class Target:
-    """The rows are some exact ones, and a polynomial for the rest."""
+    """The rows are some direct ones, and a polynomial for the rest."""
 
-    def __init__(self, job: Job, exact: list[ExactRows], polynomial: Polynomial) -> None:
+    def __init__(self, job: Job, direct: list[DirectRows], polynomial: Polynomial) -> None:
         self.job, self.model, self.polynomial = job, job.model, polynomial
-        self.exact = list(zip(job.model.terms, exact))
+        self.direct = list(zip(job.model.terms, direct))
 
     @property
     def n_rows(self) -> int:
         """The rows that one evaluation reads."""
-        return sum(len(rows.counts) for _, rows in self.exact)
+        return sum(len(rows.counts) for _, rows in self.direct)
 
     def density(self, transport: Transport) -> Density:
         """Return it in the given coordinates."""
-        return self.model.base.density(self.polynomial, [x for _, x in self.exact], 1.0, transport)
+        return self.model.base.density(self.polynomial, [x for _, x in self.direct], 1.0, transport)
 
     def threaded(self, transport: Transport) -> AbstractContextManager[Threaded]:
         """Return a context in which it uses all threads."""
@@ -53,7 +53,7 @@ class Target:
         for phi in phis:
             spend(self._plain.cost, self.n_rows)
             write_proxy(self._plain, phi, gradient := np.zeros(len(phi)))
-            add_exact_part(self._plain, phi, gradient, 0, 1, False)
+            add_direct_part(self._plain, phi, gradient, 0, 1, False)
             gradients.append(gradient)
         return np.nan_to_num(np.mean(gradients, axis=0))
 
@@ -63,11 +63,13 @@ class Target:
         of_proxy = sparse.csr_array((p.curvatures, p.neighbours, p.starts), shape)
         parts = (
             x
-            for term, rows in self.exact
+            for term, rows in self.direct
             if len(rows.counts)
             for x in _curvatures(term, rows, phis)
         )
-        spend(sum(len(rows.counts) * term.expansion_cost for term, rows in self.exact), self.n_rows)
+        spend(
+            sum(len(rows.counts) * term.expansion_cost for term, rows in self.direct), self.n_rows
+        )
         return sum(parts, sparse.diags_array(p.damping, format="csr") - of_proxy)
 
     @cached_property
@@ -75,7 +77,7 @@ class Target:
         return self.density(UNCHANGED)
 
 
-def _curvatures(term: Term, rows: ExactRows, phis: np.ndarray) -> Iterator[sparse.csr_array]:
+def _curvatures(term: Term, rows: DirectRows, phis: np.ndarray) -> Iterator[sparse.csr_array]:
     """Yield minus the Hessian of each chunk of rows, clipped so that each row bends down."""
     n, pairs = len(rows.counts), term.formula.pairs
     widths = kink_widths(term, rows.batch.select(np.arange(0, n, 1 + n // SUBSAMPLE)), phis[0])

@@ -28,7 +28,7 @@ class PlainNuts(Way):
         yield Forecast(2 * cost.on_all_rows(job.model, cost.WIDE_NUTS_GRADIENTS))  # with warm-up
         job.report("starting plain NUTS")
         proxy, origin = all_rows(job), _origin(job, mode)
-        density = job.model.base.density(proxy.polynomial, proxy.exact)
+        density = job.model.base.density(proxy.polynomial, proxy.direct)
         pilot = begin(density, _jittered(density, origin, job.rng), job.rng, mode.climber.discrete)
         # Beside other steps or jumps of effects, a chain cannot fit a metric for itself.
         if rivals.need_draws or not job.needs.recentre or len(mode.bimodal):

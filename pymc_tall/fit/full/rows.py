@@ -7,7 +7,7 @@ import numpy as np
 from pymc_tall._errors import NotTallError
 from pymc_tall.fit.cost import LARGE_GROUP
 from pymc_tall.fit.job import Job
-from pymc_tall.kernels.exact_rows import ExactRows
+from pymc_tall.kernels.direct_rows import DirectRows
 from pymc_tall.kernels.predictors import Batch, predictors
 from pymc_tall.model.terms.term import Term
 from pymc_tall.proxy.expansion import Expansion
@@ -43,13 +43,13 @@ def _reading(term: Term, is_marked: np.ndarray, chunk: Chunk) -> list[np.ndarray
     return [chunk.positions[0] + np.flatnonzero(reads)]
 
 
-def gathered(job: Job, positions: list[np.ndarray]) -> list[ExactRows]:
+def gathered(job: Job, positions: list[np.ndarray]) -> list[DirectRows]:
     """Return each term's rows at the given sorted positions, merged where they are identical."""
-    exact, ones = [], np.ones(len(job.is_dense))
+    direct, ones = [], np.ones(len(job.is_dense))
     for term, rows in zip(job.model.terms, positions):
         batch, counts = merge(term.rows.sum(partial(_take, term, rows, ones)))
-        exact.append(term.as_exact(batch, job.likelihood.tempering * counts))
-    return exact
+        direct.append(term.as_direct(batch, job.likelihood.tempering * counts))
+    return direct
 
 
 def all_rows(job: Job) -> Proxy:
@@ -58,8 +58,8 @@ def all_rows(job: Job) -> Proxy:
         raise NotTallError("Full passes need rows that fit in memory.")
     terms, size = job.model.terms, len(job.is_dense)
     positions, nothing = [np.arange(term.rows.n) for term in terms], Expansion.zero(size)
-    exact, region = gathered(job, positions), Region.point(np.zeros(size))
-    return Proxy(terms, job.likelihood.tempering, NO_PROXY, region, nothing, exact, positions)
+    direct, region = gathered(job, positions), Region.point(np.zeros(size))
+    return Proxy(terms, job.likelihood.tempering, NO_PROXY, region, nothing, direct, positions)
 
 
 def _take(term: Term, positions: np.ndarray, phi: np.ndarray, chunk: Chunk) -> list[Batch]:

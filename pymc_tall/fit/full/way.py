@@ -24,7 +24,7 @@ from pymc_tall.fit.search.mode import Mode
 from pymc_tall.fit.taylor.misfits import light_tailed
 from pymc_tall.kernels.accept.decision import Test
 from pymc_tall.kernels.density import Polynomial
-from pymc_tall.kernels.exact_rows import ExactRows
+from pymc_tall.kernels.direct_rows import DirectRows
 from pymc_tall.kernels.transport import UNCHANGED
 from pymc_tall.proxy.kinds import QUADRATIC
 from pymc_tall.proxy.region import Region
@@ -74,7 +74,7 @@ class FullPasses(_OnRows):
             gradients = guide.pilot.n_steps * guide.pilot.effort.repeats
             gradients *= 1 + FEWEST_DRAWS / cost.WANTED_DRAWS  # for its pilot too
             yield Forecast(least := cost.of_step(model, gradients, proxy.n_merged))
-        target, transport = Target(job, proxy.exact, proxy.polynomial), UNCHANGED
+        target, transport = Target(job, proxy.direct, proxy.polynomial), UNCHANGED
         theta = guide.draws()[-1] if guide else mode.peak.theta if with_nuts else _start(mode)
         structure = mode.climber.structure if job.needs.recentre and not len(mode.bimodal) else None
         # With no coordinates to fit, a second try would only be the floor again.
@@ -132,24 +132,24 @@ def _newton(
     job: Job,
     structure: Structure,
     theta: np.ndarray,
-    exact: list[ExactRows],
+    direct: list[DirectRows],
     positions: list[np.ndarray],
 ) -> tuple[Target, Start]:
     """Fit the groups beside a subsample of the other rows, and then beside their expansions."""
     model, likelihood = job.model, job.likelihood
-    target = Target(job, exact, Polynomial.zero(len(job.is_dense)))
+    target = Target(job, direct, Polynomial.zero(len(job.is_dense)))
     for term, rows, few in zip(model.terms, positions, likelihood.batches):
         some = np.setdiff1d(job.rng.integers(term.rows.n, size=few.columns.shape[1]), rows)
         if len(some):
             counts = np.full(
                 len(some), likelihood.tempering * (term.rows.n - len(rows)) / len(some)
             )
-            target.exact.append((term, term.as_exact(term.batch(term.rows.take(some)), counts)))
+            target.direct.append((term, term.as_direct(term.batch(term.rows.take(some)), counts)))
     start = find_start(target, structure, Start.cold(target, structure, theta))
     for _ in range(cost.ROUNDS):
         anchor = model.coefficients(start.centre[None])[0]
         expansion = likelihood.expansion(anchor, positions)
-        target = Target(job, exact, expansion.polynomial(anchor))
+        target = Target(job, direct, expansion.polynomial(anchor))
         start = find_start(target, structure, start)
         step = model.coefficients(start.centre[None])[0] - anchor
         one_sd_each = np.count_nonzero(expansion.spread)

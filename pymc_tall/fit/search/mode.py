@@ -71,7 +71,7 @@ class Climber:
     def density(self, rows: list) -> Density:
         """Return the posterior of some rows."""
         density = self.job.model.base.density(self.no_proxy, rows)
-        density.n_exact = 0  # a subsample's share of a pass is counted once, when it is fetched
+        density.n_direct = 0  # a subsample's share of a pass is counted once, when it is fetched
         return density
 
     @cached_property

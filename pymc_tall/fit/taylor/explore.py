@@ -49,7 +49,7 @@ def explore(
         job.report("running a pilot on the proxy")
         density, old = setup.density(), setup.pilot
         possible = (theta for theta in old.thetas[::-1] if State.at(density, theta).logp > -np.inf)
-        if (start := next(possible, None)) is None:  # new exact rows rule all its draws out
+        if (start := next(possible, None)) is None:  # new direct rows rule all its draws out
             near = setup.to_model(old.thetas[-1])
             start = setup.from_model(feasible(job.model, job.likelihood, near, job.rng))
         if not np.array_equal(start, old.thetas[-1]):
@@ -97,26 +97,26 @@ def afresh(job: Job, setup: Setup, theta: np.ndarray) -> Setup:
 
 def expanded_at(job: Job, setup: Setup, anchor: np.ndarray) -> Setup:
     """Move the anchor of a proxy that has not been surveyed."""
-    expansion = job.likelihood.expansion(anchor, setup.proxy.exact_positions)
+    expansion = job.likelihood.expansion(anchor, setup.proxy.direct_positions)
     return setup._replace(
         proxy=replace(setup.proxy, region=Region.point(anchor), expansion=expansion, damping=0.0)
     )
 
 
 def without_misfits(job: Job, setup: Setup, pilot: Pilot, error: float) -> Setup | None:
-    """Before a survey, make the rows exact that are to blame for an error, if they are few."""
+    """Before a survey, make the rows direct that are to blame for an error, if they are few."""
     proxy, some = setup.proxy, spaced(pilot.phis, FEW_PROBES)
     if not job.needs.bounds or proxy.region.limits.any():
         return None
     misfits = gross_misfits(job.likelihood, proxy.region.anchor, some, error)
-    positions, exact = list(map(np.union1d, proxy.exact_positions, misfits)), []
-    if not proxy.n_exact < sum(map(len, positions)) <= _MOST_MISFITS:
+    positions, direct = list(map(np.union1d, proxy.direct_positions, misfits)), []
+    if not proxy.n_direct < sum(map(len, positions)) <= _MOST_MISFITS:
         return None
     for term, rows in zip(proxy.terms, positions):
         fetched = term.batch(term.rows.take(np.append(rows, 0)))  # never an empty fetch
         batch, counts = merge([fetched.select(np.arange(len(rows)))])
-        exact.append(term.as_exact(batch, proxy.tempering * counts))
-    proxy = replace(proxy, exact=exact, exact_positions=positions)
+        direct.append(term.as_direct(batch, proxy.tempering * counts))
+    proxy = replace(proxy, direct=direct, direct_positions=positions)
     return expanded_at(job, setup._replace(proxy=proxy), proxy.region.anchor)
 
 
@@ -138,7 +138,7 @@ def _error_at(job: Job, setup: Setup, phi: np.ndarray, trusted: np.ndarray) -> f
     if is_near and rise < gross_error(job):
         return 0.0
     claimed = proxy.expansion.value + polynomial_at(proxy.polynomial, phi, np.empty(len(phi)))[0]
-    return claimed + proxy.exact_total(phi) - job.likelihood.totals(phi)[0]
+    return claimed + proxy.direct_total(phi) - job.likelihood.totals(phi)[0]
 
 
 def _climbed(job: Job, setup: Setup, old: Pilot, new: Pilot) -> bool:

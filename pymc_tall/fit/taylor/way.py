@@ -84,10 +84,10 @@ class OnProxy(Way):
         return self.first_window(setup) + SHORT_RUN if setup.pilot.is_plain else np.inf
 
 
-def _rough_forecast(job: Job, setup: Setup, exact: float, tested: float) -> Forecast:
+def _rough_forecast(job: Job, setup: Setup, direct: float, tested: float) -> Forecast:
     """Later stages may do far better, so this alone never hands the job to full passes."""
     below_full = cost.on_all_rows(job.model, cost.SPLIT_GRADIENTS - 1)
-    rough = cost.of_step(job.model, cost.NUTS_GRADIENTS, exact, tested)
+    rough = cost.of_step(job.model, cost.NUTS_GRADIENTS, direct, tested)
     return Forecast(min(rough, below_full), setup)
 
 
@@ -115,7 +115,7 @@ def at_mode(job: Job, mode: Mode, way: Way) -> Setup:
 def move_anchor(job: Job, setup: Setup, mode: Mode | None = None) -> Setup:
     """Run pilots, and expand again at their mean until the proxy is right there.
 
-    A survey before that would make far too many rows exact. With a ``mode``, coordinates may change.
+    A survey before that would make far too many rows direct. With a ``mode``, coordinates may change.
     """
     structure = mode.climber.structure if mode and not setup.pilot.discrete else None
     if mode and structure and len((local := fit_local(job, mode, structure.local)).places):
@@ -144,7 +144,7 @@ def transported(job: Job, setup: Setup, structure: Structure) -> Setup:
     centre, _, sds, *_ = Start.among(draws, structure)
     if len(draws) > DRAWS_TO_CORRELATE * structure.is_hyper.sum():  # or else chance makes ridges
         root = (draws - draws.mean(axis=0)).T[structure.shared] / len(draws) ** 0.5
-    target = Target(job, setup.proxy.exact, setup.proxy.polynomial)
+    target = Target(job, setup.proxy.direct, setup.proxy.polynomial)
     transport = fit_transport(Conditional(target, structure, centre, centre, sds), root)
     transport = transport._replace(local=setup.transport.local)
     return afresh(job, setup._replace(transport=transport), draws[-1])
@@ -155,22 +155,22 @@ def bound_rows(
 ) -> Generator[Forecast, None, Setup]:
     """Survey the rows, again and again until a pilot lands where the last survey assumed.
 
-    Rows that read a coefficient which is marked in ``light`` are exact.
+    Rows that read a coefficient which is marked in ``light`` are direct.
     """
     kind = WITH_CUBIC if job.needs.cubic and not job.is_dense.all() else QUADRATIC
-    at_first = setup.proxy.exact_positions
+    at_first = setup.proxy.direct_positions
     for number in range(cost.ROUNDS // 2):
-        # Exact rows stay exact, so that surveys settle. But the first rests on a pilot that knew
+        # Direct rows stay direct, so that surveys settle. But the first rests on a pilot that knew
         # none, and a second that found many has just proved wrong and would cost every gradient.
         before, was_damped = setup.proxy.n_merged, setup.proxy.damping
         forget = number == 1 or (number == 2 and before > job.model.base.cost)
         setup = _surveyed(
-            job, setup, kind, at_first if forget else setup.proxy.exact_positions, light
+            job, setup, kind, at_first if forget else setup.proxy.direct_positions, light
         )
         # A damped proxy may have misled the pilot, so then only a second survey is believed.
         if min(before if was_damped else np.inf, setup.proxy.n_merged) > 0.5 * job.model.n_rows:
             if job.has_floor:
-                raise NotTallError("Most rows would be exact.")
+                raise NotTallError("Most rows would be direct.")
         elif setup.proxy.n_merged > STEP:
             yield _rough_forecast(job, setup, setup.proxy.n_merged, 0)
         setup = explore(job, setup)[0]

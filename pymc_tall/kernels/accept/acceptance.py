@@ -1,6 +1,6 @@
 """What lies behind a ``Decision``: the move, and the access to the rows.
 
-The log Metropolis ratio of a move is ``known + Σ_i r_i``. The known part holds the base, the exact
+The log Metropolis ratio of a move is ``known + Σ_i r_i``. The known part holds the base, the direct
 rows, the proxy and the Hastings term. r_i is the change in row i's residual.
 """
 

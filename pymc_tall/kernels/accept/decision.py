@@ -14,7 +14,7 @@ class Decision:
     """A move that an acceptance test must accept or reject, and the rows that it may read.
 
     The log Metropolis ratio is ``known + Σ r_i``, where r_i is the change in row i's remainder.
-    With no proxy, that is the change in its log-likelihood. It is 0 for an exact row, and −inf if
+    With no proxy, that is the change in its log-likelihood. It is 0 for a direct row, and −inf if
     the move makes the row impossible. Full-data Metropolis–Hastings is
     ``decision.total() > decision.threshold``. `SubsampledMH` makes these objects.
 
@@ -23,7 +23,7 @@ class Decision:
     n : int
         The number of rows.
     known : float
-        The part of the log ratio that needs no subsample: the priors, the exact rows, the proxy
+        The part of the log ratio that needs no subsample: the priors, the direct rows, the proxy
         and the Hastings term.
     rng : numpy.random.Generator
         The chain's own. Use no other, and ``random_seed`` fixes the draws.

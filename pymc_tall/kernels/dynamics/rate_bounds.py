@@ -2,9 +2,9 @@
 
 Each clock has a direction, and rings at the rate max(0, −direction·ĝ). With J = ∂φ/∂θ,
 
-    ĝ = ∇base + Jᵀ (∇exact rows + g + H (φ − anchor) + ∇residual_i / p_i).
+    ĝ = ∇base + Jᵀ (∇direct rows + g + H (φ − anchor) + ∇residual_i / p_i).
 
-Interval arithmetic bounds ∇base, J and the exact rows on the stretch. The proxy's part then grows
+Interval arithmetic bounds ∇base, J and the direct rows on the stretch. The proxy's part then grows
 at most linearly in t, and the residual's part follows from the rows' weights.
 
 An interval matrix is an array of two matrices: its centres and its half-widths.
@@ -16,7 +16,7 @@ import numpy as np
 
 from pymc_tall._jit import add_scaled, assign, inner_jit, jit
 from pymc_tall.formula.program import Program, run_intervals
-from pymc_tall.kernels.density import Density, ExactRows, coefficients_at, exact_rows, proxy
+from pymc_tall.kernels.density import Density, DirectRows, coefficients_at, direct_rows, proxy
 from pymc_tall.kernels.predictors import Batch, add_gradient, predictors
 
 
@@ -75,8 +75,8 @@ def _slopes(e: Envelope, theta: np.ndarray, move: np.ndarray) -> tuple[np.ndarra
 
 
 @inner_jit
-def _add_exact_rows(
-    rows: ExactRows, phi: np.ndarray, drift: np.ndarray, horizon: float, gradient: np.ndarray
+def _add_direct_rows(
+    rows: DirectRows, phi: np.ndarray, drift: np.ndarray, horizon: float, gradient: np.ndarray
 ) -> None:
     """Add the rows' gradient in φ, on the stretch, to the interval ``gradient``."""
     design, batch = rows.design, rows.batch
@@ -131,8 +131,8 @@ def rate_bounds(
     phi = coefficients_at(density, theta)
     gradient = np.zeros((2, 1, len(phi)))
     proxy(density.polynomial, phi, gradient[0, 0])
-    for t in range(len(density.exact)):
-        _add_exact_rows(exact_rows(density, t), phi, drift, horizon, gradient)
+    for t in range(len(density.direct)):
+        _add_direct_rows(direct_rows(density, t), phi, drift, horizon, gradient)
     of_base, of_rows = _times(clocks, base), _times(moves, gradient)
     growth = _times(moves, _times(drift, e.hessian))
 

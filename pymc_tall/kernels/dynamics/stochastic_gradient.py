@@ -1,6 +1,6 @@
 """The stochastic gradient, with the proxy as its control variate (Baker et al. 2019).
 
-ĝ(θ) = ∇(base + exact rows + proxy) + Σ_batch count_i ∇residual_i. With no proxy, a row's residual
+ĝ(θ) = ∇(base + direct rows + proxy) + Σ_batch count_i ∇residual_i. With no proxy, a row's residual
 is its whole log-likelihood, and this is the plain minibatch gradient.
 
 Which rows are drawn does not depend on θ, so kernels take them from a buffer that is filled ahead.
@@ -13,7 +13,7 @@ from numba.typed import List
 
 from pymc_tall._jit import add_scaled, assign, inline_jit, inner_jit, jit
 from pymc_tall.formula.program import Program, run
-from pymc_tall.kernels.density import Density, add_base, add_proxy_and_exact_rows, coefficients_at
+from pymc_tall.kernels.density import Density, add_base, add_proxy_and_direct_rows, coefficients_at
 from pymc_tall.kernels.predictors import Batch, Design, add_gradient, predictors
 
 
@@ -75,7 +75,7 @@ def estimate(
     """Write ĝ(θ) on batch ``number``. Return False if θ is impossible, or ĝ is not finite."""
     phi, anchor = coefficients_at(density, theta), density.anchor
     phi_gradient = np.empty(len(phi))
-    known = add_proxy_and_exact_rows(density, phi, phi_gradient)
+    known = add_proxy_and_direct_rows(density, phi, phi_gradient)
     add_scaled(phi, -1.0, anchor)
     for rows in buffer:
         _add_residuals(rows, number, anchor, phi, phi_gradient)

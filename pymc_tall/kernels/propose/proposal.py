@@ -25,7 +25,7 @@ class State(NamedTuple):
     @classmethod
     def at(cls, density: Density, theta: np.ndarray) -> "State":
         """Evaluate ``density``."""
-        spend(CALL + density.cost, density.n_exact)
+        spend(CALL + density.cost, density.n_direct)
         gradient = np.zeros(len(theta))
         return cls(theta, log_density(density, theta, gradient), gradient)
 
@@ -35,7 +35,7 @@ class Proposed(NamedTuple):
 
     state: State
     log_hastings: float  # log q(θ | θ′) − log q(θ′ | θ)
-    evaluations: int  # of the density; each reads the exact rows
+    evaluations: int  # of the density; each reads the direct rows
     stats: dict[str, Any]
 
 
@@ -166,7 +166,7 @@ class NoUTurn(Hamiltonian):
         *end, steps, self._acceptance, energy, diverged = nuts(
             self.density, metric, size, self.effort.max_depth, *state, boxed(rng)
         )
-        spend(steps * self.density.cost, steps * self.density.n_exact)
+        spend(steps * self.density.cost, steps * self.density.n_direct)
         return State(*end), steps, energy, diverged
 
     def tune(self, state: State, accepted: bool) -> None:

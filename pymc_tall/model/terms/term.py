@@ -9,7 +9,7 @@ import numpy as np
 from pymc_tall._errors import BadDataError
 from pymc_tall.formula.program import Program, run, run_into
 from pymc_tall.formula.taylor import Formula
-from pymc_tall.kernels.exact_rows import ExactRows, add_rows
+from pymc_tall.kernels.direct_rows import DirectRows, add_rows
 from pymc_tall.kernels.predictors import Batch, Design, predict, predictors
 from pymc_tall.model.checks.causes import Causes
 from pymc_tall.model.prices import row_cost
@@ -117,7 +117,7 @@ class Term:
 
     @property
     def bytes_in_memory(self) -> int:
-        """What all rows would take as exact rows."""
+        """What all rows would take as direct rows."""
         return 8 * self.rows.n * (self.n_read + self.derive.n_outputs)
 
     def totals(self, phis: Any) -> np.ndarray:
@@ -137,14 +137,14 @@ class Term:
 
         def add_up(chunk: Chunk) -> np.ndarray:
             batch, sums = self.batch(chunk), np.zeros(phis.shape)
-            rows = self.as_exact(batch, np.ones(len(chunk.positions)))
+            rows = self.as_direct(batch, np.ones(len(chunk.positions)))
             for phi, gradient in zip(phis, sums):
                 add_rows(rows, phi, gradient, 0, len(rows.counts), False)
             return sums
 
         return self.rows.sum(add_up)
 
-    def as_exact(self, batch: Batch, counts: np.ndarray) -> ExactRows:
+    def as_direct(self, batch: Batch, counts: np.ndarray) -> DirectRows:
         """Return rows in the form in which a density reads them."""
         is_one = np.array([(column == 1).all() for column in (*batch.columns, counts)])
         k, dense, indexed = self.design
@@ -153,7 +153,7 @@ class Term:
         if keys := self.formula.repeating(same):  # neighbours then share a count's log Γ(y + α)
             order = np.lexsort(batch.columns[keys])
             batch, counts = batch.select(order), counts[order]
-        return ExactRows(*self.formula.sweeps(same), self.design, batch, counts, is_one)
+        return DirectRows(*self.formula.sweeps(same), self.design, batch, counts, is_one)
 
     def numbers(self, positions: Any) -> Any:
         """Return the places of some of these rows among all those of the variable."""

@@ -16,7 +16,7 @@ from pymc_tall.kernels.predictors import Batch, Design, add_dense, add_dense_gra
 _LINE = 8  # numbers in a line of the cache
 
 
-class ExactRows(NamedTuple):
+class DirectRows(NamedTuple):
     """Rows of one term, each ``counts`` times over."""
 
     gradient: Program  # outputs the log-likelihood, then its derivative in each predictor
@@ -28,7 +28,7 @@ class ExactRows(NamedTuple):
 
 
 _NO_INDICES = np.empty((0, 0), np.int64)
-NO_ROWS = ExactRows(
+NO_ROWS = DirectRows(
     assemble([]),
     assemble([]),
     Design(0, _NO_INDICES, _NO_INDICES),
@@ -40,7 +40,7 @@ NO_ROWS = ExactRows(
 
 @jit
 def add_rows(
-    rows: ExactRows, phi: np.ndarray, gradient: np.ndarray, first: int, last: int, with_value: bool
+    rows: DirectRows, phi: np.ndarray, gradient: np.ndarray, first: int, last: int, with_value: bool
 ) -> float:
     """Return the log-likelihood of a range of the rows, and add its gradient in φ to ``gradient``."""
     program, k = rows.gradient if with_value else rows.slopes, rows.design.n_predictors
@@ -59,7 +59,7 @@ def _aligned(height: int, width: int) -> np.ndarray:
 
 @bare_jit
 def _sweep(
-    rows: ExactRows,
+    rows: DirectRows,
     program: Program,
     phi: np.ndarray,
     gradient: np.ndarray,
