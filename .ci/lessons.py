@@ -24,7 +24,7 @@ from PIL import Image
 FOLDER = Path(__file__).parents[1] / "examples" / "lessons"
 LESSONS = sorted(FOLDER.glob("*.ipynb"), key=lambda path: int(path.name.split("_")[0]))
 AT_ONCE = 2  # a lesson keeps one core busy for most of its time
-WIDTH, COLOURS = 720, 24  # of a stored plot, which then takes about 10 kB
+WIDTH, COLOURS = 720, 64  # of a stored plot, which then takes about 20 kB
 
 
 def run(path: Path) -> tuple[nbformat.NotebookNode, float]:
@@ -55,7 +55,8 @@ def shrunk(png: str) -> str:
     """Return a plot with fewer pixels and colours."""
     image, file = Image.open(io.BytesIO(base64.b64decode(png))).convert("RGB"), io.BytesIO()
     image.thumbnail((WIDTH, WIDTH))
-    image.quantize(COLOURS, Image.Quantize.FASTOCTREE).save(file, "png", optimize=True)
+    # By area, so that a pale band is not merged with the white around it.
+    image.quantize(COLOURS, Image.Quantize.MEDIANCUT, kmeans=1).save(file, "png", optimize=True)
     return base64.b64encode(file.getvalue()).decode()
 
 

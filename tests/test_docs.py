@@ -7,7 +7,12 @@ from pathlib import Path
 
 import nbclient
 import nbformat
+import numpy as np
+import pymc as pm
 import pytest
+
+import pymc_tall as tall
+from tests import helpers
 
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.M | re.S)
@@ -68,6 +73,41 @@ def test_a_page(page, tmp_path, monkeypatch):
     notebook = nbformat.v4.new_notebook(cells=cells)
     execute(notebook, tmp_path, monkeypatch)
     assert all(cell.execution_count for cell in notebook.cells)
+
+
+def taught_sampler(bound=0.1):
+    """Return the names that the manual's sampler defines, on so few rows that remainders matter."""
+    code = "".join(code for _, code in PAGES[ROOT / "docs" / "how-it-works.md"][:2])
+    exec(code.replace("100_000", "300").replace("0.1 * abs", f"{bound} * abs"), names := {})
+    return names
+
+
+@pytest.mark.parametrize(("bound", "is_right"), [(0.1, True), (1e-4, False)])
+def test_the_taught_sampler_decides_as_all_rows_would(bound, is_right):
+    page, moves, delta, errors = taught_sampler(bound), 4000, 0.001, 0
+
+    def logp(theta):
+        eta = page["x"] * theta
+        return (page["y"] * eta - np.logaddexp(0, eta)).sum() - theta**2 / 2
+
+    for seed in range(moves):
+        page["rng"], same = np.random.default_rng(seed), np.random.default_rng(seed)
+        old = page["anchor"] + page["sd"] * (seed % 5 - 2)
+        new = old + 2.4 * page["sd"] * same.normal()
+        accepts = np.log(same.random()) < logp(new) - logp(old)
+        errors += page["step"](old, delta) != (new if accepts else old)
+    assert (errors < moves * delta + helpers.Z_LIMIT * (moves * delta) ** 0.5) == is_right
+
+
+def test_the_taught_sampler_agrees_with_ours():
+    page = taught_sampler()
+    with pm.Model() as model:
+        pm.Bernoulli("y", logit_p=page["x"] * pm.Normal("theta"), observed=page["y"])
+    ours = helpers.sample(model, helpers.quietly(tall.ConfidenceMH, model), draws=2000)
+    draws = [page["anchor"]]
+    for _ in range(40_000):  # then their error is small beside ours
+        draws.append(page["step"](draws[-1]))
+    assert helpers.worst_z(ours, {"theta": (np.mean(draws), np.std(draws))}) < helpers.Z_LIMIT
 
 
 @pytest.mark.parametrize(

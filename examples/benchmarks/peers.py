@@ -12,6 +12,7 @@ import arviz as az
 import numpy as np
 import psutil
 import pymc as pm
+from pymc.step_methods.compound import BlockedStep
 from scipy import optimize
 from workloads import PRIOR_SD
 
@@ -82,6 +83,27 @@ def ours(model: pm.Model, method: type, draws: int = DRAWS, seed: int = 1, **opt
     run.more = {"rows": rows, "MB": (max(sizes) - sizes[0]) / 1e6}
     run.more |= {"set-up's passes": step.plan.passes, "set-up's seconds": step.plan.seconds}
     return run
+
+
+class _Idle(BlockedStep):
+    """A step that does nothing."""
+
+    stats_dtypes_shapes: dict = {}
+
+    def __init__(self, vars) -> None:
+        self.vars = vars
+
+    def step(self, point):
+        return point, [{}]
+
+
+def nothing(model: pm.Model) -> Run:
+    """Time ``pm.sample`` itself, which no step can beat. The ESS is left as NaN."""
+    started = time.perf_counter()
+    with model:
+        options = {"chains": CHAINS, "cores": 2, "progressbar": False}
+        idata = pm.sample(DRAWS, tune=200, step=_Idle(model.value_vars), **options)
+    return Run.of(started, draws_of(idata, model) * np.nan)
 
 
 def laplace(model: pm.Model) -> Run:

@@ -23,8 +23,8 @@ OURS = ["ConfidenceMH", "ExactMH"]
 PLAN = {
     **{f"{n}x10": [*OURS, "nutpie"] for n in ("3e2", "1e3", "3e3", "1e4")},
     "1e5x10": [*OURS, "nutpie", "nutpie, estimate", "HMCECS", "BlackJAX SGLD", "Laplace"],
-    "1e6x10": [*OURS, "nutpie, estimate", "HMCECS", "BlackJAX SGLD", "Laplace"],
-    "1e7x10": [*OURS, "nutpie, estimate", "BlackJAX SGLD", "Laplace"],
+    "1e6x10": [*OURS, "nothing", "nutpie, estimate", "HMCECS", "BlackJAX SGLD", "Laplace"],
+    "1e7x10": [*OURS, "nothing", "nutpie, estimate", "BlackJAX SGLD", "Laplace"],
     "1e6x100": [*OURS, "nutpie, estimate", "BlackJAX SGLD", "Laplace"],
     "flights": [*OURS, "nutpie, estimate", "nutpie centred low-rank, estimate", "Laplace"],
     **{work: ["ConfidenceMH", "nutpie low-rank, estimate"] for work in ("softmax", "ordinal")},
@@ -49,6 +49,8 @@ def fit(work: str, sampler: str) -> peers.Run:
             return nuts.real(model, adaptation, 2 if work in curves.CURVES else peers.CHAINS)
         twin = workloads.BY_ROWS[work][0](TWIN_ROWS) if work in workloads.BY_ROWS else None
         return nuts.estimate(model, adaptation, twin)
+    if sampler == "nothing":
+        return peers.nothing(model)
     if sampler == "Laplace":
         return peers.laplace(model)
     if sampler == "reference":
@@ -75,7 +77,11 @@ def table(work: str, wanted: list[str] | None) -> dict[str, peers.Run]:
     nutpies = [run for name, run in runs.items() if "nutpie" in name and run.ess >= CONVERGED]
     best = max((run.ess / run.seconds for run in nutpies), default=np.nan)
     for sampler, run in runs.items():
-        errors = "" if "estimate" in sampler else "{:.2f} sd, {:.0%}".format(*run.gaps(truth))
+        errors = (
+            ""
+            if "estimate" in sampler or sampler == "nothing"
+            else "{:.2f} sd, {:.0%}".format(*run.gaps(truth))
+        )
         more = ", ".join(f"{name} {value:.3g}" for name, value in run.more.items())
         print(
             f"| {work} | {sampler} | {run.seconds:,.1f} | {run.ess:,.0f} | "

@@ -128,7 +128,7 @@ def plot_decision(
         xscale="log",
         xlim=(first, 1.1 * d.limit),
         xlabel="Rows read",
-        ylabel="Sum of the residuals' changes",
+        ylabel="Sum of the remainders' changes",
         ylim=(d.others[0], d.others[-1]),
         title=f"{outcome} after {rows:,} of {n:,} rows{free}",
     )

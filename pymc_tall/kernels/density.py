@@ -83,7 +83,7 @@ _FIELDS = {
     "kept": _MATRIX,  # by ``local_scales.place``; empty if there are no such scales
     "polynomial": _POLYNOMIAL,
     "anchor": _IN,
-    "exact": types.intp[::1],  # the address of a box for each term that has direct rows
+    "direct": types.intp[::1],  # the address of a box for each term that has direct rows
     "power": types.float64,
 }
 structref.define_proxy(Density, _DensityType, list(_FIELDS))

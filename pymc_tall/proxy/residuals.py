@@ -194,7 +194,7 @@ class Residuals:
                 k = int(fine.argmin())
                 t = self._starts.searchsorted(sample.positions[k], side="right") - 1
                 row = f"Row {sample.positions[k] - self._starts[t]} of {self._terms[t].name!r}"
-                raise violation(f"{row} has a residual of {residuals[k]:.3g}", bounds[k])
+                raise violation(f"{row} has a remainder of {residuals[k]:.3g}", bounds[k])
         return residuals.clip(-bounds, bounds)
 
     def totals(self, *points: Point) -> list[float]:
@@ -222,7 +222,7 @@ class Residuals:
         if abs(total) > bound + self._rounding:  # it takes a pass, so keep it while it will do
             self._rounding = 2 * self.proxy.rounding(phi)
             if abs(total) > bound + self._rounding:
-                raise violation(f"The residuals add up to {total:.3g}", bound)
+                raise violation(f"The remainders add up to {total:.3g}", bound)
 
 
 def violation(finding: str, bound: float) -> RuntimeError:
