@@ -17,7 +17,7 @@ def one_row():
     proxy = np.log(p) + x * (1 - p) * h - x**2 * p * (1 - p) * h**2 / 2
     bound = 0.1 * abs(x * h) ** 3 / 6
     figure, axes = plt.subplots(1, 2, figsize=(9, 3.6))
-    for ax, less, label in zip(axes, [0, proxy], ["Log-likelihood", "Less the proxy"]):
+    for ax, less, label in zip(axes, [0, proxy], ["Log-likelihood", "Remainder"]):
         band = proxy - less - bound, proxy - less + bound
         ax.fill_between(theta, *band, color=BLUE, alpha=0.2, lw=0, label="Bound")
         ax.plot(theta, proxy - less, "--", color=BLUE, label="Proxy")
