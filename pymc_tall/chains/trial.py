@@ -20,6 +20,7 @@ from pymc_tall.fit.pilot import (
     slowest,
     watched_places,
 )
+from pymc_tall.fit.probing import FEWEST_EFFECTS
 from pymc_tall.fit.result import Setup
 from pymc_tall.fit.tuning import COMMON
 from pymc_tall.kernels.propose.proposal import NoUTurn
@@ -95,7 +96,10 @@ class _Run:
             tries = 1 / max(self.accepted / self.count, 0.5)
             return tries * correlation_time(of_pilot * (of_pilot > SLOW), len(self._pilot.traces))
         traces = list(map(np.array, self.traces))
-        found = correlations(*traces).max() if is_cautious else slowest(*traces)
+        # Among many effects, one seems slow by chance. That is no excuse for their scale.
+        is_lone = self._model.parameters.sizes[self._watched] < FEWEST_EFFECTS
+        each = (slowest(*(x[:, some] for x in traces)) for some in (is_lone, ~is_lone))
+        found = correlations(*traces).max() if is_cautious else max(each)
         return correlation_time(found, self.count)
 
     def is_telling(self) -> bool:
