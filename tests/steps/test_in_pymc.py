@@ -104,8 +104,8 @@ def test_a_deterministic_over_rows_warns_if_it_is_to_be_stored():
 
 def test_a_funnel_reports_divergences_and_takes_target_accept(caplog):
     with pm.Model() as model:
-        a = pm.Normal("a", 0, pm.LogNormal("tau", 0, 3), shape=2)
-        pm.Normal("y", a[np.arange(600) % 2], observed=np.zeros(600))
+        a = pm.Normal("a", 0, pm.LogNormal("tau", 0, 3))  # two effects would be straightened
+        pm.Normal("y", a, observed=np.zeros(600))
     step = helpers.quietly(tall.ConfidenceMH, model)
     with caplog.at_level(logging.WARNING):
         stats = helpers.sample(model, step, draws=1000).sample_stats
