@@ -112,8 +112,10 @@ def hessian(design: Design, batch: Batch, curvature: dict, size: int) -> Any:
 
     for (j, k), f in curvature.items():
         (x, rows), (y, columns) = dense[j], dense[k]
-        if j == k or np.any(f):  # in a sum of squares, most pairs of predictors do not meet
-            add((x * f) @ y.T * (0.5 if j == k else 1), rows[:, None], columns)
+        if j == k:
+            add(_weighted_squares(x, f) / 2, rows[:, None], columns)
+        elif np.any(f):  # in a sum of squares, most pairs of predictors do not meet
+            add((x * f) @ y.T, rows[:, None], columns)
     for q, (j, multiplier, index) in enumerate(indexed):
         groups = np.flatnonzero(np.bincount(index))
         local = np.cumsum(np.bincount(index) > 0)[index] - 1
@@ -130,3 +132,10 @@ def hessian(design: Design, batch: Batch, curvature: dict, size: int) -> Any:
     else:
         half = sparse.csr_array((values, (rows, columns)), shape=(size, size))
     return half + half.T
+
+
+def _weighted_squares(x: np.ndarray, f: np.ndarray) -> np.ndarray:
+    """Return x diag(f) xᵀ, for mostly negative f. A matrix times its transpose is half the work."""
+    roots = x * np.sqrt(abs(f))
+    convex = roots.compress(f > 0, axis=1)
+    return 2 * (convex @ convex.T) - roots @ roots.T
