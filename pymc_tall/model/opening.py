@@ -30,10 +30,11 @@ from pymc_tall.model.rules.arithmetic import arithmetic_rule, elementwise
 from pymc_tall.model.rules.elementwise import native_rule
 
 _SAME = pt.basic.ScalarFromTensor, pt.basic.TensorFromScalar
+MOST_ENTRIES = 400  # that are worth interpreting: a matrix's factor or product has more operations
 
 
 class Opener:
-    """Opens variables of up to ``limit`` entries. ``starts`` are the value variables' places in θ.
+    """Opens functions of θ of up to ``limit`` entries. ``starts`` are the value variables' places.
 
     Without ``checks``, it is as if all of PyMC's checks of parameters passed.
     """
@@ -65,7 +66,8 @@ class Opener:
         graph, node = self._graph, var.owner
         if not hasattr(var.type, "dtype") or hasattr(var.type, "format") or graph.varies(var):
             raise NotTallError(f"{var} is no dense array of a fixed shape")
-        if not 0 < (size := graph.size(var)) <= self._limit:
+        limit = self._limit if graph.by_parameter(var) else max(self._limit, MOST_ENTRIES)
+        if not 0 < (size := graph.size(var)) <= limit:
             raise NotTallError(f"{var} has {size:,} entries")
         if not graph.by_parameter(var):
             return elementwise(ex.constant, graph.value(var))

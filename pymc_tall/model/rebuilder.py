@@ -14,7 +14,7 @@ from pytensor.gradient import disconnected_grad
 from pytensor.graph.basic import Variable
 from pytensor.graph.replace import graph_replace
 from pytensor.graph.traversal import graph_inputs
-from pytensor.tensor.type import TensorType
+from pytensor.tensor.type import DenseTensorType, TensorType
 
 from pymc_tall.formula import expressions as ex
 from pymc_tall.formula.operations import Op
@@ -23,12 +23,11 @@ from pymc_tall.model.graph.facts import Graph
 from pymc_tall.model.graph.traversal import ancestors, inputs_read
 from pymc_tall.model.graph.varying import VaryingShape
 from pymc_tall.model.interpreted import interpreted
-from pymc_tall.model.opening import Opener
+from pymc_tall.model.opening import MOST_ENTRIES, Opener
 
 _LARGEST_CONSTANT = 1  # larger arrays are arguments, so that other data reuses the compiled code
-# Entries of an interpreted operation: on average, for which 100,000 gradients take as long as
-# compiling it would; and at most, since a matrix's factor has more operations than entries.
-_USUAL_ENTRIES, _MOST_ENTRIES = 24, 400
+# Entries of an interpreted operation, on average: 100,000 gradients then take as long as compiling it.
+_USUAL_ENTRIES = 24
 
 
 def _limit(graph: Graph, roots: Sequence[Variable]) -> int:
@@ -36,7 +35,7 @@ def _limit(graph: Graph, roots: Sequence[Variable]) -> int:
     arrays = (x for x in ancestors(roots) if graph.by_parameter(x) and hasattr(x.type, "shape"))
     sizes, counts = np.unique([1, *map(graph.size, arrays)], return_counts=True)
     is_cheap = (sizes * counts).cumsum() <= _USUAL_ENTRIES * counts.cumsum()
-    return int(sizes[is_cheap & (sizes <= _MOST_ENTRIES)].max())
+    return int(sizes[is_cheap & (sizes <= MOST_ENTRIES)].max())
 
 
 class Rebuilder:
@@ -145,7 +144,7 @@ class Rebuilder:
         canonical = self._graph.canonical(var)
         if canonical not in self._new:
             value = self._graph.value(var)
-            is_real = isinstance(var.type, TensorType) and var.dtype.startswith("float")
+            is_real = isinstance(var.type, DenseTensorType) and var.dtype.startswith("float")
             if is_real and value.size > _LARGEST_CONSTANT:
                 self._new[canonical] = self.lift(value).astype(var.dtype)
             else:

@@ -4,11 +4,15 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 import pytest
+from pytensor.compile.mode import Mode
+from scipy import sparse
 
 from pymc_tall.kernels.propose.proposal import State
 from pymc_tall.model import base, opening
 from pymc_tall.model.reader import ModelReader
 from tests import helpers
+
+CHAIN = np.eye(4, k=1) + np.eye(4, k=-1)
 
 
 def covariance(groups):
@@ -49,7 +53,13 @@ def beyond_the_interpreter():
     )
 
 
+def penalised():
+    x = pm.Flat("x", shape=4)
+    pm.Potential("p", -x @ (3 * np.eye(4) - CHAIN) @ x)
+
+
 MODELS = {
+    "penalised": (penalised, False),
     "few groups": (lambda: covariance(4), False),
     "many groups": (lambda: covariance(300), True),
     "one factor": (one_factor, False),
@@ -60,10 +70,10 @@ MODELS = {
 }
 
 
-def check(build):
+def check(build, mode="FAST_COMPILE"):
     with pm.Model() as model:
         build()
-    split, logp = ModelReader(model).split(), model.compile_logp(mode="FAST_COMPILE")
+    split, logp = ModelReader(model).split(), model.compile_logp(mode=mode)
 
     def theirs(theta):
         return np.atleast_1d(logp(split.parameters.unravel(theta)))
@@ -82,6 +92,51 @@ def test_it_agrees_with_pymc_and_compiles_only_what_it_must(name, monkeypatch):
     monkeypatch.setattr(base, "_compile", lambda *args: compiled.append(args) or own(*args))
     check(build)
     assert bool(compiled) == is_compiled
+
+
+def walk(kind, **arguments):
+    return kind("x", init_dist=pm.MvNormal.dist(np.zeros(3), np.eye(3)), steps=3, **arguments)
+
+
+# Of a positive number, a vector and a covariance matrix.
+PRIORS = {
+    "precision": lambda s, v, c: pm.MvNormal("x", v, tau=c),
+    "stick breaking": lambda s, v, c: pm.StickBreakingWeights("x", s, 3),
+    "two zero sums": lambda s, v, c: pm.ZeroSumNormal("x", s, shape=(2, 3), n_zerosum_axes=2),
+    "correlations": lambda s, v, c: pm.LKJCorr("x", n=3, eta=2),
+    "matrix": lambda s, v, c: pm.MatrixNormal("x", pt.outer(v, v), rowcov=c, colcov=c),
+    "Kronecker": lambda s, v, c: pm.KroneckerNormal("x", np.zeros(9), covs=[c, c], sigma=s),
+    "intrinsic": lambda s, v, c: pm.ICAR("x", CHAIN, s),
+    "walk": lambda s, v, c: walk(pm.MvGaussianRandomWalk, mu=v, cov=c),
+    "heavy walk": lambda s, v, c: walk(pm.MvStudentTRandomWalk, nu=s + 2, mu=v, scale=c),
+    "AR": lambda s, v, c: pm.AR("x", v / 3, s, init_dist=pm.Normal.dist(shape=3), steps=4),
+    "truncated": lambda s, v, c: pm.Truncated("x", pm.Gamma.dist(2, s), lower=0.1, upper=4),
+    "angle": lambda s, v, c: pm.VonMises("x", v / 9, s),
+    "Rice": lambda s, v, c: pm.Rice("x", s, 1),
+    "skewed": lambda s, v, c: pm.SkewStudentT("x", a=s, b=s + 1, mu=v, sigma=s),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.slowest
+@pytest.mark.parametrize("name", PRIORS)
+def test_pymcs_structured_priors_may_depend_on_parameters(name):
+    def build():
+        v = pm.Normal("v", shape=3)
+        PRIORS[name](pm.LogNormal("s"), v, pt.outer(v, v) + np.diag([1, 2, 3]))
+
+    check(build)
+
+
+@pytest.mark.parametrize(
+    "form", [np.array, pytest.param(sparse.csr_matrix, marks=pytest.mark.slow)]
+)
+def test_a_prior_on_neighbours(form):
+    # Its logp sums a scalar along an axis, which PyTensor's Python code refuses.
+    mode = Mode("py", "o1").including("local_useless_reduce").excluding("constant_folding")
+    check(
+        lambda: pm.CAR("x", np.zeros(4), form(CHAIN), pm.Beta("a", 2, 2), pm.Gamma("t", 2, 1)), mode
+    )
 
 
 def test_a_wrong_substitution_is_caught(monkeypatch):

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pytensor.scalar as ps
 from pytensor.graph.basic import Apply
+from pytensor.tensor.elemwise import CAReduce
 
 from pymc_tall.model.graph.traversal import is_elementwise
 from pymc_tall.model.rules.elementwise import as_function
@@ -32,6 +33,8 @@ def perform(node: Apply, index: int, inputs: Sequence, is_ours: bool = False) ->
         if is_ours and hasattr(scalar_op, "nfunc_spec"):  # a thunk would take as long as the rows
             node.op.perform(node, inputs, outputs := [[None] for _ in node.outputs])
             return outputs[index][0]
+    if isinstance(node.op, CAReduce) and not node.inputs[0].ndim:  # NumPy would refuse its axis
+        return np.asarray(inputs[0], node.outputs[0].dtype)
     node = node.clone()
     storage = {v: [x] for v, x in zip(node.inputs, inputs)} | {v: [None] for v in node.outputs}
     node.op.make_thunk(node, storage, {v: [True] for v in storage}, [], impl="py")()

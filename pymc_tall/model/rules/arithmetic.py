@@ -65,7 +65,9 @@ def _reduce_axes(function: Callable[[list[Expr]], Expr], array: np.ndarray, axes
 def _axes_of(var: Variable) -> tuple[int, ...]:
     """Return the axes of its first input along which an op works."""
     axis, ndim = var.owner.op.axis, var.owner.inputs[0].ndim
-    return tuple(range(ndim)) if axis is None else tuple(np.atleast_1d(axis) % ndim)
+    if axis is None or not ndim:  # PyTensor lets a scalar be summed along its "last axis"
+        return tuple(range(ndim))
+    return tuple(np.atleast_1d(axis) % ndim)
 
 
 def native(graph: Graph, var: Variable) -> Callable[..., Expr] | None:
