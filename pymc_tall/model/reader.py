@@ -24,6 +24,7 @@ from pymc_tall.model.checks.causes import Causes
 from pymc_tall.model.checks.verify import Verifier
 from pymc_tall.model.graph.angles import unwrapped, wrapped_angles
 from pymc_tall.model.graph.data_arithmetic import as_compiled, comparisons
+from pymc_tall.model.graph.factors import with_known_factors
 from pymc_tall.model.graph.facts import Graph
 from pymc_tall.model.graph.spelling import spelled_out
 from pymc_tall.model.graph.stand_ins import StandIns
@@ -81,6 +82,7 @@ class ModelReader:
         by_row = self._stand_ins.lengthened(values) if self._stand_ins else {}
         self._graph = Graph(values | by_row, remote)
         self._logps = as_compiled(self._graph, self._graph.varies.exposed(self._logps))
+        self._logps = with_known_factors(self._graph, self._logps)
         if self._stand_ins:
             self._stand_ins.check(self._graph)
         angles, n_free = wrapped_angles(self._graph, self._logps), len(model.free_RVs)

@@ -5,10 +5,11 @@ import pymc as pm
 import pytensor.tensor as pt
 import pytest
 from pytensor.compile.mode import Mode
-from scipy import sparse
+from scipy import sparse, stats
 
 from pymc_tall.kernels.propose.proposal import State
 from pymc_tall.model import base, opening
+from pymc_tall.model.graph.traversal import ancestors
 from pymc_tall.model.reader import ModelReader
 from tests import helpers
 
@@ -137,6 +138,26 @@ def test_a_prior_on_neighbours(form):
     check(
         lambda: pm.CAR("x", np.zeros(4), form(CHAIN), pm.Beta("a", 2, 2), pm.Gamma("t", 2, 1)), mode
     )
+
+
+@pytest.mark.parametrize("entries", [[1, 0, 0.3, 1], [-1, 0, 0.3, 1], [1, 0.2, 0.3, 1]])
+def test_a_cholesky_factor_is_read_as_pymc_compiles_it(entries):
+    """Only its lower triangle counts, and a negative diagonal is impossible. L Lᵀ would hide both."""
+    with pm.Model() as model:
+        root = pm.Flat("root", shape=4, initval=[1, 0, 0, 1])[[[0, 1], [2, 3]], ...]
+        pm.MvNormal("y", np.zeros(2), chol=root, observed=[1.0, 2.0])
+    lower = np.tril(np.reshape(entries, (2, 2)))
+    expected = stats.multivariate_normal.logpdf([1, 2], cov=lower @ lower.T)
+    found = State.at(ModelReader(model).split().base.prior, np.array(entries, float)).logp
+    assert found == pytest.approx(expected if entries[0] > 0 else -np.inf)
+
+
+def test_a_factor_is_not_factorised_again():
+    with pm.Model() as model:
+        pm.MvNormal("x", np.zeros(50), chol=pm.HalfNormal("s") * np.tri(50))
+    ops = [str(x.owner.op) for x in ancestors(ModelReader(model)._logps) if x.owner]
+    assert any("Solve" in op for op in ops)
+    assert not any("Cholesky" in op for op in ops)
 
 
 def test_a_wrong_substitution_is_caught(monkeypatch):

@@ -105,7 +105,10 @@ class _Copier:
             inputs = [new.get(var, var) for var in node.inputs]
             copies = self._apply(node, inputs, double := not self._widened.isdisjoint(inputs))
             self._widened.update(copies if double else ())
-            new.update((old, copy) for old, copy in zip(node.outputs, copies) if old not in given)
+            for old, copy in zip(node.outputs, copies):
+                new.setdefault(old, copy)
+                if copy not in inputs:
+                    copy.tag.__update__(old.tag)  # rewrites read it, as for a triangular matrix
         return [new.get(var, var) for var in outputs]
 
     def _apply(self, node: Apply, inputs: list[Variable], double: bool) -> Sequence[Variable]:
