@@ -105,8 +105,8 @@ def _incomplete_gamma(a: float, x: float) -> tuple[float, float]:
             term *= x / a
             total += term
         return front * total, 1 - front * total
-    tail = 0.0
-    for k in range(int(100 + 4 * math.sqrt(a)), 0, -1):  # enough for 15 digits at x = a + 1
+    tail, depth = 0.0, 100 + 4 * math.sqrt(a)  # enough for 15 digits at x = a + 1
+    for k in range(int(min(a, depth) if a % 1 == 0 else depth), 0, -1):  # at k = a, it ends
         tail = k * (a - k) / (x - a + 2 * k + 1 + tail)
     upper = front / (x - a + 1 + tail)
     return 1 - upper, upper

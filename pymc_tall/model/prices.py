@@ -18,11 +18,12 @@ from pymc_tall.model.graph.facts import Graph
 from pymc_tall.model.graph.traversal import ancestors
 
 # In additions: a logistic regression's row; a slot, which is fetched from memory and used twice; a
-# function such as exp; and one with no SIMD version.
-_PLAIN_ROW, _SLOT, _FUNCTION, _SLOW_FUNCTION = 55, 3, 8, 25
+# function such as exp; one with no SIMD version; and one that sums a series, or calls SciPy.
+_PLAIN_ROW, _SLOT, _FUNCTION, _SLOW_FUNCTION, _SERIES = 55, 3, 8, 25, 300
 _WEIGHTS = np.ones(max(Op) + 1)
 _WEIGHTS[[Op.POW, Op.LOGADDEXP, *(op for op in Op if op >= Op.EXP)]] = _FUNCTION
 _WEIGHTS[[op for op in Op if op.rules.slow]] = _SLOW_FUNCTION
+_WEIGHTS[[Op.GAMMAINC, Op.GAMMAINCC, Op.FOREIGN]] = _SERIES
 _BASE, _PARAMETER = 200, 2  # a gradient calls the base, and does arithmetic on each parameter
 _SCAN_STEP = 20  # for each output; its steps make their own small arrays
 

@@ -280,6 +280,23 @@ def hurdle():
     pm.HurdlePoisson("y", pm.math.sigmoid(X @ beta("c")), rate(), observed=counts)
 
 
+@way(3)
+def hurdle_with_dispersion():
+    pm.HurdleNegativeBinomial("y", pm.Beta("p", 1, 1), rate(), pm.HalfNormal("a"), observed=counts)
+
+
+@way(2)
+def counts_from_three_up():
+    dist = pm.NegativeBinomial.dist(3 * rate(), pm.HalfNormal("a"))
+    pm.Truncated("y", dist, lower=3, observed=counts + 3)
+
+
+@way(5)
+def factor_with_a_free_diagonal():
+    root = pm.expand_packed_triangular(2, pm.Normal("root", [3, 0, 3]))
+    pm.MvNormal("y", x[:, None] * beta(shape=2), chol=root, observed=X[:, :2])
+
+
 @way(2)
 def named_dims():
     import pymc.dims as pmd

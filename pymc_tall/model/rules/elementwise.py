@@ -17,6 +17,7 @@ from pymc_tall.formula.operations import Op
 from pymc_tall.formula.program import FOREIGN_FUNCTIONS
 
 Rule = Callable[..., Expr]
+_MOST_TERMS = 8  # of a series that is written out: each is differentiated four times
 
 _less, _less_equal, _equal = (partial(ex.compare, op) for op in (Op.LESS, Op.LESS_EQUAL, Op.EQUAL))
 _exp, _floor, _sin = (partial(make, op) for op in (Op.EXP, Op.FLOOR, Op.SIN))
@@ -40,6 +41,16 @@ def _minimum(a: Expr, b: Expr) -> Expr:
 
 def _truncate(a: Expr) -> Expr:
     return ex.switch(_less(a, ZERO), -_floor(-a), _floor(a))
+
+
+def _incomplete_beta(a: Expr, b: Expr, x: Expr) -> Expr:
+    """For a whole number b, as where counts are truncated, it is xᵃ Σ_j<b (1 − x)ʲ (a)_j / j!."""
+    if b.op != Op.CONSTANT or b.payload not in range(1, _MOST_TERMS + 1):
+        return _foreign(pt.betainc.scalar_op, a, b, x)
+    series = ONE
+    for j in reversed(range(1, int(b.payload))):
+        series = 1 + (a + (j - 1)) / j * (1 - x) * series
+    return _exp(a * ex.log(x)) * series
 
 
 def _from_table(op: Op, scalar_op: Any, *args: Expr) -> Expr:
@@ -77,6 +88,7 @@ _RULES: dict[type, Rule] = {
     ps.Cos: lambda a: _sin(a + math.pi / 2),
     ps.Tan: lambda a: _sin(a) / _sin(a + math.pi / 2),
     ps.Erf: lambda a: make(Op.ERFC, -a) - 1,
+    ps.BetaInc: _incomplete_beta,
     ps.TriGamma: partial(make, Op.POLYGAMMA, ONE),
     ps.LT: _less,
     ps.LE: _less_equal,

@@ -133,7 +133,7 @@ class Scalarizer:
         value = np.moveaxis(value, axis, 0)
         if is_lazy(value):
             key: Hashable = (value.name, pick)  # type: ignore[attr-defined]
-        elif value.strides[0] == 0 or (value.dtype == bool and (value == value[0]).all()):
+        elif value.strides[0] == 0 or (self._may_repeat(var, value) and (value == value[0]).all()):
             return elementwise(ex.constant, value[0]).reshape(shape)
         elif self.members and value.dtype.kind in "iu":  # the rows of a block may share an index
             key = (value.dtype, value.shape[1:], pick.take(value).tobytes())
@@ -145,6 +145,12 @@ class Scalarizer:
             self._sources[key] = Source(array, names[-1] if names else "")
             self._known[key] = value  # keeps the address in the key from being used again
         return self._sources[key].leaves(shape)
+
+    def _may_repeat(self, var: Variable, value: np.ndarray) -> bool:
+        """Say whether it is a check, or is made of single numbers, as a limit of truncation is."""
+        leaves = self.graph.data_behind(var)
+        is_made = bool(var.owner) and not any(x.ndim and self.graph.size(x) > 1 for x in leaves)
+        return value.dtype == bool or is_made
 
     def row_free(self, var: Variable) -> np.ndarray:
         """Return ``var``, which is the same for every row."""
