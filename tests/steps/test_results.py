@@ -45,7 +45,7 @@ def test_the_plan_and_the_progress_bar_read_well():
     with pm.Model() as model:
         pm.Normal("y", pm.Normal("mu"), observed=helpers.toy_data("gaussian", 5000))
     step = tall.ConfidenceMH(model=model)
-    for words in ("5,000 rows, 1 predictor a row", "priors of 1 parameter\n", "direct rows  none"):
+    for words in ("5,000 rows, 1 predictor a row", "priors of 1 parameter\n", "direct rows none"):
         assert words in str(step.plan)
     column = step._progressbar_config()[0][-1]
     task = SimpleNamespace(elapsed=0.1, completed=100, fields={"sampling_speed": 0, "accepted": 1})
