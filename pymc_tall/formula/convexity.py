@@ -89,7 +89,7 @@ def _composed(expr: Expr, args: list[Shape]) -> Shape:
         return Shape(either(*args).convex, log_concave=op == Op.EXP and first.concave)
     if op in _RISING_CONCAVE:
         return Shape(concave=first.concave or (op == Op.LOG and first.log_concave))
-    if op == Op.LOG1MEXP:  # concave and falling
+    if op in (Op.LOG1MEXP, Op.LOG_ERFC):  # concave and falling
         return Shape(concave=first.convex)
     if op in (Op.SQUARE, Op.ABS):
         return Shape(convex=first.is_affine)

@@ -61,7 +61,7 @@ class Expr:
         return divide(self, _wrap(other))
 
     def __rtruediv__(self, other: float) -> "Expr":
-        return make(Op.DIV, constant(other), self)
+        return divide(constant(other), self)
 
     def __neg__(self) -> "Expr":
         return self.args[0] if self.op == Op.NEG else make(Op.NEG, self)
@@ -148,6 +148,9 @@ def add(a: Expr, b: Expr) -> Expr:
     """Return a + b."""
     if a is ZERO or b is ZERO:
         return b if a is ZERO else a
+    for x, y in (a, b), (b, a):
+        if x is ONE and y.op == Op.SUB and y.args[1] is ONE:  # as in 1 + erf, which may be tiny
+            return y.args[0]
     (first, x), (second, y) = _mask(a), _mask(b)
     if first is second is ZERO:
         return make(Op.ADD, a, b)
@@ -185,6 +188,8 @@ def subtract(a: Expr, b: Expr) -> Expr:
         return make(Op.SIGMOID, -b.args[0])
     if a is ONE and b.op == Op.MUL and b.args[0] is HALF and b.args[1].op == Op.ERFC:
         return HALF * make(Op.ERFC, -b.args[1].args[0])
+    if a is ONE and b.op == Op.SUB and b.args[0].op == Op.ERFC and b.args[1] is ONE:  # 1 − erf
+        return make(Op.ERFC, -b.args[0].args[0])
     if a is ONE and b.op == Op.DIV and b.args[1].op == Op.ADD and b.args[0] in b.args[1].args:
         x, y = b.args[1].args  # 1 − x / (x + y) = y / (x + y)
         return (y if b.args[0] is x else x) / b.args[1]
@@ -206,6 +211,14 @@ def divide(a: Expr, b: Expr) -> Expr:
         ratio = a.args[1]  # x (y / s) / (x / s) = y: a mean, taken to a probability and back
         if ratio.op == Op.DIV and ratio.args[1] is b.args[1]:
             return ratio.args[0]
+    if b.op == Op.DIV and b.args[0] is ONE:  # a rate, taken to a scale and back
+        return a * b.args[1]
+    if a.op == Op.EXP and b.op == Op.ADD:  # a sigmoid or softmax by hand, whose parts may overflow
+        parts = {x for x in walk([b], stop=lambda x: x.op != Op.ADD) if x.op != Op.ADD}
+        if set(b.args) == {a, ONE}:
+            return make(Op.SIGMOID, a.args[0])
+        if len(parts) > 2 and a in parts and all(x.op == Op.EXP for x in parts):
+            return make(Op.EXP, a.args[0] - log(b))
     return a if b is ONE else make(Op.DIV, a, b)
 
 
@@ -294,7 +307,7 @@ def _is_exponential(a: Expr) -> bool:
         )
     if a.op == Op.SWITCH:
         return any(map(_is_exponential, a.args[1:]))
-    return a.op in (Op.EXP, Op.SIGMOID)
+    return a.op in (Op.EXP, Op.SIGMOID, Op.ERFC)
 
 
 def log(a: Expr) -> Expr:
@@ -305,6 +318,8 @@ def log(a: Expr) -> Expr:
         return a.args[0]
     if a.op == Op.SIGMOID:
         return -make(Op.SOFTPLUS, -a.args[0])
+    if a.op == Op.ERFC:
+        return make(Op.LOG_ERFC, a.args[0])
     if a.op == Op.SWITCH:
         return choose(a.args[0], log(a.args[1]), log(a.args[2]))
     if a.op in (Op.SQRT, Op.SQUARE):
@@ -318,6 +333,15 @@ def log1p(a: Expr) -> Expr:
     whole = 1 - a.args[0] if a.op == Op.NEG else 1 + a
     simplified = whole.op not in (Op.ADD, Op.SUB) or a.op == Op.EXP
     return log(whole) if simplified else make(Op.LOG1P, a)
+
+
+def log1mexp(a: Expr) -> Expr:
+    """Return log(1 − exp(a)). Twice over, as in a censored row, it undoes itself."""
+    is_masked, rest = _mask(a)
+    if rest.op != Op.LOG1MEXP:
+        return make(Op.LOG1MEXP, a)
+    x = rest.args[0]
+    return switch(is_masked, ZERO, switch(compare(Op.LESS_EQUAL, x, ZERO), x, MINUS_INFINITY))
 
 
 def logaddexp(a: Expr, b: Expr) -> Expr:

@@ -112,6 +112,9 @@ class Op(IntEnum):
                    None, "arctan", slow=True)
     ERFC = Rules(special.erfc, lambda y, x, dx: (-_TWO_BY_ROOT_PI * Op.EXP(-(x**2))) @ dx,
                  tensor="erfc", limits=(TINY, 2), slow=True)
+    LOG_ERFC = Rules(special.log_erfc,
+                     lambda y, x, dx: (-_TWO_BY_ROOT_PI * Op.EXP(-(x**2) - y)) @ dx,
+                     slow=True, error=4)
     ERFCX = Rules(special.erfcx, lambda y, x, dx: (2 * x * y - _TWO_BY_ROOT_PI) @ dx, None, "erfcx",
                   _POSITIVE, slow=True)
     LGAMMA = Rules(special.lgamma, lambda y, x, dx: Op.PSI(x) @ dx, ranges.lgamma, "gammaln",

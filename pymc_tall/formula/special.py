@@ -39,6 +39,12 @@ def erfc(x: float) -> float:
     return 1.0 if x == 0 else 2 - tail if x < 0 else tail
 
 
+def log_erfc(x: float) -> float:
+    """Return log erfc(x), also where erfc(x) underflows."""
+    right = _erfcx_of_size(x)
+    return log(2 - exp(-x * x) * right if x < 0 else right) - (0.0 if x < 0 else x * x)
+
+
 def erfcx(x: float) -> float:
     """Return exp(x²) erfc(x)."""
     both, right = 2 * exp(x * x), _erfcx_of_size(x)

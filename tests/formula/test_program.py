@@ -18,6 +18,7 @@ UNARY = {
     Op.EXP: np.exp, Op.EXPM1: np.expm1, Op.LOG: np.log, Op.LOG1P: np.log1p, Op.SQRT: np.sqrt,
     Op.SIGMOID: special.expit, Op.SOFTPLUS: lambda x: np.logaddexp(0, x), Op.ERFC: special.erfc,
     Op.ERFCX: special.erfcx, Op.LGAMMA: special.gammaln,
+    Op.LOG_ERFC: lambda x: np.log(special.erfcx(x)) - x**2,
     Op.PSI: special.psi, Op.SIN: np.sin, Op.ARCTAN: np.arctan,
     Op.FLOOR: np.floor, Op.SQUARE: np.square, Op.NEG: np.negative,
 }  # fmt: skip

@@ -5,7 +5,7 @@ import pymc as pm
 import pytensor.tensor as pt
 import pytest
 from pytensor.compile.mode import Mode
-from scipy import sparse, stats
+from scipy import sparse, special, stats
 
 from pymc_tall.kernels.propose.proposal import State
 from pymc_tall.model import base, opening
@@ -158,6 +158,34 @@ def test_a_factor_is_not_factorised_again():
     ops = [str(x.owner.op) for x in ancestors(ModelReader(model)._logps) if x.owner]
     assert any("Solve" in op for op in ops)
     assert not any("Cholesky" in op for op in ops)
+
+
+TAILS = {
+    "1 + erf": (
+        lambda v: pt.log(1 + pt.erf(v)),
+        lambda v: np.log(2) + special.log_ndtr(2**0.5 * v),
+    ),
+    "1 - erf": (
+        lambda v: pt.log(1 - pt.erf(v)),
+        lambda v: np.log(2) + special.log_ndtr(-(2**0.5) * v),
+    ),
+    "skewed": (lambda v: pm.logp(pm.SkewNormal.dist(3), v), stats.skewnorm(3).logpdf),
+    "probit": (lambda v: pt.log1p(-pm.math.invprobit(v)), stats.norm.logsf),
+    "sigmoid": (lambda v: pt.exp(v) / (1 + pt.exp(v)), special.expit),
+    "softmax": (lambda v: (pt.exp(v) / pt.exp(v).sum())[0], lambda v: special.softmax(v)[0]),
+}
+
+
+@pytest.mark.parametrize("name", TAILS)
+def test_a_tail_that_pytensor_keeps_finite_is_no_wall(name):
+    written, truth = TAILS[name]
+    with pm.Model() as model:
+        pm.Potential("p", written(pm.Flat("v", shape=3)))
+    prior = ModelReader(model).split().base.prior
+    for v in np.outer([-800, -45, -7, 7, 45, 800], [1, 1.001, 0.1]):
+        state = State.at(prior, v)
+        assert state.logp == pytest.approx(truth(v).sum(), rel=1e-6)
+        assert np.isfinite(state.gradient).all()
 
 
 def test_a_wrong_substitution_is_caught(monkeypatch):

@@ -54,6 +54,17 @@ def test_a_mean_taken_to_a_probability_and_back_keeps_its_bounds_tight():
     assert 0.01 < uncompiled.worst_ratio(residuals) <= 1
 
 
+@pytest.mark.parametrize("shape", [1, 1.5])
+def test_a_survivor_far_beyond_the_others_has_a_finite_log_likelihood(shape):
+    times = np.r_[ways.positive, 5000.0]
+    with pm.Model() as model:
+        scale = pt.exp(pm.Flat("a") * np.r_[ways.x, 0])
+        dist = pm.Exponential.dist(1 / scale) if shape == 1 else pm.Weibull.dist(shape, scale)
+        pm.Censored("y", dist, None, times, observed=times)
+    expected = -((times / np.exp(0.1 * np.r_[ways.x, 0])) ** shape).sum()
+    assert uncompiled.sum_of_rows(model) == pytest.approx(expected)
+
+
 def test_narrow_integers_wrap_as_in_pymc():
     with pm.Model() as model:
         small = pm.Data("small", (20 * ways.counts).astype("int8"))

@@ -81,6 +81,7 @@ _RULES: dict[type, Rule] = {
     ps.Log2: lambda a: ex.log(a) / math.log(2),
     ps.Log10: lambda a: ex.log(a) / math.log(10),
     ps.Log1p: ex.log1p,
+    ps.Log1mexp: ex.log1mexp,
     ps.Tanh: lambda a: 2 * make(Op.SIGMOID, 2 * a) - 1,
     ps.Sinh: lambda a: (_exp(a) - _exp(-a)) / 2,
     ps.Cosh: lambda a: (_exp(a) + _exp(-a)) / 2,

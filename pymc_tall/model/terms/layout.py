@@ -31,6 +31,8 @@ _CHUNK_ROWS = 2048, 32768  # enough to hide Python's overhead, few enough to div
 
 
 def _in_pytensor(op: Op | str) -> Callable:
+    if op == Op.LOG_ERFC:
+        return lambda x: pt.log(pt.erfc(x))
     return getattr(pt, Op(op).rules.tensor)  # type: ignore[arg-type]
 
 
