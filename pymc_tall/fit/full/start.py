@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pymc_tall.fit.cost import ROUNDS
+from pymc_tall.fit.cost import ROUNDS, UNUSUAL
 from pymc_tall.fit.effects.coordinates import REACH, fit_transport
 from pymc_tall.fit.effects.gaussian import Conditional
 from pymc_tall.fit.effects.structure import Structure
@@ -22,6 +22,7 @@ from pymc_tall.kernels.transport import UNCHANGED, Transport, on_floor
 
 _CLIMB_STEPS = 15  # a better metric soon does more than further steps
 _SETTLED = 2.0  # in sds: a round that moves no shared parameter further is the last
+_RETURNED = 0.5  # in sds, from where the last round but one ended
 _VARIABLE = 2.0  # a variable of effects must move this many times less, on average
 _SCALE = 4.0  # and the logarithm of a scale, in its own units
 _DEAREST_NOISE = 5  # in the log-density, for each parameter
@@ -66,10 +67,16 @@ class Start(NamedTuple):
 def find_start(target: Target, structure: Structure, start: Start) -> Start:
     """Go on from ``start`` until the shared parameters settle."""
     signs = target.job.rng.choice([-1.0, 1.0], len(start.centre)) * structure.is_effect
+    shared, visited = structure.shared, []
     for number in range(2 * ROUNDS):  # a scale may have to fall by many times its reach
         target.job.report(f"fitting the groups, round {number + 1}")
         start, moved = _round(target, structure, start, signs, _CLIMB_STEPS, start.metric is None)
-        if moved < _SETTLED and number:
+        visited.append(start.centre[shared])
+        # Rounds can also swing to and fro across a skewed posterior. Either end is then in it.
+        away = [np.max(abs(x - visited[-1]) / start.sds[shared], initial=0) for x in visited[-3:-1]]
+        if number and (
+            moved < _SETTLED or (number > 1 and away[0] < _RETURNED < away[1] < UNUSUAL)
+        ):
             break
     return start
 
