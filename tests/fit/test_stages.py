@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import cache
+from types import SimpleNamespace
 
 import numpy as np
 import pymc as pm
@@ -11,6 +12,8 @@ import pytest
 from pymc_tall.fit.job import Job, Needs
 from pymc_tall.fit.result import Rivals
 from pymc_tall.fit.search import nominate
+from pymc_tall.fit.search.landscape import End, Landscape
+from pymc_tall.fit.search.marginal import peaks_along
 from pymc_tall.fit.search.modes import Search
 from pymc_tall.fit.taylor import explore
 from pymc_tall.fit.taylor import way as setup
@@ -144,3 +147,26 @@ def test_a_lone_variable_in_single_precision_has_a_gradient_in_double():
         pm.Normal("y", pm.Normal("a", shape=10)[np.arange(500) % 10], observed=np.zeros(500))
         prior = ModelReader(model).split().base.prior
     np.testing.assert_allclose(State.at(prior, np.arange(10.0)).gradient, -np.arange(10))
+
+
+def test_an_effects_sd_is_guessed_again_where_newtons_method_has_moved_it():
+    with pm.Model() as model:
+        pm.HalfNormal("u", shape=3)
+    job = Job(ModelReader(model).split())
+    landscape = Landscape(job, job.model.base.prior, np.arange(3), np.arange(3))
+    far = np.repeat([-200.0, np.log(195)], 3)  # in the flat tail of log u, this sd does no harm
+    assert landscape.at(np.r_[np.zeros(3), far[3:]])[0] < -1e100
+    assert landscape.at(landscape.moved(far, np.zeros(3)))[0] > -20
+
+
+def test_the_progress_of_unfinished_climbs_is_no_peak_along_a_scale():
+    def at(x):
+        """The marginal peaks at x[0] = 0. Each climb closes a fifth of a gap in x[1]."""
+        return x[0] - np.exp(2 * x[0]) / 2 - x[1], np.array([1 - np.exp(2 * x[0]), -1])
+
+    def climb(x, *limits):
+        return End(y := x * [1, 0.8], at(y)[0], False)
+
+    landscape = SimpleNamespace(at=at, climb=climb)
+    (peak,) = peaks_along(landscape, climb(np.array([0.0, 50])), 0, lambda x: 0)
+    assert abs(peak.x[0]) <= 1

@@ -68,6 +68,11 @@ class Landscape:
         """Return θ, with a first guess at the effects' sds."""
         return np.append(theta, np.full(len(self.blurred), math.log(NUDGE)))
 
+    def moved(self, x: np.ndarray, theta: np.ndarray) -> np.ndarray:
+        """Return x at another θ. An sd that suited a flat tail there may reach over a cliff here."""
+        guesses = np.append(theta, x[self._d :]), self.point(theta)
+        return max(map(self._with_fitted_sds, guesses), key=lambda y: self.at(y)[0])
+
     def at(self, x: np.ndarray) -> tuple[float, np.ndarray]:
         """Return the height and its gradient."""
         if not len(self.blurred):

@@ -1,6 +1,7 @@
 """Follow the marginal density along a group scale, with all else climbing at each value."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,6 +13,14 @@ from pymc_tall.fit.search.scan import VALLEY, maxima
 
 _MOST_STEPS = 10  # of 1 in the logarithm of a scale, each way: a factor of 20,000
 _HALVINGS = 5  # of that step, which place a peak to 3%
+
+
+class _Point(NamedTuple):
+    """Of the marginal density."""
+
+    end: End
+    height: float
+    slope: float
 
 
 def _climbed(landscape: Landscape, start: End, j: int, step: float) -> End:
@@ -28,20 +37,24 @@ def peaks_along(
     The ``tension`` is what the priors of all but the effects cost at a point. Without them the
     marginal has one peak, so where even that is lost and falling, nothing lies further out.
     """
-    ends = [start]
+    first = _Point(start, start.value, landscape.at(start.x)[1][j])
+    points = [first]
     for sign in (-1, 1):
-        last, bound = start, start.value + tension(start.x)
+        last, bound = first, start.value + tension(start.x)
         for _ in range(_MOST_STEPS):
-            if not (last := _climbed(landscape, last, j, sign)).value > -np.inf:
+            if not (end := _climbed(landscape, last.end, j, sign)).value > -np.inf:
                 break
-            ends.append(last)
-            before, bound = bound, last.value + tension(last.x)
-            if bound < min(before, max(end.value for end in ends) - LOST / 2):
+            rise, slope = end.value - last.end.value, landscape.at(end.x)[1][j]
+            if not last.end.converged:  # what the slopes cannot explain is the rest of that climb
+                rise = min(rise, max(sign * slope, sign * last.slope))
+            points.append(last := _Point(end, last.height + rise, slope))
+            before, bound = bound, last.height + tension(end.x)
+            if bound < min(before, max(x.height for x in points) - LOST / 2):
                 break
-    ends.sort(key=lambda end: end.x[j])
+    ends, heights, slopes = zip(*sorted(points, key=lambda point: point.end.x[j]))
     # A narrow peak may lie between two points, and show only in their slopes.
-    slopes = [landscape.at(end.x)[1][j] * end.converged for end in ends]
-    values = (np.outer(slopes, [-NUDGE, NUDGE]) + [[end.value] for end in ends]).ravel()
+    trusted = [slope * end.converged for end, slope in zip(ends, slopes)]
+    values = (np.outer(trusted, [-NUDGE, NUDGE]) + np.c_[heights, heights]).ravel()
     peaks: list[int] = []
     for k in maxima(values):
         ways = (values[min(k, other) : max(k, other)] for other in peaks)

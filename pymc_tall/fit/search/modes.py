@@ -280,7 +280,7 @@ class Search:
         if not job.why_rows_are_few() or self._sampling:
             theta, anchor, expansion = mode.peak
             rows = self._landscape(job.model.base.density(expansion.polynomial(anchor)))
-            x, height = np.append(theta, x[job.d :]), expansion.value
+            x, height = rows.moved(x, theta), expansion.value
             mode.near = theta
         return _Site(mode, rows, End(x, rows.at(x)[0]), height)
 
