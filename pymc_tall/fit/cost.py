@@ -54,9 +54,14 @@ def least_budget(model: Split) -> float:
     return max(PATIENCE, on_all_rows(model, _LATE_TURN))
 
 
-def warm_up(model: Split) -> float:
-    """Return what a pilot of plain NUTS is likely to cost."""
-    return MOMENT + on_all_rows(model, 2 * _FIRST_TURN)
+def warm_up(model: Split, rows: float) -> float:
+    """Return what a pilot of plain NUTS is likely to cost, if its gradients sweep over ``rows``."""
+    return MOMENT + of_step(model, 2 * _FIRST_TURN, rows)
+
+
+def of_plain_nuts(model: Split, rows: float) -> float:
+    """Return the likely cost of its independent draws. Half of that is each chain's warm-up."""
+    return 2 * of_step(model, WIDE_NUTS_GRADIENTS, rows)
 
 
 def search_budget(model: Split) -> float:

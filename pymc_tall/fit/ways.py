@@ -78,7 +78,10 @@ class _Contest(Generic[T]):
         self._at_last_gain = self._uncounted  # the job's meter
 
     def _entered(self, way: Way, is_second_try: bool = False) -> _Rival:
-        stake = cost.warm_up(self._job.model) if way is FLOOR else 2 * self._budget * is_second_try
+        model = self._job.model
+        stake = (
+            cost.warm_up(model, model.n_rows) if way is FLOOR else 2 * self._budget * is_second_try
+        )
         return _Rival(way, way.attempt(self._job, self._mode, self._others), Meter(), stake)
 
     def _could_pay(self, rival: _Rival) -> bool:
@@ -141,10 +144,20 @@ class _Contest(Generic[T]):
             if not self._best or trial.cost < self._best.cost:
                 self._best, self._at_last_gain = trial, job.meter.spent
             self._others.guide = setup if trial.mixes else self._others.guide
+            if setup.proxy.is_whole:
+                self._price_floor(setup.proxy.n_merged)
             if forecast.cost == math.inf:  # it has nothing more to try
                 self._leave(rival, "" if trial.mixes else "did not mix in a trial run")
                 if way is FLOOR and not self._others.need_draws:  # it was the last hope
                     self._live.clear()
+
+    def _price_floor(self, rows: int) -> None:
+        """Identical rows are read once. How many that leaves is known when a way has merged them."""
+        model = self._job.model
+        for rival in self._live:
+            if rival.way is FLOOR and not rival.forecast.is_ready:
+                rival.forecast = Forecast(cost.of_plain_nuts(model, rows))
+                rival.stake = cost.warm_up(model, rows)
 
     def _leave(self, rival: _Rival, failure: str) -> None:
         self._live.remove(rival)

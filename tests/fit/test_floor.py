@@ -3,6 +3,7 @@
 import signal
 from functools import cache
 from itertools import count
+from types import SimpleNamespace
 
 import numpy as np
 import pymc as pm
@@ -12,6 +13,7 @@ import pytest
 import pymc_tall as tall
 from pymc_tall._meter import Meter, spend
 from pymc_tall.fit import cost, ways
+from pymc_tall.fit.job import Job, Needs
 from pymc_tall.fit.result import Forecast
 from pymc_tall.fit.search.modes import Search
 from pymc_tall.kernels.propose import proposal
@@ -182,3 +184,20 @@ def test_few_rows_join_the_base_however_long_their_scan_and_it_is_priced():
     with pm.Model() as model:
         pm.Normal("y", pt.exp(-pm.Normal("rate") * np.arange(20)), observed=np.ones(20))
     assert ModelReader(model).split().base.cost < 300
+
+
+def test_the_floor_is_priced_on_the_rows_that_merging_leaves():
+    with pm.Model() as model:
+        rng, group = np.random.default_rng(0), np.arange(30_000) % 100
+        pm.Bernoulli(
+            "y", logit_p=pm.Normal("a", shape=100)[group], observed=rng.random(30_000) < 0.4
+        )
+    job = Job(ModelReader(model).split(), Needs(way="auto", hamiltonian=True))
+    below_all_rows = cost.of_plain_nuts(job.model, 20_000)
+
+    def try_out(setup):
+        price = 0 if setup.way is ways.FLOOR else below_all_rows
+        return SimpleNamespace(setup=setup, cost=price, mixes=True)
+
+    with np.errstate(all="ignore"):
+        assert ways.choose(job, Search(job).modes[0], try_out).setup.way is ways.FLOOR

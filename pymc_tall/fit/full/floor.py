@@ -25,7 +25,7 @@ class PlainNuts(Way):
     warm_up = 500  # five windows for the metric, and then time for the step size
 
     def attempt(self, job: Job, mode: Mode, rivals: Rivals) -> Iterator[Forecast]:
-        yield Forecast(2 * cost.on_all_rows(job.model, cost.WIDE_NUTS_GRADIENTS))  # with warm-up
+        yield Forecast(cost.of_plain_nuts(job.model, job.model.n_rows))
         job.report("starting plain NUTS")
         proxy, origin = all_rows(job), _origin(job, mode)
         density = job.model.base.density(proxy.polynomial, proxy.direct)
