@@ -61,7 +61,7 @@ class _Run:
         self._watched, self._model = watched_places(setup.model.parameters), setup.model
         self.traces = [[chain.theta[self._watched]] for chain in self.chains]
         self.meter, self.count, self.rows, self.accepted, self.tested = Meter(), 0, 0, 0.0, 0
-        self._pilot = setup.pilot
+        self._pilot, self._has_hypers = setup.pilot, len(setup.transport.splines) > 0
         self.passes = self.divergences = 0  # steps that have taken a pass, and that have diverged
 
     def advance(self) -> None:
@@ -106,8 +106,11 @@ class _Run:
         """Say whether the run is long enough. A few passes in it may be all its cost, and mere luck.
 
         Long trajectories are a sign of a bent ridge, where a short run seems to mix within one bend.
+        And a hyperparameter sticks in its long tail only now and then, so a cheap run goes on.
         """
         if self._pilot.n_steps > NoUTurn.fewest_gradients and self.count < _LONGEST:
+            return False
+        if self._has_hypers and self.meter.spent < cost.MOMENT / 3 and self.count < FEWEST_DRAWS:
             return False
         has_luck = 0 < self.passes < self.count / _FEWEST_EFFECTIVE and self.count < FEWEST_DRAWS
         return not has_luck and self.count >= _ENOUGH_EFFECTIVE * self.correlation_time(True)

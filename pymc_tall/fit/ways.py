@@ -25,6 +25,7 @@ from pymc_tall.fit.taylor.explore import Strayed
 from pymc_tall.fit.taylor.way import OnProxy
 from pymc_tall.fit.tuning import tuned
 
+_CLEARLY = 0.75  # a trial knows its cost to within a third, so a smaller gain may well be luck
 FLOOR = PlainNuts()
 # Of equal forecasts, the first wins.
 WAYS = SmallGroups(), FullPasses(), OnProxy(), OnCells(), FLOOR
@@ -141,7 +142,7 @@ class _Contest(Generic[T]):
                 raise
             self._leave(rival, job.excuse(error))
         else:
-            if not self._best or trial.cost < self._best.cost:
+            if not self._best or trial.cost < _CLEARLY * self._best.cost:
                 self._best, self._at_last_gain = trial, job.meter.spent
             self._others.guide = setup if trial.mixes else self._others.guide
             if setup.proxy.is_whole:
