@@ -31,7 +31,9 @@ class Scripted(Way):
             yield Forecast(forecast * UNIT, can_refit=self.guided is not None)
         while not measured:
             spend(UNIT)
-        yield Forecast(np.inf, SimpleNamespace(name=self.name, cost=measured * UNIT), is_ready=True)
+        proxy = SimpleNamespace(is_whole=False)
+        setup = SimpleNamespace(name=self.name, cost=measured * UNIT, proxy=proxy)
+        yield Forecast(np.inf, setup, is_ready=True)
 
 
 @pytest.mark.parametrize(
@@ -40,6 +42,7 @@ class Scripted(Way):
         (([0, 1], 2), ([5, 5], 5), "proxy", 1),  # a way that cannot win is not set up
         (([0, 9], 2), ([5, 5], 6), "other", 2),
         (([0, 9], 10), ([5, 5], 20), "proxy", 2),  # a way that was left is taken up again
+        (([0], 10), ([1], 9), "proxy", 1),  # a gain that may be luck changes nothing
         (([0], None), ([np.inf], 7), "other", 1),  # one that stalls gives way
         (([0], None, 2), ([5], 7), "proxy", 1),  # and starts again from the other's draws
         (([0], None, 0.01), ([0.05], 0.07), "other", 1),  # unless that could not pay
