@@ -31,9 +31,8 @@ def test_an_edit_to_a_callee_reaches_its_cached_caller(tmp_path):
 
     assert exp_of_zero() == 1
     (vector,) = copy.rglob("vector.py")
-    vector.write_text(
-        vector.read_text("utf-8").replace("return series *", "return 2 * series *"), "utf-8"
-    )
+    before, after = vector.read_text("utf-8").split("return (m * _power_of_two(half)")
+    vector.write_text(f"{before}return 2 * (m * _power_of_two(half){after}", "utf-8")
     assert exp_of_zero() == 2
 
 
