@@ -91,8 +91,8 @@ class HamiltonianRecipe(MetropolisRecipe):
     def afford(self, steps: float) -> None:
         """Where steps are that dear, a low ESS is better than a run without end."""
         pilot = self.setup.pilot
-        # Repeats, jumps of effects and carried moves each make a step several times dearer.
-        price = (1 + pilot.effort.repeats) / 2 * (3 if pilot.bimodal or pilot.funnel else 1)
+        # Repeats and jumps of effects each make a step several times dearer.
+        price = (1 + pilot.effort.repeats) / 2 * (3 if pilot.bimodal else 1)
         self.most_steps = max(min(int(steps), round(_MOST_STEPS / price)), 1)
 
     def thin(self, correlation_time: float) -> int:
@@ -121,7 +121,6 @@ class HamiltonianRecipe(MetropolisRecipe):
             f"with {caution:g} of its step size to avoid divergences": caution < 1,
             f"tempered by {self._power:.3f} to cover the tails": round(self._power, 3) < 1,
             "and jumps between the modes of single effects": pilot.bimodal,
-            "and joint moves of each scale and its effects": pilot.funnel,
         }
         return [("proposal", ", ".join(part for part, applies in parts.items() if applies))]
 

@@ -2,7 +2,6 @@
 
 import math
 import time
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -21,7 +20,6 @@ from pymc_tall.fit.pilot import (
     watched_places,
 )
 from pymc_tall.fit.probing import FEWEST_EFFECTS
-from pymc_tall.fit.result import Setup
 from pymc_tall.fit.tuning import COMMON
 from pymc_tall.kernels.propose.proposal import NoUTurn
 
@@ -116,20 +114,7 @@ class _Run:
         return not has_luck and self.count >= _ENOUGH_EFFECTIVE * self.correlation_time(True)
 
 
-def _is_known_slow(setup: Setup, earlier: Sequence[Trial]) -> bool:
-    """Say whether NUTS has been slow in the same coordinates, on a sound proxy.
-
-    On a curved ridge, a short run can seem to mix within one bend. The cheaper run has seen further.
-    """
-    slow = [x.recipe.setup for x in earlier if x.is_sound and not x.mixes]
-
-    def is_plain(x: Setup) -> bool:
-        return x.pilot.sampler is NoUTurn and not len(x.transport.origin)
-
-    return is_plain(setup) and any(is_plain(x) and x.way.subsamples for x in slow)
-
-
-def trial_run(recipe: Recipe, steps_per_draw: int | None, earlier: Sequence[Trial] = ()) -> Trial:
+def trial_run(recipe: Recipe, steps_per_draw: int | None) -> Trial:
     """Run two chains with set-up's settings. That also loads every kernel, before PyMC forks."""
     setup, steps = recipe.setup, steps_per_draw or recipe.first_steps
     if not len(setup.pilot.traces):  # there has been no pilot: the chains will find the settings
@@ -150,7 +135,6 @@ def trial_run(recipe: Recipe, steps_per_draw: int | None, earlier: Sequence[Tria
     has_moved = run.has_moved() or count < _FEWEST_EFFECTIVE
     is_sound = has_moved and recipe.is_sound(accepted + 0.5 / count**0.5)
     agree = count < 2 * _FEWEST_EFFECTIVE or count >= _FEWEST_EFFECTIVE * time_needed
-    agree = agree and (count >= SHORT_RUN // 2 or not _is_known_slow(setup, earlier))
     # Chains that cannot enter a part of the posterior agree all the better. At a wall, all diverge.
     agree &= run.divergences <= 1 + COMMON * count or setup.pilot.effort.is_discontinuous
     each, warm_up = run.meter.spent / count, 1 + setup.way.warm_up / cost.WANTED_DRAWS * 2

@@ -148,7 +148,8 @@ class _Contest(Generic[T]):
             if setup.proxy.is_whole:
                 self._price_floor(setup.proxy.n_merged)
             if forecast.cost == math.inf:  # it has nothing more to try
-                self._leave(rival, "" if trial.mixes else "did not mix in a trial run")
+                has_mixed = self._others.guide and self._others.guide.way is way
+                self._leave(rival, "" if has_mixed else "did not mix in a trial run")
                 if way is FLOOR and not self._others.need_draws:  # it was the last hope
                     self._live.clear()
 

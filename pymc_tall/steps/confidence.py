@@ -98,15 +98,15 @@ class ConfidenceMH(MetropolisStep):
         # NUTS's tuning does not depend on the test, and ExactMH's reads a tenth of the rows.
         return Method(test, tuning_test=partial(poisson_test, screen=False))
 
-    def _trial(self, setup: Setup, earlier: list[Trial]) -> Trial:
+    def _trial(self, setup: Setup) -> Trial:
         """Try ExactMH's test too. If the bounds total S, it reads S rows, and a bet 10 to 50 S."""
         exact = self._method(self._chosen.proposal).tuning_test
         if self._bound != "auto" or not exact or setup.way.guarantee(setup):
-            return super()._trial(setup, earlier)
+            return super()._trial(setup)
         recipe = self._new_recipe(setup, np.random.default_rng(0))
         claim = "exact, by the test of ExactMH, which is cheaper here"
-        other = trial_run(recipe.with_test(exact, claim), self._fixed_steps, earlier)
+        other = trial_run(recipe.with_test(exact, claim), self._fixed_steps)
         if 10 * other.rows_per_draw > _MANY_ROWS:  # a bet's rare long reads would escape a trial
             return other
-        own = trial_run(recipe, self._fixed_steps, earlier)
+        own = trial_run(recipe, self._fixed_steps)
         return other if own.rows_per_draw > _MANY_ROWS and other.cost < own.cost else own

@@ -45,10 +45,10 @@ class DiffusionStep(GradientStep):
             setup, self._dynamics, self._step_size, self._batch_size, self._needs.recentre, rng
         )
 
-    def _trial(self, setup: Setup, earlier: list[Trial]) -> Trial:
+    def _trial(self, setup: Setup) -> Trial:
         recipe = self._new_recipe(setup, np.random.default_rng(0))
         try:
-            return trial_run(recipe, self._fixed_steps, earlier)
+            return trial_run(recipe, self._fixed_steps)
         except SamplingError:  # it is for the chains to raise the error
             recipe.inflation = max(recipe.inflation, 1.0)
             return Trial(recipe, recipe.rows_per_draw)

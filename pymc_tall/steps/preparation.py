@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -115,7 +114,7 @@ class Preparation:
         """Set up for each mode that the search has."""
         search, job = self._search, self._search.job
         with self._working() as job.report, job.meter.running():
-            trials = [choose(job, mode, partial(self._try, [])) for mode in search.modes]
+            trials = [choose(job, mode, self._try) for mode in search.modes]
             self._recipes: list[Recipe] = [trial.recipe for trial in trials]
             setup, setups = self._recipe.setup, [recipe.setup for recipe in self._recipes]
             may_jump = self._held is None and not job.model.parameters.is_discrete.any()
@@ -200,15 +199,13 @@ class Preparation:
     def _new_recipe(self, setup: Setup, rng: np.random.Generator) -> Recipe:
         raise NotImplementedError
 
-    def _try(self, trials: list[Trial], setup: Setup) -> Trial:
-        """Add a trial run of the method on a set-up to those of its mode, and return it."""
+    def _try(self, setup: Setup) -> Trial:
+        """Return a trial run of the method on a set-up."""
         self._search.job.report("making a trial run")
-        trials.append(self._trial(setup, trials))
-        return trials[-1]
+        return self._trial(setup)
 
-    def _trial(self, setup: Setup, earlier: list[Trial]) -> Trial:
-        recipe = self._new_recipe(setup, np.random.default_rng(0))
-        return trial_run(recipe, self._fixed_steps, earlier)
+    def _trial(self, setup: Setup) -> Trial:
+        return trial_run(self._new_recipe(setup, np.random.default_rng(0)), self._fixed_steps)
 
     def _warning(self, trial: Trial) -> str | None:
         """Return why this model gains little from this step, if so."""

@@ -72,7 +72,6 @@ class Conditional:
         self._is_moved, self.in_rows = np.diff(self._jacobian.indptr) > 0, np.empty(0, int)
         self._ridge = (_MOST_GROWTH * sds[self.places]) ** -2
         self._ridge *= abs(self.diagonals(self.centre)).sum(axis=0) < self._ridge
-        self._ignored: np.ndarray | float = 0.0  # of the gradient
         is_last, found = ~structure.is_effect[self.places], None
         for factor in factors(
             self._jacobian, prior, self.curvature, target.job.tables, is_last, structure.is_tied
@@ -81,22 +80,10 @@ class Conditional:
             self._kept = self.curvature * factor.kept
             if found := self.at(self.centre):
                 break
-        if found and self._overshoots(
-            found
-        ):  # then take the centre for the mean, and let a climb go on
-            self._ignored = (self._slope @ self._jacobian) + self._of_prior(self.centre)
-            found = self.at(self.centre)
         ones, own = np.ones(len(self.order)), self.centre[self.order]
         plain = Gaussian(self._factor.columns, np.empty(0), ones, sds[self.order], own, ones[:0])
         self.gaussian = found or self._finished(plain, self.centre, self.centre)
         self.in_rows = self._changing_the_rows()
-
-    def _overshoots(self, gaussian: Gaussian) -> bool:
-        """Say whether the mean is far worse than the centre, as where the rows are nearly linear."""
-        mean = self.centre.copy()
-        mean[self.order] = gaussian.mean
-        before, after = (self._target.logp(self.structure.in_model(x)) for x in (self.centre, mean))
-        return after < before - len(mean)  # twice what a draw loses against the mode
 
     def _of_prior(self, theta: np.ndarray) -> np.ndarray:
         """Return the prior's gradient, averaged over the noise."""
@@ -157,7 +144,7 @@ class Conditional:
             slope = self._target.gradient(phis := self._moved_to(theta))
             curvature = self._target.curvature(phis) * self._factor.kept
         (jacobian, prior), u, phi = self.slopes(theta), theta.copy(), outputs(theta)[:size]
-        of_prior = self._of_prior(theta) - self._ignored
+        of_prior = self._of_prior(theta)
         for step in range(ROUNDS // 2):
             if not (gaussian := self._gaussian(jacobian.T @ (curvature @ jacobian), prior)):
                 return None

@@ -18,6 +18,7 @@ from pymc_tall.fit.job import Job
 from pymc_tall.fit.probing import FEW_ENTRIES, FEWEST_EFFECTS, NUDGE, ROUNDING, TINY
 from pymc_tall.kernels.density import add_base, coefficients_at
 from pymc_tall.kernels.transport import Differences, differenced, summed
+from pymc_tall.proxy.likelihood import kink_widths
 
 _MOST_SHARED = 1000  # entries of one variable; each costs a pass, and a row of a dense matrix
 _LONG = 16  # effects that their prior ties together; fewer are one group's correlated slopes
@@ -59,6 +60,8 @@ class Structure:
         )
         self.is_tied = any(np.isin(*pair).mean() > _BOTH_ROLES for pair in pairs)
         self._probes: list[_Probe] = []
+        rows, phi = zip(job.model.terms, job.likelihood.batches), self._at_theta[: self._size]
+        self._has_kinks = any(kink_widths(term, batch, phi) is not None for term, batch in rows)
         self.local = find_local(job)  # those have coordinates of their own
         is_apart = parameters.is_discrete | np.any(self.local, axis=0)
         for where in parameters.slices:
@@ -119,10 +122,9 @@ class Structure:
         if size < (2 if job.model.terms else FEWEST_EFFECTS) or self.is_hyper[where].any():
             return
         own = np.concatenate([~job.is_mixed, move != 0])
-        smaller = (
-            other for other in others if other.stop - other.start < min(size, FEW_ENTRIES + 1)
-        )
+        smaller = [x for x in others if x.stop - x.start < min(size, FEW_ENTRIES + 1)]
         hypers = [x for x in smaller if (self._interact(move, self._move(x)) & own).any()]
+        hypers += [x for x in smaller if x not in hypers and self._pulls_alone(x, where, hypers)]
         is_read_by_all = (
             2 * np.count_nonzero(self._response(move)[: self._size][job.is_dense]) >= size
         )
@@ -134,6 +136,20 @@ class Structure:
                 self.is_hyper[other] = True
             self._find_sums(np.arange(where.start, where.stop).reshape(shape))
 
+    def _pulls_alone(self, variable: slice, effects: slice, hypers: list[slice]) -> bool:
+        """A prior mean pulls effects by the precision that ``hypers`` set. A gamma's shape does not.
+
+        Instead it moves them to where their prior is more curved, and so sets their precision too.
+        """
+        if not hypers:
+            return False
+        move, own = (
+            self._move(variable),
+            slice(self._size + effects.start, self._size + effects.stop),
+        )
+        is_scaled = (self._interact(move, self._move(x))[own].any() for x in hypers)
+        return bool(self._response(move)[own].any()) and not any(is_scaled)
+
     def _joins(self, where: slice, is_dense: np.ndarray) -> bool:
         """The factor needs the effects' prior mean; and beside a field, the intercept."""
         if self.is_hyper[where].any() or not self.is_small[where].all():
@@ -142,7 +158,7 @@ class Structure:
         if self._response(move)[np.concatenate([~is_dense, self.is_effect])].any():
             return True
         is_linear = not self._interact(move, move)[: self._size].any()
-        return is_linear and self.is_tied and not self.constrained
+        return is_linear and (self.is_tied or self._has_kinks) and not self.constrained
 
     def _find_sums(self, places: np.ndarray) -> None:
         """Look along each axis for first or second differences that move few coefficients."""

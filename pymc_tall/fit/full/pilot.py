@@ -1,7 +1,10 @@
 """The pilot of split HMC, which fits the metric again to its own draws."""
 
+from contextlib import suppress
+
 import numpy as np
 
+from pymc_tall._meter import OverBudget
 from pymc_tall.fit.cost import ROUNDS, UNUSUAL
 from pymc_tall.fit.effects.structure import Structure
 from pymc_tall.fit.effects.target import Target
@@ -40,10 +43,11 @@ def run_split(
         draw = transport.to_model(pilot.thetas[-1])
         start = start._replace(centre=transport.to_model(pilot.centre), draw=draw)
         start = refitted(target, structure, start)
-    for doublings in range(1, ROUNDS // 2):  # a skewed hyperparameter shows its spread only in time
-        pilot = _window(target, density, pilot, _WINDOW << doublings)
-        if slowest(pilot.traces) < SLOW / 2 * doublings:
-            break
+    with suppress(OverBudget):  # then the pilot stands as it is, and a trial shows what it is worth
+        for doublings in range(1, ROUNDS // 2):  # a skewed hyperparameter shows its spread in time
+            pilot = _window(target, density, pilot, _WINDOW << doublings)
+            if slowest(pilot.traces) < SLOW / 2 * doublings:
+                break
     if len(places):
         pilot = rerun(density, pilot, job.draws, job.rng, places=places)
     return transport, pilot
