@@ -28,6 +28,7 @@ _FEWEST_EFFECTIVE = 8  # with fewer effective draws, the correlation time is onl
 _ENOUGH_EFFECTIVE = 20  # they give it to within a third
 _LONGEST = 10 * SHORT_RUN  # steps of a trial. Chains that still disagree count as that slow
 _TESTED = cost.MOMENT / 10  # rows that tests may always read: fetching them takes about a moment
+_CHEAP = cost.MOMENT / 3  # a trial that has cost less may as well go on
 _UNSOUND = 1e12  # times its cost: any sound way is better, and any way is better than none
 _STILL = 1e-10  # relative: a chain that stays so near its start has not moved
 
@@ -108,7 +109,7 @@ class _Run:
         """
         if self._pilot.n_steps > NoUTurn.fewest_gradients and self.count < _LONGEST:
             return False
-        if self._has_hypers and self.meter.spent < cost.MOMENT / 3 and self.count < FEWEST_DRAWS:
+        if self._has_hypers and self.meter.spent < _CHEAP and self.count < FEWEST_DRAWS:
             return False
         has_luck = 0 < self.passes < self.count / _FEWEST_EFFECTIVE and self.count < FEWEST_DRAWS
         return not has_luck and self.count >= _ENOUGH_EFFECTIVE * self.correlation_time(True)

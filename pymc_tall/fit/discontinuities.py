@@ -28,6 +28,21 @@ def unexplained(a: State, b: State) -> float:
 
 
 def has_wall(density: Density, draws: np.ndarray) -> bool:
-    """Say whether an edge of the support cuts through the draws' bulk: their mirror images cross it."""
-    mirrored = 2 * draws.mean(axis=0) - draws
-    return bool(np.mean([State.at(density, x).logp == -np.inf for x in mirrored]) > _AT_A_WALL)
+    """Say whether an edge of the support cuts through the draws' bulk."""
+    return len(_beyond_edges(density, draws)) > _AT_A_WALL * len(draws)
+
+
+def across_an_edge(density: Density, draws: np.ndarray) -> np.ndarray | None:
+    """Return two close points on either side of an edge of the support, if one is near the draws."""
+    if not (beyond := _beyond_edges(density, draws)):
+        return None
+    line = np.array([draws[-1], beyond[0]])
+    for _ in range(2 * _PIECES):
+        middle = line.mean(axis=0)
+        line[int(not State.at(density, middle).is_usable)] = middle
+    return line
+
+
+def _beyond_edges(density: Density, draws: np.ndarray) -> list[np.ndarray]:
+    """Return those of the draws' mirror images that no trajectory can reach."""
+    return [x for x in 2 * draws.mean(axis=0) - draws if not State.at(density, x).is_usable]

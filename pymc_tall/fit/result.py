@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pymc_tall.fit.discontinuities import across_an_edge
 from pymc_tall.fit.job import DRAWS_TO_CORRELATE, FEWEST_DRAWS, Job
 from pymc_tall.fit.pilot import SHORT_RUN, Pilot
 from pymc_tall.fit.probing import spaced
@@ -56,6 +57,13 @@ class Setup(NamedTuple):
     def draws(self, count: int = SHORT_RUN) -> np.ndarray:
         """Return some of the pilot's draws, in the model's own coordinates."""
         return np.array([self.to_model(theta) for theta in spaced(self.pilot.thetas, count)])
+
+    def edge(self) -> np.ndarray | None:
+        """Return the model's θ on either side of an edge of the support, if the pilot has met one."""
+        if not self.pilot.divergences or self.pilot.discrete:
+            return None
+        sides = across_an_edge(self.density(), spaced(self.pilot.thetas, SHORT_RUN))
+        return None if sides is None else np.array([self.to_model(theta) for theta in sides])
 
     def from_model(self, theta: np.ndarray) -> np.ndarray:
         """Return the model's θ in a chain's coordinates."""

@@ -360,9 +360,14 @@ class ModelReader:
         )
 
     @_deep_recursion()
-    def verify(self, split: Split, thetas: np.ndarray) -> float:
-        """Raise unless base + rows is the model's logp at each θ. Return PyMC's passes."""
+    def verify(self, split: Split, thetas: np.ndarray, edge: np.ndarray | None = None) -> float:
+        """Raise unless base + rows is the model's logp at each θ. Return PyMC's passes.
+
+        ``edge`` has two points on either side of an edge of our support, which PyMC's must have too.
+        """
         verifier = Verifier(self._model, self.as_built, self._graph, self._arrays, self.latents)
+        if edge is not None:
+            verifier.verify_edge(split, edge)
         return verifier.verify(split, thetas)
 
 

@@ -125,7 +125,8 @@ class Preparation:
             )
             job.report(f"checking the model. {forecast_of(trials[0].seconds_per_draw)}")
             ends = np.array([setup.to_model(x) for x in setup.pilot.thetas[[0, -1]]])
-            passes = self._reader.verify(self._untempered, ends) + self._reader.passes
+            passes = self._reader.verify(self._untempered, ends, setup.edge())
+            passes += self._reader.passes
             middle = ends.mean(axis=0)
             separated = setup.proxy.n_merged and is_separated(
                 job.model, job.likelihood, middle, job.is_dense

@@ -32,7 +32,7 @@ class Scripted(Way):
         while not measured:
             spend(UNIT)
         proxy = SimpleNamespace(is_whole=False)
-        setup = SimpleNamespace(name=self.name, cost=measured * UNIT, proxy=proxy)
+        setup = SimpleNamespace(way=self, cost=measured * UNIT, proxy=proxy)
         yield Forecast(np.inf, setup, is_ready=True)
 
 
@@ -59,7 +59,7 @@ def test_the_lowest_forecast_goes_on(proxy, other, winner, stages, monkeypatch):
     )
     with job.meter.running():
         chosen = ways.choose(job, mode, lambda setup: SimpleNamespace(**vars(setup), mixes=True))
-    assert (chosen.name, both[1].stages) == (winner, stages)
+    assert (chosen.way.name, both[1].stages) == (winner, stages)
     assert job.meter.spent == (0 if proxy[1] else cost.PATIENCE)
 
 

@@ -109,6 +109,53 @@ def test_one_outlier_that_overrules_all_other_rows():
     assert worst_z(sample(model, tall.ConfidenceMH(model=model)), truth) < Z_LIMIT
 
 
+@pytest.mark.parametrize(("outcome", "far", "count"), [("binary", 1e5, 1), ("count", 9999, 5)])
+def test_sentinels_in_a_predictor_leave_the_other_rows_to_the_proxy(outcome, far, count):
+    rng = np.random.default_rng(1)
+    x = rng.normal(size=(20 * N, 8))
+    is_binary = outcome == "binary"
+    y = rng.random(len(x)) < special.expit(x[:, 0]) if is_binary else rng.poisson(1.35 ** x[:, 0])
+    x[:count, 0], y[:count] = far, 0
+    with pm.Model() as model:
+        eta = x @ pm.Normal("b", shape=8)
+        if is_binary:
+            pm.Bernoulli("y", logit_p=eta, observed=y)
+        else:
+            pm.Poisson("y", pt.exp(eta), observed=y)
+    step = quietly(tall.ConfidenceMH, model, way="proxy")
+    assert step.plan.exact_rows == count
+    assert step.plan.rows_per_draw < 1000
+
+
+def test_an_overflow_that_pymc_rewrites_away_is_no_edge_of_the_support():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=5 * N)
+    y = rng.normal(x)
+    x[7] = y[7] = 712  # exp overflows there at a slope of 0.997, which is in the posterior
+    with pm.Model():
+        eta = pm.Normal("b") * x
+        pm.Normal("y", eta * (pt.exp(eta) * pt.exp(-eta)), observed=y)
+        with pytest.raises(tall.NotTallError, match="overflows within the posterior"):
+            tall.ConfidenceMH()
+
+
+def test_rates_with_a_gamma_prior_of_unknown_shape():
+    rng = np.random.default_rng(0)
+    group, exposure = rng.integers(40, size=10 * N), rng.gamma(2, 1e-3, 10 * N)
+    y = rng.poisson(exposure * rng.gamma(20, 0.05, 40)[group])
+    with pm.Model() as model:
+        rate = pm.Gamma("rate", pm.Exponential("a", 0.1), pm.Exponential("b", 0.1), shape=40)
+        pm.Poisson("y", exposure * rate[group], observed=y)
+    a, b = (x.ravel() for x in np.meshgrid(*[np.geomspace(1, 100, 200)] * 2))
+    events, risk = np.bincount(group, y), np.bincount(group, exposure)
+    shapes = a[:, None] + events
+    logp = (special.gammaln(shapes) - shapes * np.log(b[:, None] + risk)).sum(axis=1)
+    logp += 40 * (a * np.log(b) - special.gammaln(a)) - (a + b) / 10 + np.log(a * b)
+    idata = sample(model, quietly(tall.ConfidenceMH, model))
+    assert worst_z(idata, {"a": helpers.moments(a, logp), "b": helpers.moments(b, logp)}) < Z_LIMIT
+    assert idata.sample_stats["n_steps"].mean() < 50  # in a funnel, it is 500
+
+
 @pytest.mark.parametrize("method", [tall.SGLD, tall.SGHMC])
 def test_diffusions_warn_of_a_wall_before_and_while_they_run(method, caplog):
     model, _ = with_outlier(0)

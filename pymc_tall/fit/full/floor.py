@@ -61,7 +61,6 @@ def _jittered(density: Density, origin: Origin, rng: np.random.Generator) -> np.
     """Move each entry by up to 1, as PyMC does; or by less, until the density there is usable."""
     jitter = origin.is_jittered * rng.uniform(-1, 1, len(origin.theta))
     for share in SHORTENINGS:
-        state = State.at(density, origin.theta + share * jitter)
-        if np.isfinite(state.logp + state.gradient @ state.gradient):
+        if (state := State.at(density, origin.theta + share * jitter)).is_usable:
             return state.theta
     return origin.theta

@@ -70,6 +70,8 @@ class Landscape:
 
     def moved(self, x: np.ndarray, theta: np.ndarray) -> np.ndarray:
         """Return x at another θ. An sd that suited a flat tail there may reach over a cliff here."""
+        if not len(self.blurred):
+            return theta
         guesses = np.append(theta, x[self._d :]), self.point(theta)
         return max(map(self._with_fitted_sds, guesses), key=lambda y: self.at(y)[0])
 

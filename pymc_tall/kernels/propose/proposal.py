@@ -29,6 +29,11 @@ class State(NamedTuple):
         gradient = np.zeros(len(theta))
         return cls(theta, log_density(density, theta, gradient), gradient)
 
+    @property
+    def is_usable(self) -> bool:
+        """Whether a trajectory can pass through it."""
+        return bool(np.isfinite(self.logp + self.gradient @ self.gradient))
+
 
 class Proposed(NamedTuple):
     """A proposed move from θ to θ′."""

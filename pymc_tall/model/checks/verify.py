@@ -69,6 +69,28 @@ class Verifier:
             "model as a bug."
         )
 
+    def verify_edge(self, split: Split, sides: np.ndarray) -> None:
+        """Raise if PyMC's logp goes straight on between two close points, where ours ends.
+
+        PyTensor rewrites some formulas so that they never overflow. We may have read one as written.
+        """
+        if self._latents or self._graph.in_memory() is not self._graph:  # PyMC has no such logp
+            return
+        function, points = (
+            self._reference.function("stable", {}, {}),
+            map(split.parameters.unravel, sides),
+        )
+        try:
+            inside, outside = _values(self._reference, function, split, list(points)).total
+        except Exception:  # a graph that raises, as at a singular matrix, has an edge there
+            return
+        if inside - _NO_MASS < outside < np.inf:
+            raise NotTallError(
+                "A formula overflows within the posterior, where PyMC's own logp does not, so the "
+                "draws would be cut off. Look for a row with an extreme predictor, and write "
+                "exponentials and probabilities on the log scale, as with logit_p=. Or use NUTS."
+            )
+
     def _rows_agree(self, split: Split, theta: np.ndarray) -> bool:
         values, phi = split.parameters.unravel(theta), split.coefficients(theta[None])[0]
         point = {var: values[var.name] for var in self._graph.point}
