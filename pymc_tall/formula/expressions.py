@@ -214,9 +214,9 @@ def divide(a: Expr, b: Expr) -> Expr:
     if b.op == Op.DIV and b.args[0] is ONE:  # a rate, taken to a scale and back
         return a * b.args[1]
     if a.op == Op.EXP and b.op == Op.ADD:  # a sigmoid or softmax by hand, whose parts may overflow
-        parts = {x for x in walk([b], stop=lambda x: x.op != Op.ADD) if x.op != Op.ADD}
         if set(b.args) == {a, ONE}:
             return make(Op.SIGMOID, a.args[0])
+        parts = {x for x in walk([b], stop=lambda x: x.op != Op.ADD) if x.op != Op.ADD}
         if len(parts) > 2 and a in parts and all(x.op == Op.EXP for x in parts):
             return make(Op.EXP, a.args[0] - log(b))
     return a if b is ONE else make(Op.DIV, a, b)

@@ -148,9 +148,9 @@ class Scalarizer:
 
     def _may_repeat(self, var: Variable, value: np.ndarray) -> bool:
         """Say whether it is a check, or is made of single numbers, as a limit of truncation is."""
-        leaves = self.graph.data_behind(var)
-        is_made = bool(var.owner) and not any(x.ndim and self.graph.size(x) > 1 for x in leaves)
-        return value.dtype == bool or is_made
+        if value.dtype == bool or not var.owner:
+            return value.dtype == bool
+        return not any(x.ndim and self.graph.size(x) > 1 for x in self.graph.data_behind(var))
 
     def row_free(self, var: Variable) -> np.ndarray:
         """Return ``var``, which is the same for every row."""
