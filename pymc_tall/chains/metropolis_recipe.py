@@ -45,8 +45,6 @@ class Method(NamedTuple):
 class MetropolisRecipe(Recipe):
     """Joins a method's test to a proposal, which a subclass supplies."""
 
-    _power = 1.0  # of the proxy posterior, as proposals see it
-
     def __init__(
         self, setup: Setup, method: Method, rng: np.random.Generator, held: np.ndarray | None = None
     ) -> None:
@@ -66,7 +64,7 @@ class MetropolisRecipe(Recipe):
         return new
 
     def chain(self, theta: np.ndarray, rng: np.random.Generator) -> MetropolisChain:
-        setup, method, power = self.setup, self.method, self._power
+        setup, method, power = self.setup, self.method, self.setup.power
         inflate = method.noisy and not setup.proxy.kind.expands
         residuals = Residuals(setup.proxy, setup.density(power), power, inflate)
         test = deepcopy(method.test)
@@ -84,7 +82,6 @@ class HamiltonianRecipe(MetropolisRecipe):
     most_steps = 1  # until a trial run has shown that more can be afforded
 
     def _prepare(self, rng: np.random.Generator) -> None:
-        self._power = self.setup.way.power(self.setup, rng)
         if self.held is None:
             self.tuning_draws = self.setup.way.tuning_draws(self.setup)
 
@@ -116,10 +113,11 @@ class HamiltonianRecipe(MetropolisRecipe):
         pilot, (repeats, _, caution, *_) = self.setup.pilot, self.setup.pilot.effort
         target = "posterior itself" if self.setup.proxy.is_whole else "proxy posterior"
         parts = {
-            f"{pilot.sampler.name} on the {target}": True,
+            f"{pilot.proposer.name} on the {target}": True,
             f"{repeats} times over": repeats > 1,
             f"with {caution:g} of its step size to avoid divergences": caution < 1,
-            f"tempered by {self._power:.3f} to cover the tails": round(self._power, 3) < 1,
+            f"tempered by {self.setup.power:.3f} to cover the tails": round(self.setup.power, 3)
+            < 1,
             "and jumps between the modes of single effects": pilot.bimodal,
         }
         return [("proposal", ", ".join(part for part, applies in parts.items() if applies))]

@@ -31,6 +31,7 @@ class Needs(NamedTuple):
     bounds: bool = True  # bounds and direct rows
     recentre: bool = True  # chains may use other coordinates than the model's
     hamiltonian: bool = False  # chains use the pilot's own proposal, so it is worth tuning
+    nuts: bool = False  # that proposal must be NUTS even on a Gaussian: the user has set its target
     way: str = "proxy"  # the name of a way, or "auto"
 
 

@@ -44,6 +44,7 @@ class Setup(NamedTuple):
     transport: Transport = UNCHANGED  # the coordinates of the density, the pilot and the chains
     unsettled: Unsettled | None = None
     origin: Origin | None = None  # if chains do not start from the pilot's draws
+    power: float = 1.0  # of the proxy posterior, as Hamiltonian proposals see it
 
     def density(self, power: float = 1.0) -> Density:
         """Return the proxy posterior, for use in this process."""

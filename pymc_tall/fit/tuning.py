@@ -8,24 +8,31 @@ from pymc_tall._meter import STEP, Meter, OverBudget
 from pymc_tall.fit import cost
 from pymc_tall.fit.job import FEWEST_DRAWS, Job
 from pymc_tall.fit.pilot import SHORT_RUN, WINDOW, Pilot, rerun
-from pymc_tall.fit.probing import NOWHERE
+from pymc_tall.fit.probing import NOWHERE, spaced
 from pymc_tall.fit.result import Setup, Unsettled
 from pymc_tall.fit.search.mode import Mode
 from pymc_tall.kernels.propose.adaptation import steps_needed
+from pymc_tall.kernels.propose.autoregressive import FittedNormal, fitted_normal
+from pymc_tall.kernels.propose.metric import LARGEST_BLOCK, DenseMetric
 from pymc_tall.kernels.propose.moves import Bimodal
 from pymc_tall.kernels.propose.nuts import MAX_DEPTH
 
 _MOST_EFFORT = 8  # times the gradients, for smaller steps or for repeats: more would seem a hang
 _FORGOTTEN = 0.25  # a lower correlation between draws would not show in the ESS
+_SLIGHT = 0.2  # a widening for residuals that reject one move in twenty; see ``choose_power``
 COMMON = 0.02  # of the draws diverge, if that is worth dear gradients to mend
 
 
 def tuned(job: Job, mode: Mode, setup: Setup) -> Setup:
     """Return ``setup`` with the Hamiltonian proposal that its chains should use."""
     pilot, proxy, setup = setup.pilot, setup.proxy, setup._replace(unsettled=_unsettled(mode))
-    # With discrete parameters, a metric fits one value of them only.
-    if not job.needs.hamiltonian or pilot.discrete or not len(pilot.traces):
+    if not job.needs.hamiltonian:
         return setup
+    setup = setup._replace(power=setup.way.power(setup, np.random.default_rng(0)))
+    if pilot.discrete or not len(pilot.traces):  # a metric fits one value of discrete ones only
+        return setup
+    if normal := _normal(job, setup):
+        return setup._replace(pilot=pilot._replace(normal=normal))
     job.report("tuning the proposal")
     is_quick = cost.is_quick(proxy.n_merged, proxy.n_rows)
     density, draws = setup.density(), FEWEST_DRAWS if is_quick else WINDOW
@@ -55,6 +62,19 @@ def tuned(job: Job, mode: Mode, setup: Setup) -> Setup:
         pilot = pilot._replace(effort=pilot.effort._replace(repeats=repeats))
     # The first draws stay, since the trust region was fitted to them.
     return setup._replace(pilot=pilot._replace(thetas=setup.pilot.thetas, phis=setup.pilot.phis))
+
+
+def _normal(job: Job, setup: Setup) -> FittedNormal | None:
+    """Return the normal that the density all but is, if chains begin in it and move all of θ."""
+    pilot, is_alone = setup.pilot, job.needs.recentre and not setup.unsettled
+    if not is_alone or setup.origin or job.needs.nuts or pilot.divergences:
+        return None
+    if job.d > LARGEST_BLOCK or not isinstance(pilot.metric, DenseMetric):  # split HMC has its own
+        return None
+    if (1 - setup.power) * job.d**0.5 > _SLIGHT:  # the rows' residuals skew the true posterior
+        return None
+    draws = spaced(pilot.thetas, max(SHORT_RUN, 2 * job.d))
+    return fitted_normal(setup.density(), draws, pilot.metric)
 
 
 def _unsettled(mode: Mode) -> Unsettled | None:

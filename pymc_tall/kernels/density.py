@@ -69,6 +69,7 @@ class Density(structref.StructRefProxy):
     boxes: list  # compiled code has only their addresses
     n_direct: int  # the rows that one evaluation reads
     cost: float  # of one evaluation, on the meter
+    power: float
 
 
 _POLYNOMIAL, _ROWS = map(typeof, (Polynomial.zero(1), NO_ROWS))
@@ -131,6 +132,7 @@ def new_density(
     room = transport.workspace(d), np.full((4 * bool(len(transport.local.places)), d), np.nan)
     density = _new_density(*functions, constants, transport, *room, polynomial, addresses, power)
     density.boxes, density.n_direct = boxes, sum(len(rows.counts) for rows in direct)
+    density.power = power
     return density
 
 

@@ -47,6 +47,7 @@ class MetropolisStep(TallStep):
             taylor=taylor,
             recentre=proposal_scale is None,  # a fixed scale is in the model's coordinates
             hamiltonian=proposal == "hmc",
+            nuts=target_accept is not None,
             way=way if proposal == "hmc" else "proxy",
         )
         self._chosen = self._method(proposal)._replace(

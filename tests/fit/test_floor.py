@@ -66,6 +66,7 @@ def sabotaged(attempt, fault):
             if forecast.is_ready:
                 pilot = forecast.setup.pilot
                 pilot = pilot._replace(step_size=1e-3, effort=pilot.effort._replace(max_depth=2))
+                job.needs = job.needs._replace(nuts=True)  # or a fitted normal would mend that
                 forecast = forecast._replace(setup=forecast.setup._replace(pilot=pilot))
             yield forecast._replace(cost=forecast.cost if forecast.is_ready else 0.0)
 

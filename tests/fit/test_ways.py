@@ -91,7 +91,7 @@ def test_a_way_that_cannot_serve_says_why():
 def test_a_trial_run_knows_a_chain_that_never_moves_or_only_crawls(step_size, is_sound):
     with pm.Model() as model:
         pm.Normal("y", pm.Flat("mu"), observed=helpers.toy_data("gaussian", 5000))
-    recipe = tall.ExactMH(model=model)._recipe
+    recipe = tall.ExactMH(model=model, target_accept=0.85)._recipe
     assert (good := trial_run(recipe, 1)).mixes
     pilot = recipe.setup.pilot
     pilot = pilot._replace(step_size=step_size, effort=pilot.effort._replace(max_depth=2))

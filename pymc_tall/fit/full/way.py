@@ -43,7 +43,7 @@ class _OnRows(Way):
 
     def tuning_draws(self, setup: Setup) -> float:
         """Set-up has tuned the proposal, unless its pilot mixed slowly and may not have arrived."""
-        return setup.pilot.sampler.settling_draws if setup.pilot.is_plain else math.inf
+        return setup.pilot.proposer.settling_draws if setup.pilot.is_plain else math.inf
 
 
 def _needs_nuts(job: Job, mode: Mode) -> bool:

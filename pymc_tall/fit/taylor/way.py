@@ -81,6 +81,8 @@ class OnProxy(Way):
 
     def tuning_draws(self, setup: Setup) -> float:
         """Set-up has tuned the proposal. One window fits the metric again, and the rest the steps."""
+        if setup.pilot.normal:
+            return setup.pilot.proposer.settling_draws
         return self.first_window(setup) + SHORT_RUN if setup.pilot.is_plain else np.inf
 
 

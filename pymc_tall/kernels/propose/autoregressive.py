@@ -1,0 +1,73 @@
+"""Autoregressive proposals (Tierney 1994), for a density that is all but Gaussian.
+
+In whitened coordinates, x′ = ρ x + √(1 − ρ²) z leaves a standard normal as it is. So a Metropolis test
+needs only the weight, which is the density over that normal, and a draw costs one evaluation.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from pymc_tall.kernels.density import Density
+from pymc_tall.kernels.propose.metric import DenseMetric, fit_metric
+from pymc_tall.kernels.propose.proposal import Effort, NoUTurn, State
+
+# Means are as good as from (1 − ρ)/(1 + ρ) times as many independent draws. Squares correlate at ρ²,
+# so this is as far as ρ can go and still give sds and tails as well as NUTS does.
+_RHO = -0.6
+_BY_NUTS = 0.02  # of the transitions, so that a chain comes back from anywhere, as NUTS would
+# Draws that are stretched so far lie beyond those of any long run. If their log weights have an sd
+# under 1, about a tenth of the moves fail at most.
+_STRETCH = 2
+
+
+class FittedNormal(NamedTuple):
+    """θ is centre + root × a standard normal."""
+
+    centre: np.ndarray
+    root: np.ndarray
+
+
+def fitted_normal(density: Density, draws: np.ndarray, last: DenseMetric) -> FittedNormal | None:
+    """Fit a normal to draws and their gradients. Return it only if it fits the far tails too."""
+    gradients = np.array([State.at(density, theta).gradient for theta in draws])
+    metric = fit_metric(draws, gradients, last)
+    root = np.array([metric.colour(unit) for unit in np.eye(draws.shape[1])]).T
+    # For a Gaussian, one Newton step from the draws' mean leads to the true one.
+    centre = draws.mean(axis=0) + root @ (gradients.mean(axis=0) @ root)
+    far = _STRETCH * np.linalg.solve(root, (draws - centre).T).T
+    log_weights = [State.at(density, centre + root @ x).logp + x @ x / 2 for x in far]
+    return FittedNormal(centre, root) if np.std(log_weights) < 1 else None
+
+
+class Autoregressive(NoUTurn):
+    """A mixture of that move and NUTS. Both are reversible, and so it is too."""
+
+    name, settling_draws = "autoregressive moves", 20  # nothing is left to tune
+
+    def __init__(
+        self,
+        density: Density,
+        metric: DenseMetric,
+        step_size: float,
+        effort: Effort,
+        normal: FittedNormal,
+    ) -> None:
+        super().__init__(density, metric, step_size, effort)
+        self._centre, self._root = normal.centre, normal.root / math.sqrt(density.power)
+        self._whitening = np.linalg.inv(self._root)
+
+    def _transition(self, state: State, rng: np.random.Generator) -> tuple[State, int, float, bool]:
+        if rng.random() < _BY_NUTS:
+            return super()._transition(state, rng)
+        x = self._whitening @ (state.theta - self._centre)
+        noise = rng.standard_normal(len(x))  # as a momentum, which turns with x
+        moved = _RHO * x + math.sqrt(1 - _RHO**2) * noise
+        new = State.at(self.density, self._centre + self._root @ moved)
+        gain = new.logp - state.logp + (moved @ moved - x @ x) / 2
+        energy = float(noise @ noise) / 2 - state.logp
+        return new if -rng.standard_exponential() < gain else state, 1, energy, False
+
+    def tune(self, state: State, accepted: bool) -> None:
+        """Keep set-up's settings."""
