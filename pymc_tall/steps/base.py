@@ -1,5 +1,7 @@
 """What every step does for PyMC: set-up, draws, checks of the model, and pickling."""
 
+import time
+from collections import deque
 from copy import copy, deepcopy
 from itertools import product
 from typing import Any, Self
@@ -26,6 +28,8 @@ from pymc_tall.steps.plan import Plan
 from pymc_tall.steps.preparation import Preparation
 from pymc_tall.steps.request import Request, check_target_accept, review
 
+# Draws in a row take half as long as draws between which a worker waits. The batch changes no draw.
+_BATCH_SECONDS = 0.005
 STATS: dict[str, tuple[Any, Any]] = {
     "rows_read": (np.int64, []),
     "full_passes": (np.int64, []),
@@ -180,6 +184,7 @@ class TallStep(Step, Preparation):
         self._latent_rng = np.random.default_rng(deepcopy(rng).integers(2**63))
         self._seen: tuple[np.ndarray, ...] = ()  # the last draw's start and end
         self._driver: ChainDriver | None = None
+        self._ahead: deque[tuple[dict, dict]] = deque()  # draws that PyMC has yet to ask for
 
     def _new_driver(self, point: dict[str, np.ndarray]) -> ChainDriver:
         number, request = self._request.chain_number(self.rng), self._request
@@ -224,32 +229,47 @@ class TallStep(Step, Preparation):
         stats : list of dict
             Its sampler stats.
         """
-        with interruptible(wait=True), quietly():
-            parameters = self._recipe.setup.model.parameters
-            driver = self._driver = self._driver or self._new_driver(point)
-            if self._held is None:
-                theta, stats = driver.draw()
-                if point and (self._data is not None or self._temperature != 1):
-                    self._check_unmoved(parameters.ravel(point), theta)
-            else:
-                theta, stats = driver.draw_given(given := parameters.ravel(point))
-                theta = np.where(self._held, given, theta)
-            plan, point = self._plan, point | parameters.unravel(theta)
-            is_skipped = self.tune and self._request.skips_tuning
-            if self._conditional and self._request.draws_latents and not is_skipped:
-                point |= self._conditional(theta, self._latent_rng)
-                reads = {"rows_read": plan.rows, "full_passes": 1}
-                stats = stats | {name: stats.get(name, 0) + n for name, n in reads.items()}
-            stats = (
-                self._no_stats
-                | stats
-                | {
-                    "total_rows": plan.rows,
-                    "setup_seconds": plan.seconds,
-                    "setup_passes": plan.passes,
-                }
-            )
-            return point, [stats]
+        if not self._ahead:
+            with interruptible(wait=True), quietly():
+                until = time.perf_counter() + _BATCH_SECONDS * self._may_draw_ahead
+                self._ahead.append(self._draw(point))
+                while time.perf_counter() < until:
+                    self._ahead.append(self._draw({}))
+        new, stats = self._ahead.popleft()
+        return point | new, [stats]
+
+    @property
+    def _may_draw_ahead(self) -> bool:
+        """Whether no draw depends on what PyMC does next, or on other chains' passes."""
+        is_alone = self._held is None and self._data is None and self._temperature == 1
+        return is_alone and not self.tune
+
+    def _draw(self, point: dict[str, np.ndarray]) -> tuple[dict[str, np.ndarray], dict]:
+        parameters = self._recipe.setup.model.parameters
+        driver = self._driver = self._driver or self._new_driver(point)
+        if self._held is None:
+            theta, stats = driver.draw()
+            if point and (self._data is not None or self._temperature != 1):
+                self._check_unmoved(parameters.ravel(point), theta)
+        else:
+            theta, stats = driver.draw_given(given := parameters.ravel(point))
+            theta = np.where(self._held, given, theta)
+        plan, point = self._plan, parameters.unravel(theta)
+        is_skipped = self.tune and self._request.skips_tuning
+        if self._conditional and self._request.draws_latents and not is_skipped:
+            point |= self._conditional(theta, self._latent_rng)
+            reads = {"rows_read": plan.rows, "full_passes": 1}
+            stats = stats | {name: stats.get(name, 0) + n for name, n in reads.items()}
+        stats = (
+            self._no_stats
+            | stats
+            | {
+                "total_rows": plan.rows,
+                "setup_seconds": plan.seconds,
+                "setup_passes": plan.passes,
+            }
+        )
+        return point, stats
 
     def _check_unmoved(self, given: np.ndarray, new: np.ndarray) -> None:
         """Notice another step on our variables, if ``_begin_run`` had no chance to."""
@@ -277,7 +297,7 @@ class TallStep(Step, Preparation):
         self._handover = self._handover or Handover(shared)
         _PICKLED[key := uuid4().int] = self
         dropped = ["_vars", "_offered", "_others", "_data", "_snapshot", "_handover", "_driver"]
-        dropped += ["_comparisons", "_search", "_reader", "_untempered"]
+        dropped += ["_comparisons", "_search", "_reader", "_untempered", "_ahead"]
         state = self.__dict__ | dict.fromkeys([*dropped, "_recipes", "_modes", "_conditional"])
         return _unpickle, (key, type(self), state, self._handover)
 
