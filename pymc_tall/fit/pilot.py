@@ -13,10 +13,12 @@ from pymc_tall.fit.discontinuities import has_discontinuity, has_wall
 from pymc_tall.fit.probing import FEW_PROBES, spaced
 from pymc_tall.kernels.density import Density, coefficients_at, in_model
 from pymc_tall.kernels.optimise import SHORTENINGS, scales_at
+from pymc_tall.kernels.propose.adaptation import MANY_PARAMETERS, steps_needed
 from pymc_tall.kernels.propose.autoregressive import Autoregressive, FittedNormal
 from pymc_tall.kernels.propose.discrete import Discrete, Flips
 from pymc_tall.kernels.propose.metric import LARGEST_BLOCK, DenseMetric, Metric
 from pymc_tall.kernels.propose.moves import Bimodal, EffectJumps
+from pymc_tall.kernels.propose.nuts import MAX_DEPTH
 from pymc_tall.kernels.propose.proposal import (
     ACROSS_DISCONTINUITIES,
     Effort,
@@ -33,6 +35,7 @@ SHORT_RUN = 100  # draws, which place a mean to within a third of an sd even if 
 WINDOW = 80  # draws, which fit a metric's scales to within a tenth
 FIRST_WINDOW = 10  # a guess needs mending soon
 SLOW = 0.6  # the correlation between draws at which 4 × 1,000 of them have an ESS of 1,000
+_FORGOTTEN = 0.25  # a lower correlation would not show in the ESS
 KEPT = 2**21  # entries of θ, or 16 MB, where a run need not keep all its draws
 
 
@@ -249,9 +252,13 @@ def run_nuts(
     """Tune, then draw; and again while the draws are still on their way."""
     pilot, d = last, last.thetas.shape[1]
     for _ in range(ROUNDS // 2):
+        if not (is_discontinuous := pilot.effort.is_discontinuous):
+            pilot = pilot._replace(effort=pilot.effort._replace(max_depth=MAX_DEPTH))
         pilot = _tuned(density, pilot, rng, is_rough)
+        if d > MANY_PARAMETERS and not (is_rough or is_discontinuous or pilot.discrete):
+            pilot = _shortened(density, pilot, rng)
         pilot = extended(density, pilot, draws, rng)
-        if not pilot.effort.is_discontinuous and _meets_discontinuity(density, pilot):
+        if not is_discontinuous and _meets_discontinuity(density, pilot):
             restart = pilot._replace(thetas=pilot.thetas[-1:], effort=ACROSS_DISCONTINUITIES)
             return run_nuts(density, restart, draws, rng, is_rough)
         start, end = (State.at(density, theta).logp for theta in pilot.thetas[[0, -1]])
@@ -281,6 +288,24 @@ def _tuned(density: Density, last: Pilot, rng: np.random.Generator, is_rough: bo
     ):
         return pilot
     return windows(pilot, 2 * WINDOW if is_new else longest, longest)
+
+
+def _shortened(density: Density, pilot: Pilot, rng: np.random.Generator) -> Pilot:
+    """Halve the trajectories, if the draws then mix as well for their gradients.
+
+    On a Gaussian, NUTS ends nearly opposite its start, at the same distance from the mean. That says
+    little of the spread, whereas a trajectory of half the length forgets its start.
+    """
+    if slowest(pilot.traces) > SLOW:  # so short a run could not tell how much slower they get
+        return pilot
+    effort = pilot.effort._replace(max_depth=max(round(np.log2(pilot.n_steps + 1)) - 1, 2))
+    other = rerun(density, pilot._replace(effort=effort), WINDOW, rng)
+    return min(other, pilot, key=lambda x: repeats_needed(x) * x.n_steps)
+
+
+def repeats_needed(pilot: Pilot) -> int:
+    """Return the transitions after which a draw has forgotten the last."""
+    return steps_needed(pilot.traces, 1, _FORGOTTEN)
 
 
 def _meets_discontinuity(density: Density, pilot: Pilot) -> bool:

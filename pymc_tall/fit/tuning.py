@@ -7,18 +7,16 @@ import numpy as np
 from pymc_tall._meter import STEP, Meter, OverBudget
 from pymc_tall.fit import cost
 from pymc_tall.fit.job import FEWEST_DRAWS, Job
-from pymc_tall.fit.pilot import SHORT_RUN, WINDOW, Pilot, rerun
+from pymc_tall.fit.pilot import SHORT_RUN, WINDOW, Pilot, repeats_needed, rerun
 from pymc_tall.fit.probing import NOWHERE, spaced
 from pymc_tall.fit.result import Setup, Unsettled
 from pymc_tall.fit.search.mode import Mode
-from pymc_tall.kernels.propose.adaptation import steps_needed
 from pymc_tall.kernels.propose.autoregressive import FittedNormal, fitted_normal
 from pymc_tall.kernels.propose.metric import LARGEST_BLOCK, DenseMetric
 from pymc_tall.kernels.propose.moves import Bimodal
 from pymc_tall.kernels.propose.nuts import MAX_DEPTH
 
 _MOST_EFFORT = 8  # times the gradients, for smaller steps or for repeats: more would seem a hang
-_FORGOTTEN = 0.25  # a lower correlation between draws would not show in the ESS
 _SLIGHT = 0.2  # a widening for residuals that reject one move in twenty; see ``choose_power``
 COMMON = 0.02  # of the draws diverge, if that is worth dear gradients to mend
 
@@ -57,8 +55,7 @@ def tuned(job: Job, mode: Mode, setup: Setup) -> Setup:
     if setup.way.subsamples and proxy.n_merged < proxy.n_rows:
         # Repeating NUTS until it has forgotten its start costs less than a test for each repeat.
         affordable = cost.dearest_draw(job.model) / (STEP + pilot.evaluations * density.cost)
-        needed = steps_needed(pilot.traces, 1, _FORGOTTEN)
-        repeats = int(np.clip(affordable, 1, min(needed, _MOST_EFFORT)))
+        repeats = int(np.clip(affordable, 1, min(repeats_needed(pilot), _MOST_EFFORT)))
         pilot = pilot._replace(effort=pilot.effort._replace(repeats=repeats))
     # The first draws stay, since the trust region was fitted to them.
     return setup._replace(pilot=pilot._replace(thetas=setup.pilot.thetas, phis=setup.pilot.phis))

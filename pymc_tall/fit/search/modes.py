@@ -8,8 +8,7 @@ from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
-from scipy import stats
-from scipy.special import softmax
+from scipy.special import ndtr, softmax
 
 from pymc_tall._meter import Meter, OverBudget
 from pymc_tall.fit import cost
@@ -126,7 +125,7 @@ class Search:
     def _of_all_rows(self) -> Landscape:
         """Where passes are too dear for climbs, something stands in, and Newton's method follows."""
         job, climber, n = self.job, self._climber, self.job.model.n_rows
-        has_many = climber.is_free.sum() - len(self._effects) > FEW_ENTRIES
+        has_many = max(climber.is_free.sum() - len(self._effects), job.is_dense.sum()) > FEW_ENTRIES
         is_exact = all(term.formula.is_quadratic for term in job.model.terms)
         if (
             n
@@ -310,7 +309,8 @@ class Search:
         if not (len(scales) and len(self._effects)) or len(self._bimodal) or climber.discrete:
             return [site]
         draws = climber.draws[:, places := np.union1d(self._others, scales)]
-        middle, sds = np.median(draws, axis=0), stats.iqr(draws, axis=0, scale="normal")
+        low, middle, high = np.quantile(draws, ndtr([-0.5, 0, 0.5]), axis=0)
+        sds = high - low  # for a normal; and heavy tails do not sway it
 
         def tension(x: np.ndarray) -> np.ndarray:
             return np.nan_to_num((x[places] - middle) / sds, posinf=0, neginf=0) ** 2 / 2

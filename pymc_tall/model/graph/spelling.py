@@ -6,7 +6,8 @@ from functools import reduce
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.basic import Apply, Variable
-from pytensor.graph.replace import clone_replace, vectorize_graph
+from pytensor.graph.replace import vectorize_graph
+from pytensor.graph.traversal import toposort
 from pytensor.tensor.extra_ops import SearchsortedOp
 from pytensor.tensor.signal.conv import Convolve1d
 from pytensor.tensor.sort import SortOp
@@ -149,9 +150,13 @@ def unrolled(graph: Graph, node: Apply, along_rows: bool) -> list[Variable]:
     starts = op.outer_mitsot(outer) + op.outer_sitsot(outer)
     series = [[x[k] for k in range(-min(lags))] for x, lags in zip(starts, taps)]
     series += [[] for _ in range(info.n_nit_sot)]
+    nodes = list(toposort(outputs))
     for t in range(n):
         past = [values[lag] for values, lags in zip(series, taps) for lag in lags]
         now = dict(zip(inputs, [x[t] for x in sequences] + past + fixed))
-        for values, value in zip(series, clone_replace(outputs, now, rebuild_strict=False)):
-            values.append(value)
+        for inner in nodes:  # ``clone_replace`` would copy all earlier steps too
+            given = [now.get(x, x) for x in inner.inputs]
+            now |= zip(inner.outputs, inner.clone_with_new_inputs(given, strict=False).outputs)
+        for values, output in zip(series, outputs):
+            values.append(now.get(output, output))
     return spelled_out(graph, [pt.stack(values) for values in series])
