@@ -11,10 +11,12 @@ from typing import Any
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
+from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors as all_ancestors
+from pytensor.scan.op import Scan
 
-from pymc_tall._compat import without_named_dims
+from pymc_tall._compat import inner_graph, without_named_dims
 from pymc_tall._errors import BadDataError, NotTallError
 from pymc_tall._jit import check_enabled
 from pymc_tall.formula.program import Program
@@ -25,7 +27,7 @@ from pymc_tall.model.checks.verify import Verifier
 from pymc_tall.model.graph.angles import unwrapped, wrapped_angles
 from pymc_tall.model.graph.data_arithmetic import as_compiled, comparisons
 from pymc_tall.model.graph.factors import with_known_factors
-from pymc_tall.model.graph.facts import Graph
+from pymc_tall.model.graph.facts import SMALL, Graph
 from pymc_tall.model.graph.spelling import spelled_out
 from pymc_tall.model.graph.stand_ins import StandIns
 from pymc_tall.model.graph.traversal import ancestors
@@ -306,12 +308,15 @@ class ModelReader:
         """PyMC's function for draws from the prior, and the entries that it cannot draw."""
         model, drawn = self._model, []
         free = [model.values_to_rvs[var] for var in self._priors]
-        for rv in free:
+        # PyMC draws a recursion step by step, in Python. For a long one, that takes seconds.
+        series = [x for x in free if self.size(model.rvs_to_values[x]) > SMALL and _has_scan(x)]
+        for rv in (x for x in free if x not in series):
             with suppress(Exception):  # a prior may be flat, or given by its density alone
                 Graph({}).value(without_named_dims([rv])[0])
                 drawn.append(rv)
         overrides: dict[Variable, Any] = dict.fromkeys(drawn, "prior")
         rest = [model.rvs_to_values[rv].name for rv in free if rv not in overrides]
+        overrides |= {rv: pt.ones(Graph({}).shape(rv), rv.dtype) for rv in series}
         for rv, x in ((model.values_to_rvs[var], x) for var, x in self._graph.latent.items()):
             # It is not wanted, and its usual initial value may take a pass.
             overrides[rv] = pt.ones(Graph({}).shape(without_named_dims([rv])[0]), x.dtype)
@@ -369,6 +374,11 @@ class ModelReader:
         if edge is not None:
             verifier.verify_edge(split, edge)
         return verifier.verify(split, thetas)
+
+
+def _has_scan(rv: Variable) -> bool:
+    inner = inner_graph(rv.owner.op)[1] if isinstance(rv.owner.op, OpFromGraph) else []
+    return any(var.owner and isinstance(var.owner.op, Scan) for var in ancestors(inner))
 
 
 def _initial_point(model: pm.Model) -> dict[str, np.ndarray]:

@@ -6,8 +6,11 @@ import numpy as np
 import pymc as pm
 import pytest
 
+import pymc_tall as tall
+from pymc_tall._meter import OverBudget
 from pymc_tall.fit.effects.structure import Structure
 from pymc_tall.fit.effects.target import Target
+from pymc_tall.fit.full import pilot as full_pilot
 from pymc_tall.fit.full.pilot import run_split
 from pymc_tall.fit.full.rows import gathered, in_small_groups
 from pymc_tall.fit.full.start import Start, find_start
@@ -15,7 +18,8 @@ from pymc_tall.fit.job import Job
 from pymc_tall.fit.pilot import correlations
 from pymc_tall.kernels.density import Polynomial
 from pymc_tall.model.reader import ModelReader
-from tests.helpers import hessian
+from tests.fit.test_floor import groups
+from tests.helpers import hessian, quietly
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -58,3 +62,16 @@ def test_the_pilot_mixes_in_few_gradients():
     pilot = run_split(target, structure, start, np.empty(0, int))[1]
     assert pilot.n_steps < 8
     assert np.median(correlations(pilot.traces)) < 0.3
+
+
+def test_a_pilot_whose_budget_ends_stands_as_it_is(monkeypatch):
+    window = full_pilot._window
+
+    def first_ones_only(target, density, last, draws, **options):
+        if draws > full_pilot._WINDOW:
+            raise OverBudget
+        return window(target, density, last, draws, **options)
+
+    monkeypatch.setattr(full_pilot, "_window", first_ones_only)
+    plan = repr(quietly(tall.ExactMH, groups()[0], way="full").plan)
+    assert "split HMC" in plan

@@ -204,3 +204,14 @@ def test_a_failed_check_makes_the_density_zero():
         State.at(prior, np.array([a, 0, r, 1.0, 1])).logp for a, r in [(1, 0), (-1, 0), (1, 2)]
     ]
     assert np.isfinite(logps).tolist() == [True, False, False]
+
+
+@pytest.mark.parametrize(("steps", "is_drawn"), [(50, True), (5000, False)])
+def test_a_long_recursion_is_not_drawn_from_its_prior(steps, is_drawn):
+    with pm.Model() as model:
+        sigma = pm.Uniform("sigma", 0.01, 0.02)
+        series = pm.AR("u", 0.5, sigma, init_dist=pm.Normal.dist(0, 0.01), shape=steps)
+        pm.Normal("y", series[np.arange(6000) % steps], observed=np.zeros(6000))
+    draws = ModelReader(model).prior_draws(30, 0)
+    assert (draws[:, 1:].std() < 0.1) == is_drawn
+    assert 1 < draws[:, 0].std() < 3  # a logistic variable has 1.8

@@ -112,7 +112,8 @@ def _round(
         metric = with_directions(metric, product, mirrored, most, rng)
 
         def averaged(theta: np.ndarray, with_value: bool = False) -> tuple[float, np.ndarray]:
-            up, down = (density(theta + sign * noise, with_value) for sign in (1, -1))
+            up = density(theta + noise, with_value)
+            down = density(theta - noise, with_value) if structure.variables else up
             return (up[0] + down[0]) / 2, (up[1] + down[1]) / 2
 
         def objective(white: np.ndarray) -> tuple[float, np.ndarray]:
