@@ -83,6 +83,8 @@ class TallStep(Step, Preparation):
         self._offered = list(model.value_vars) if vars is None else self._vars
         self._request = Request()  # of the last call of pm.sample
         self._set_up(model)
+        # Then no draw depends on what other steps do, or on other chains' passes.
+        self._is_alone = self._held is None and data is None and self._temperature == 1
         if disperse:
             self.default_tune_steps = int(min(self.default_tune_steps, self._recipe.tuning_draws))
         self.default_tune_steps = max(self.default_tune_steps, self._recipe.setup.way.warm_up)
@@ -231,18 +233,12 @@ class TallStep(Step, Preparation):
         """
         if not self._ahead:
             with interruptible(wait=True), quietly():
-                until = time.perf_counter() + _BATCH_SECONDS * self._may_draw_ahead
+                until = time.perf_counter() + _BATCH_SECONDS * (self._is_alone and not self.tune)
                 self._ahead.append(self._draw(point))
                 while time.perf_counter() < until:
                     self._ahead.append(self._draw({}))
         new, stats = self._ahead.popleft()
         return point | new, [stats]
-
-    @property
-    def _may_draw_ahead(self) -> bool:
-        """Whether no draw depends on what PyMC does next, or on other chains' passes."""
-        is_alone = self._held is None and self._data is None and self._temperature == 1
-        return is_alone and not self.tune
 
     def _draw(self, point: dict[str, np.ndarray]) -> tuple[dict[str, np.ndarray], dict]:
         parameters = self._recipe.setup.model.parameters
@@ -260,16 +256,8 @@ class TallStep(Step, Preparation):
             point |= self._conditional(theta, self._latent_rng)
             reads = {"rows_read": plan.rows, "full_passes": 1}
             stats = stats | {name: stats.get(name, 0) + n for name, n in reads.items()}
-        stats = (
-            self._no_stats
-            | stats
-            | {
-                "total_rows": plan.rows,
-                "setup_seconds": plan.seconds,
-                "setup_passes": plan.passes,
-            }
-        )
-        return point, stats
+        same = {"total_rows": plan.rows, "setup_seconds": plan.seconds, "setup_passes": plan.passes}
+        return point, self._no_stats | stats | same
 
     def _check_unmoved(self, given: np.ndarray, new: np.ndarray) -> None:
         """Notice another step on our variables, if ``_begin_run`` had no chance to."""
@@ -297,9 +285,9 @@ class TallStep(Step, Preparation):
         self._handover = self._handover or Handover(shared)
         _PICKLED[key := uuid4().int] = self
         dropped = ["_vars", "_offered", "_others", "_data", "_snapshot", "_handover", "_driver"]
-        dropped += ["_comparisons", "_search", "_reader", "_untempered", "_ahead"]
+        dropped += ["_comparisons", "_search", "_reader", "_untempered"]
         state = self.__dict__ | dict.fromkeys([*dropped, "_recipes", "_modes", "_conditional"])
-        return _unpickle, (key, type(self), state, self._handover)
+        return _unpickle, (key, type(self), state | {"_ahead": deque()}, self._handover)
 
 
 _PICKLED: WeakValueDictionary[int, TallStep] = WeakValueDictionary()

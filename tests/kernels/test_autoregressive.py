@@ -28,6 +28,11 @@ def far_shelf(x):
     return pm.math.maximum(-(x**2) / 2, -10 - abs(x) / 30)
 
 
+def in_a_box(x):
+    """Its gradients speak of a wide normal, and know nothing of the jumps."""
+    return -(x**2) / 2 - 50 * (abs(x) > 0.01)
+
+
 @pytest.mark.parametrize("is_broken", [False, True])
 def test_exact_draws_of_a_skewed_density_stay_exact(is_broken):
     truth, rng = stats.loggamma(SHAPES / 2, scale=1), np.random.default_rng(0)
@@ -47,6 +52,7 @@ def test_a_normal_is_fitted_exactly_and_nothing_else_at_all():
     np.testing.assert_allclose(centre, 0, atol=1e-5)
     np.testing.assert_allclose(root @ root.T, ROOT @ ROOT.T, rtol=1e-5)
     assert fitted_normal(density_of(log_gamma), draws, ONES) is None
+    assert fitted_normal(density_of(in_a_box), draws / 1000, ONES) is None
     draws[0] = 3  # the draws are normal, but a long run would not be
     assert fitted_normal(density_of(far_shelf), draws, ONES) is None
 

@@ -143,15 +143,16 @@ class Structure:
         """
         if not hypers:
             return False
-        move, own = (
-            self._move(variable),
-            slice(self._size + effects.start, self._size + effects.stop),
-        )
+        move = self._move(variable)
+        own = slice(self._size + effects.start, self._size + effects.stop)
         is_scaled = (self._interact(move, self._move(x))[own].any() for x in hypers)
         return bool(self._response(move)[own].any()) and not any(is_scaled)
 
     def _joins(self, where: slice, is_dense: np.ndarray) -> bool:
-        """The factor needs the effects' prior mean; and beside a field, the intercept."""
+        """The factor needs the effects' prior mean; and beside a field, the intercept.
+
+        Across kinks too, since differences of the gradient cannot tell how effects follow it.
+        """
         if self.is_hyper[where].any() or not self.is_small[where].all():
             return False
         move = self._move(where)

@@ -36,7 +36,9 @@ def fitted_normal(density: Density, draws: np.ndarray, last: DenseMetric) -> Fit
     root = np.array([metric.colour(unit) for unit in np.eye(draws.shape[1])]).T
     # For a Gaussian, one Newton step from the draws' mean leads to the true one.
     centre = draws.mean(axis=0) + root @ (gradients.mean(axis=0) @ root)
-    far = _STRETCH * np.linalg.solve(root, (draws - centre).T).T
+    # The draws show where the normal has too little mass, and its own where it has too much.
+    own = np.random.default_rng(0).standard_normal(draws.shape)
+    far = _STRETCH * np.vstack([np.linalg.solve(root, (draws - centre).T).T, own])
     log_weights = [State.at(density, centre + root @ x).logp + x @ x / 2 for x in far]
     return FittedNormal(centre, root) if np.std(log_weights) < 1 else None
 
@@ -44,7 +46,7 @@ def fitted_normal(density: Density, draws: np.ndarray, last: DenseMetric) -> Fit
 class Autoregressive(NoUTurn):
     """A mixture of that move and NUTS. Both are reversible, and so it is too."""
 
-    name, settling_draws = "autoregressive moves", 20  # nothing is left to tune
+    name, settling_draws = "autoregressive moves", 30  # enough to see that a chain is frozen
 
     def __init__(
         self,
