@@ -112,12 +112,12 @@ class HamiltonianRecipe(MetropolisRecipe):
     def details(self) -> list[tuple[str, str]]:
         pilot, (repeats, _, caution, *_) = self.setup.pilot, self.setup.pilot.effort
         target = "posterior itself" if self.setup.proxy.is_whole else "proxy posterior"
+        power = self.setup.power
         parts = {
             f"{pilot.proposer.name} on the {target}": True,
             f"{repeats} times over": repeats > 1,
             f"with {caution:g} of its step size to avoid divergences": caution < 1,
-            f"tempered by {self.setup.power:.3f} to cover the tails": round(self.setup.power, 3)
-            < 1,
+            f"tempered by {power:.3f} to cover the tails": round(power, 3) < 1,
             "and jumps between the modes of single effects": pilot.bimodal,
         }
         return [("proposal", ", ".join(part for part, applies in parts.items() if applies))]

@@ -12,7 +12,6 @@ from pymc_tall.fit.job import Job
 from pymc_tall.kernels.density import Density, Polynomial, add_direct_part, write_proxy
 from pymc_tall.kernels.direct_rows import DirectRows
 from pymc_tall.kernels.predictors import predictors
-from pymc_tall.kernels.propose.proposal import State
 from pymc_tall.kernels.threaded import Threaded
 from pymc_tall.kernels.transport import UNCHANGED, Transport
 from pymc_tall.model.terms.term import Term
@@ -42,10 +41,6 @@ class Target:
     def threaded(self, transport: Transport) -> AbstractContextManager[Threaded]:
         """Return a context in which it uses all threads."""
         return Threaded(self.density(transport)).threads(THREADS)
-
-    def logp(self, theta: np.ndarray) -> float:
-        """Return its logarithm, in the model's own coordinates."""
-        return State.at(self._plain, theta).logp
 
     def gradient(self, phis: Iterable[np.ndarray]) -> np.ndarray:
         """Return the rows' gradient in φ, averaged over some values of φ."""
