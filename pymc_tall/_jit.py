@@ -78,6 +78,7 @@ inner_jit = compiler(no_cpython_wrapper=True, no_cfunc_wrapper=True)
 # would take as long as their arithmetic, and make threads wait for each other.
 BARE = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 bare_jit = compiler(**BARE)
+in_lanes = compiler(fastmath={"reassoc", "contract"}, **BARE)  # for those with sums
 # For functions of numbers. A loop runs in SIMD lanes only if all that it calls is inside it.
 SCALAR = {"forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 scalar_jit = compiler(**SCALAR)

@@ -5,10 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from numba.extending import register_jitable
 
-from pymc_tall._jit import BARE, add_scaled, bare_jit, compiler, dot, jit
+from pymc_tall._jit import add_scaled, bare_jit, dot, in_lanes, jit
 from pymc_tall.formula.program import BLOCK
-
-_in_lanes = compiler(fastmath={"reassoc", "contract"}, **BARE)
 
 
 class Design(NamedTuple):
@@ -36,7 +34,7 @@ def _is_run(dense: np.ndarray, s: int) -> bool:
     return s + 3 < len(dense) and dense[s, 0] == dense[s + 3, 0]
 
 
-@_in_lanes
+@in_lanes
 def add_dense(
     dense: np.ndarray,
     columns: np.ndarray,
@@ -62,7 +60,7 @@ def add_dense(
             s += 1
 
 
-@_in_lanes
+@in_lanes
 def add_dense_gradient(
     dense: np.ndarray,
     columns: np.ndarray,

@@ -8,7 +8,7 @@ import numpy as np
 
 from pymc_tall._jit import BARE, add_scaled, compiler, dot
 
-_SHORTEST_RUN, RUN = 16, 256  # one that repays a call; and so many places are looked at together
+_SHORTEST_RUN, _RUN = 16, 256  # one that repays a call; and so many places are looked at together
 _inlined = compiler(forceinline=True, **BARE)
 
 
@@ -19,16 +19,22 @@ def _is_run(places: np.ndarray, first: int, last: int) -> bool:
 
 
 @_inlined
+def _each(first: int, last: int) -> range:
+    return range(np.uint64(first), np.uint64(last))  # unsigned, so never tested for −1
+
+
+@_inlined
 def dot_at(values: np.ndarray, places: np.ndarray, first: int, last: int, x: np.ndarray) -> float:
     """Return its product with x."""
-    total = 0.0
-    for start in range(int(first), int(last), RUN):
-        end = min(start + RUN, int(last))
+    total, start, last = 0.0, np.int64(first), np.int64(last)
+    while start < last:
+        end = min(start + _RUN, last)
         if _is_run(places, start, end):
             total += dot(values[start:end], x[places[start] :])
         else:
-            for p in range(np.uint64(start), np.uint64(end)):  # unsigned, so never tested for −1
+            for p in _each(start, end):
                 total += values[p] * x[places[p]]
+        start = end
     return total
 
 
@@ -37,10 +43,26 @@ def add_at(
     values: np.ndarray, places: np.ndarray, first: int, last: int, factor: float, out: np.ndarray
 ) -> None:
     """Add a multiple of it to ``out``."""
-    for start in range(int(first), int(last), RUN):
-        end = min(start + RUN, int(last))
+    start, last = np.int64(first), np.int64(last)
+    while start < last:
+        end = min(start + _RUN, last)
         if _is_run(places, start, end):
             add_scaled(out[places[start] :][: end - start], factor, values[start:])
         else:
-            for p in range(np.uint64(start), np.uint64(end)):
+            for p in _each(start, end):
                 out[places[p]] += factor * values[p]
+        start = end
+
+
+@_inlined
+def take_scaled(
+    x: np.ndarray, places: np.ndarray, first: int, last: int, factor: float, values: np.ndarray
+) -> None:
+    """Set its values to a multiple of x at its places."""
+    if _is_run(places, first, last):
+        out, run = values[first:last], x[places[first] :]
+        for i in range(len(out)):
+            out[i] = factor * run[i]
+    else:
+        for p in _each(first, last):
+            values[p] = factor * x[places[p]]

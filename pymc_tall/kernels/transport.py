@@ -18,11 +18,11 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from pymc_tall._jit import assign, inner_jit, jit, total
+from pymc_tall._jit import assign, bare_jit, in_lanes, inner_jit, jit, total
 from pymc_tall.formula.vector import exp, logaddexp
 from pymc_tall.kernels.cholesky import Pattern, solve_lower, solve_upper
 from pymc_tall.kernels.local_scales import LocalScales
-from pymc_tall.kernels.scattered import add_at, dot_at
+from pymc_tall.kernels.scattered import take_scaled
 
 _NONE, _NO_PLACES = np.empty(0), np.empty(0, np.uint32)
 
@@ -76,7 +76,7 @@ class Pushed(NamedTuple):
     w: np.ndarray
     theta: np.ndarray
     numbers: np.ndarray  # L, the log shrinkages, d, s and b, end to end
-    slopes: np.ndarray  # of the splines
+    arguments: np.ndarray  # of the splines
     solved: np.ndarray  # L⁻ᵀ diag(d) (w + b)
     log_jacobian: np.ndarray
     excesses: np.ndarray  # of each constrained mean, once it is shrunk
@@ -89,11 +89,11 @@ class Transport(NamedTuple):
     columns: Pattern = Pattern(_NO_PLACES, _NO_PLACES)
     origin: np.ndarray = _NONE
     numbers: np.ndarray = _NONE  # L, log shrinkages, log d, log s and b, where all splines are 0
-    # For each hyperparameter: its place, and its counts of knots and of the numbers that it changes.
-    splines: np.ndarray = np.empty((0, 3), np.int64)
+    # For each hyperparameter: its place, and its counts of knots, of changed numbers and of their spans.
+    splines: np.ndarray = np.empty((0, 4), np.int64)
     knots: np.ndarray = _NONE  # of all splines, end to end; and so are the next two
-    changed: np.ndarray = _NO_PLACES  # places in ``numbers``
-    tables: np.ndarray = np.empty(0, np.float32)  # (knots, value or slope, changed)
+    spans: np.ndarray = np.empty((0, 2), np.int64)  # starts and stops in ``numbers``
+    tables: np.ndarray = np.empty(0, np.float32)  # (knots, value or slope, changed numbers)
     hypers: np.ndarray = _NO_PLACES
     mixes: np.ndarray = np.empty((0, 0))  # spline k is a function of mixes[k] · θ[hypers]
     floors: np.ndarray = np.empty((0, 4))
@@ -106,7 +106,7 @@ class Transport(NamedTuple):
 
     def workspace(self, d: int) -> Pushed:
         """Return room for ``push_forward``."""
-        sizes = d, d, len(self.numbers), len(self.changed), len(self.order), 1, len(self.means)
+        sizes = d, d, len(self.numbers), len(self.splines), len(self.order), 1, len(self.means)
         return Pushed(*(np.full(size * bool(len(self.order)), np.nan) for size in sizes))
 
     def to_model(self, w: np.ndarray) -> np.ndarray:
@@ -155,25 +155,47 @@ def on_floor(floor: np.ndarray, w: float) -> tuple[float, float, float]:
     return origin + math.log(corner * soft) / power, slope / power * steepness / soft, bend
 
 
-@inner_jit
-def _spline(
-    knots: np.ndarray, table: np.ndarray, x: float, values: np.ndarray, slopes: np.ndarray
-) -> None:
-    """Interpolate between two knots by Hermite's cubic. Beyond the last ones, go straight on."""
-    j, count = 0, len(values)
+@bare_jit
+def _hermite(knots: np.ndarray, x: float, is_slope: bool) -> tuple[int, tuple]:
+    """Return the knot before x, and the weights of the value and the slope there and at the next.
+
+    They give Hermite's cubic, or else its slope. Beyond the last knots, it goes straight on.
+    """
+    j = 0
     while j < len(knots) - 2 and x > knots[j + 1]:
         j += 1
     h = knots[j + 1] - knots[j]
     t = min(max((x - knots[j]) / h, 0.0), 1.0)
-    share, share_slope = t * t * (3 - 2 * t), 6 * t * (1 - t) / h
-    left, right = h * t * (1 - t) ** 2, h * t * t * (t - 1)
-    left_slope, right_slope, beyond = (1 - t) * (1 - 3 * t), t * (3 * t - 2), x - knots[j] - h * t
-    y0, m0 = table[2 * j * count :], table[(2 * j + 1) * count :]
-    y1, m1 = table[(2 * j + 2) * count :], table[(2 * j + 3) * count :]
-    for i in range(count):
-        rise = np.float64(y1[i]) - y0[i]
-        slopes[i] = share_slope * rise + left_slope * m0[i] + right_slope * m1[i]
-        values[i] = y0[i] + share * rise + left * m0[i] + right * m1[i] + beyond * slopes[i]
+    rise, left, right = 6 * t * (1 - t) / h, (1 - t) * (1 - 3 * t), t * (3 * t - 2)
+    if is_slope:
+        return j, (-rise, left, rise, right)
+    share, beyond = t * t * (3 - 2 * t), x - knots[j] - h * t
+    left, right = h * t * (1 - t) ** 2 + beyond * left, h * t * t * (t - 1) + beyond * right
+    return j, (1 - share, left, share, right)
+
+
+@in_lanes
+def _spline(t: Transport, k: int, x: float, vector: np.ndarray, is_slope: bool) -> float:
+    """Add spline k at x to ``vector``; or else return its slope's product with that."""
+    splines, first_knot, first_span, start, product = t.splines, 0, 0, 0, 0.0
+    for i in range(k):
+        first_knot, first_span = first_knot + splines[i, 1], first_span + splines[i, 3]
+        start += 2 * splines[i, 1] * splines[i, 2]
+    j, (a, b, c, d) = _hermite(t.knots[first_knot:][: splines[k, 1]], x, is_slope)
+    count = splines[k, 2]
+    start += 2 * j * count
+    for span in range(first_span, first_span + splines[k, 3]):
+        part = vector[t.spans[span, 0] : t.spans[span, 1]]
+        y0, m0 = t.tables[start:], t.tables[start + count :]
+        y1, m1 = t.tables[start + 2 * count :], t.tables[start + 3 * count :]
+        if is_slope:
+            for i in range(len(part)):
+                product += part[i] * (a * y0[i] + b * m0[i] + c * y1[i] + d * m1[i])
+        else:
+            for i in range(len(part)):
+                part[i] += a * y0[i] + b * m0[i] + c * y1[i] + d * m1[i]
+        start += len(part)
+    return product
 
 
 @inner_jit
@@ -188,8 +210,8 @@ def _shrink(part: np.ndarray, mean: float, log_shrinkage: float) -> float:
 @jit
 def push_forward(t: Transport, w: np.ndarray, pushed: Pushed) -> np.ndarray:
     """Fill in ``pushed``, unless it is at this w already, and return its θ."""
-    last, theta, numbers, slopes, solved, log_jacobian, excesses = pushed
-    same, order, origin, changed = 0, t.order, t.origin, t.changed
+    last, theta, numbers, arguments, solved, log_jacobian, excesses = pushed
+    same, order, origin = 0, t.order, t.origin
     while same < len(w) and w[same] == last[same]:
         same += 1
     if same == len(w):
@@ -197,19 +219,16 @@ def push_forward(t: Transport, w: np.ndarray, pushed: Pushed) -> np.ndarray:
     assign(last, w)
     assign(theta, w)
     assign(numbers, t.numbers)
-    log_jacobian[0], n, first_knot, first, start = t.log_volume, len(order), 0, 0, 0
+    log_jacobian[0], n = t.log_volume, len(order)
     for k in range(len(t.floors)):
         place = int(t.floors[k, 0])
         theta[place], slope, _ = on_floor(t.floors[k], w[place])
         log_jacobian[0] += math.log(slope)
     for k in range(len(t.splines)):
-        x, n_knots, count = 0.0, t.splines[k, 1], t.splines[k, 2]
+        arguments[k] = 0.0
         for j in range(len(t.hypers)):
-            x += t.mixes[k, j] * theta[t.hypers[j]]
-        knots, values = t.knots[first_knot : first_knot + n_knots], np.empty(count)
-        _spline(knots, t.tables[start:], x, values, slopes[first:])
-        add_at(values, changed[first:], 0, count, 1.0, numbers)
-        first_knot, first, start = first_knot + n_knots, first + count, start + 2 * n_knots * count
+            arguments[k] += t.mixes[k, j] * theta[t.hypers[j]]
+        _spline(t, k, arguments[k], numbers, np.bool_(False))
     scales, b = numbers[-3 * n : -n], numbers[-n:]
     log_jacobian[0] += total(scales)
     for i in range(2 * n):
@@ -230,7 +249,7 @@ def push_forward(t: Transport, w: np.ndarray, pushed: Pushed) -> np.ndarray:
 @inner_jit
 def pull_back(t: Transport, pushed: Pushed, gradient: np.ndarray) -> float:
     """Turn a gradient in θ into one in w, of the density of w. Return the log Jacobian."""
-    w, _, numbers, slopes, solved, log_jacobian, excesses = pushed
+    w, _, numbers, arguments, solved, log_jacobian, excesses = pushed
     n, order, (starts, below) = len(t.order), t.order, t.columns
     d, s, b = numbers[-3 * n :], numbers[-2 * n :], numbers[-n:]
     by_numbers, by_solved = np.empty(len(numbers)), np.empty(n)  # gradients in those
@@ -245,18 +264,14 @@ def pull_back(t: Transport, pushed: Pushed, gradient: np.ndarray) -> float:
         by_s[i] = by_solved[i] * solved[i] + 1
     solve_lower(t.columns, numbers, by_solved)
     for j in range(n if len(below) else 0):
-        factor = -by_solved[j]
-        for p in range(starts[j], starts[j + 1]):
-            by_numbers[p] = factor * solved[below[p]]
+        take_scaled(solved, below, starts[j], starts[j + 1], -by_solved[j], by_numbers)
     for i in range(n):
         gradient[order[i]] = by_b[i] = by_solved[i] * d[i]
         by_d[i] = by_b[i] * (w[order[i]] + b[i]) + 1
-    first = 0
     for k in range(len(t.splines)):
-        by_x = dot_at(slopes, t.changed, first, first + t.splines[k, 2], by_numbers)
+        by_x = _spline(t, k, arguments[k], by_numbers, np.bool_(True))
         for j in range(len(t.hypers)):
             gradient[t.hypers[j]] += t.mixes[k, j] * by_x
-        first += t.splines[k, 2]
     for k in range(len(t.floors)):
         place = int(t.floors[k, 0])
         _, slope, bend = on_floor(t.floors[k], w[place])

@@ -58,6 +58,6 @@ def density_cost(
     polynomial: Polynomial, direct: Sequence[DirectRows], transport: Transport
 ) -> float:
     """Return what all but the base adds to a gradient."""
-    arrays = polynomial.curvatures, polynomial.coupling, transport.numbers, transport.changed
+    arrays = polynomial.curvatures, polynomial.coupling, transport.numbers
     of_rows = sum(len(rows.counts) * row_cost(rows.gradient, rows.design) for rows in direct)
-    return of_rows + 2 * sum(array.size for array in arrays) / ENTRIES
+    return of_rows + (2 * sum(x.size for x in arrays) + transport.splines[:, 2].sum()) / ENTRIES

@@ -5,11 +5,12 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pymc_tall.kernels.scattered import add_at, dot_at
+from pymc_tall.kernels.scattered import add_at, dot_at, take_scaled
 
 
 @numba.njit
-def both(values, places, first, x, out):
+def all_three(values, places, first, x, out, taken):
+    take_scaled(x, places, first, len(places), 2.0, taken)
     add_at(values, places, first, len(places), 3.0, out)
     return dot_at(values, places, first, len(places), x)
 
@@ -24,5 +25,7 @@ def test_against_numpy(runs, data):
     first, values = data.draw(st.integers(0, len(places))), rng.normal(size=len(places))
     x, dense, out = rng.normal(size=len(marks)), *np.zeros((2, len(marks)))
     dense[places[first:]] = values[first:]
-    np.testing.assert_allclose(both(values, places, first, x, out), dense @ x, atol=1e-11)
+    product = all_three(values, places, first, x, out, taken := np.zeros(len(places)))
+    np.testing.assert_allclose(product, dense @ x, atol=1e-11)
+    np.testing.assert_array_equal(taken, 2 * x[places] * (np.arange(len(places)) >= first))
     np.testing.assert_array_equal(out, 3 * dense)

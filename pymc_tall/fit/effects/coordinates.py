@@ -5,12 +5,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 from scipy.interpolate import CubicSpline
-from scipy.sparse.linalg import lsqr
+from scipy.sparse.linalg import LinearOperator, lsqr
 
 from pymc_tall.fit.cost import UNUSUAL
 from pymc_tall.fit.effects.gaussian import Conditional, Gaussian
 from pymc_tall.fit.probing import FEW_PROBES, ROUNDING, TINY
-from pymc_tall.kernels.scattered import RUN
 from pymc_tall.kernels.transport import UNCHANGED, Floor, Transport
 
 _SHIFT = 0.2  # of a hyperparameter, in its sds, to measure what it does
@@ -27,6 +26,7 @@ _ITERATIONS = 100  # for the prior mean. What they leave is smooth, and the rows
 _NEGLIGIBLE = 0.01  # the squared error in w, summed over all effects, for which no spline is kept
 # A floor's corner is this share of the scale, and this share of its sd. A sharper one shortens steps.
 _CORNER, _CORNER_IN_SDS = 0.25, 0.5
+_BLOCK = 16  # numbers are kept in blocks: in SIMD lanes, so many take as long as one by itself
 _FARTHEST = 100.0  # sds, or times the scale: no chain goes so far, so no knot or corner need
 
 
@@ -64,7 +64,7 @@ def fit_transport(conditional: Conditional, root: np.ndarray | None = None) -> T
         conditional.order
     ]
     numbers, floors, mixes = at_centre.numbers(origin), [], []
-    splines: dict[str, Any] = {"splines": [], "knots": [], "changed": [], "tables": []}
+    splines: dict[str, Any] = {"splines": [], "knots": [], "spans": [], "tables": []}
     for axis in axes:
         found = _along(conditional, axis, -1) | {0.0: at_centre} | _along(conditional, axis, 1)
         if len(knots := np.array(sorted(found))) > 1:
@@ -73,13 +73,14 @@ def fit_transport(conditional: Conditional, root: np.ndarray | None = None) -> T
             worth = np.max([_sensitivities(found[x], origin) for x in (*knots[[0, -1]], 0)], axis=0)
             values = np.array([found.pop(x).numbers(origin) - numbers for x in knots], np.float32)
             changed = _worth_keeping(values, abs(knots) / axis.sd, worth)
+            spans = np.flatnonzero(np.diff(changed, prepend=0, append=0)).reshape(-1, 2)
             to_slopes = CubicSpline(knots, np.eye(len(knots)))(knots, 1).astype(np.float32)
             table = np.stack([values := values[:, changed], to_slopes @ values], axis=1).ravel()
             mixes.append(mix := to_distances[places.searchsorted(axis.place)])
             own = (
-                [axis.place, len(knots), len(changed)],
+                [axis.place, len(knots), changed.sum(), len(spans)],
                 mix @ centre[places] + knots,
-                changed,
+                spans.ravel(),
                 table,
             )
             for parts, part in zip(splines.values(), own):
@@ -120,15 +121,14 @@ def _sensitivities(gaussian: Gaussian, origin: np.ndarray) -> np.ndarray:
 
 
 def _worth_keeping(changes: np.ndarray, sds: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Return the numbers that matter within two sds. The knots are so many ``sds`` out."""
+    """Mark the numbers that matter within two sds. The knots are so many ``sds`` out."""
     squares = (
         np.max([abs(x) / max(k / 2, 1) for x, k in zip(changes, sds)], axis=0) * weights
     ) ** 2
     ordered = np.sort(squares)
     least = ordered[min(ordered.cumsum().searchsorted(_NEGLIGIBLE), len(ordered) - 1)]
-    is_kept, runs = squares >= max(least, TINY), np.arange(len(squares)) // RUN
-    is_mostly_kept = np.bincount(runs, is_kept)[runs] > RUN / 2  # then the whole run is quicker
-    return np.flatnonzero(is_kept | is_mostly_kept & np.isfinite(squares)).astype(np.uint32)
+    is_kept, blocks = squares >= max(least, TINY), np.arange(len(squares)) // _BLOCK
+    return (np.bincount(blocks, is_kept)[blocks] > 0) & np.isfinite(squares)
 
 
 def _lines(conditional: Conditional, places: np.ndarray, root: np.ndarray | None) -> list[_Axis]:
@@ -225,7 +225,9 @@ def _fixed_point(conditional: Conditional, axes: list[_Axis]) -> np.ndarray:
         matrix = sparse.vstack(matrices, "csr")
         norms = np.nan_to_num(matrix.power(2).sum(axis=0) ** -0.5, posinf=0)
         scaled = matrix @ sparse.diags_array(norms)
-        solved = lsqr(scaled, np.concatenate(changes), ROUNDING, iter_lim=_ITERATIONS)[0]
+        # Given the matrix itself, SciPy would import JAX to ask whether it is one of its arrays.
+        operator = LinearOperator(scaled.shape, scaled.dot, scaled.T.dot, dtype=float)
+        solved = lsqr(operator, np.concatenate(changes), ROUNDING, iter_lim=_ITERATIONS)[0]
         origin[places] -= np.nan_to_num(norms * solved)
     return origin
 
