@@ -161,3 +161,12 @@ def test_rows_at_an_odd_address():
     with pm.Model() as model:
         pm.Normal("y", pm.Normal("mu"), observed=pm.Data("v", Y[:10]))
     assert tall.ExactMH(model=model, data={"v": odd}).plan.rows == 6000
+
+
+def test_a_basis_is_checked_on_thinned_rows(efforts):
+    """PyMC writes the number of rows into its graph. All rows of a wide basis would fill memory."""
+    with pm.Model() as model:
+        field = pm.gp.HSGP([4], c=1.5, cov_func=pm.gp.cov.Matern32(1, 1.0)).prior("f", X[:, :1])
+        pm.Normal("y", field, observed=Y)
+    assert check(model, np.ones(4)) < 3
+    assert efforts == [("plain", True)]

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pymc as pm
-from pytensor.graph.basic import Variable
+import pytensor.tensor as pt
+from pytensor.graph.basic import Constant, Variable
 
 from pymc_tall._errors import BadDataError, NotTallError
 from pymc_tall.model.checks.every_row import first_mismatch
@@ -55,6 +56,14 @@ class Verifier:
         self._latents = latents
         self._model, self._graph, self._arrays = model, graph, arrays
         self._reference = Reference(model, logps)
+        # Numbers that must follow the rows, when those are thinned: of dims, and as in ``pt.ones(n)``.
+        self._lengths = set(model.dim_lengths.values())
+        for var in self._reference.variables:
+            if var.owner and isinstance(var.owner.op, pt.basic.Alloc):
+                filling, *lengths = var.owner.inputs
+                if all(filling.type.broadcastable):
+                    fixed = (x for x in lengths if isinstance(x, Constant))
+                    self._lengths |= {x for x in fixed if x.data > _ENOUGH_ROWS}
 
     def verify(self, split: Split, thetas: np.ndarray) -> float:
         """Raise unless base + rows is PyMC's logp at and around each θ. Return PyMC's passes."""
@@ -118,7 +127,7 @@ class Verifier:
                 if n in (shape := graph.shape(var)):
                     index = tuple(slice(None, None, stride if m == n else 1) for m in shape)
                     rows[var] = graph.value(var)[index].copy()
-                elif var in self._model.dim_lengths.values() and graph.value(var) == n:
+                elif var in self._lengths and graph.value(var) == n:
                     rows[var] = np.asarray(len(range(0, n, stride)), var.dtype)
             if rows:
                 yield Graph(graph.point, rows), stride, python
@@ -136,7 +145,7 @@ class Verifier:
             if few is not graph:
                 for var in self._data():
                     resized = few.shape(var) != Graph({}).shape(var) or graph.is_remote(var)
-                    if resized or var in self._model.dim_lengths.values():
+                    if resized or var in self._lengths:
                         rows[var] = few.value(var)
                 statistics = self._statistics(few, rows)
                 for k, (term, array) in enumerate(zip(terms, self._arrays)):
