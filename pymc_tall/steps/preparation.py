@@ -1,8 +1,9 @@
 """A step's set-up: read the model, search for modes, choose a way for each, and make the plan."""
 
+import gc
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,16 @@ from pymc_tall.steps.ahead import compile_ahead
 from pymc_tall.steps.handover import Handover
 from pymc_tall.steps.plan import Plan, forecast_of
 from pymc_tall.steps.request import Sizes
+
+
+@contextmanager
+def _sparing_old_objects() -> Iterator[None]:
+    """Collect only new garbage. To look through all that PyMC has imported takes 0.2 s each time."""
+    with ExitStack() as stack:
+        if not gc.get_freeze_count():  # or else the program has its own plans
+            gc.freeze()
+            stack.callback(gc.unfreeze)
+        yield
 
 
 class Preparation:
@@ -62,6 +73,7 @@ class Preparation:
             spinner(type(self).__name__) as report,
             blas_threads().limit(limits=1),  # our passes bring their own threads
             quietly(),  # searches stray into overflow, and check for it
+            _sparing_old_objects(),
         ):
             yield report
 

@@ -1,6 +1,7 @@
 """The step among the rest of PyMC and ArviZ."""
 
 import copy
+import gc
 import inspect
 import logging
 import os
@@ -353,3 +354,14 @@ def test_a_killed_process_leaves_no_file_of_rows(tmp_path):
         in subprocess.run(command, env=os.environ | folder, capture_output=True).stdout
     )
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_set_up_leaves_the_garbage_collector_as_it_was(is_frozen):
+    model = helpers.normal(helpers.toy_data("gaussian", 2000))[0]
+    (gc.freeze if is_frozen else gc.unfreeze)()
+    try:
+        tall.ConfidenceMH(model=model)
+        assert bool(gc.get_freeze_count()) == is_frozen
+    finally:
+        gc.unfreeze()
