@@ -27,14 +27,18 @@ _PI_HIGH, _PI_LOW = 3.141592502593994, 1.5099579909783765e-07  # as for log(2)
 
 @intrinsic
 def polynomial(typing_context: Any, coefficients: Any, x: Any) -> Any:
-    """Do ``np.polyval`` on a tuple, step by step. A loop here would keep rows out of SIMD lanes."""
+    """Do ``np.polyval`` on a tuple, by Estrin's scheme: pairs of terms need not wait for each other.
+
+    It is written out step by step. A loop here would keep rows out of SIMD lanes.
+    """
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        value, *rest = cgutils.unpack_tuple(builder, values[0])
-        for coefficient in rest:
-            product = builder.fmul(value, values[1], flags=["contract"])
-            value = builder.fadd(product, coefficient, flags=["contract"])
-        return value
+        terms, power = cgutils.unpack_tuple(builder, values[0])[::-1], values[1]
+        while len(terms) > 1:
+            odd = (builder.fmul(term, power, flags=["contract"]) for term in terms[1::2])
+            pairs = [builder.fadd(*pair, flags=["contract"]) for pair in zip(terms[::2], odd)]
+            terms, power = pairs + terms[2 * len(pairs) :], builder.fmul(power, power)
+        return terms[0]
 
     return x(coefficients, x), generate
 

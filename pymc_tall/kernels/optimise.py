@@ -43,24 +43,28 @@ def maximise(
     ``scale`` is a guess at each coordinate's standard deviation; a coordinate with 0 stays put.
     """
     value, gradient = objective(x)
+    if not np.isfinite(gradient).all():
+        return x, value, False
     history: deque[tuple[np.ndarray, np.ndarray, float]] = deque(maxlen=_MEMORY)
-    small_gains = 0
+    free = slice(None) if scale.all() else np.flatnonzero(scale)
+    scale, small_gains = scale[free], 0
     for _ in range(most_steps):
         spend(step_cost(len(x)))
-        direction = _direction(scale * gradient, history)
-        slope = direction @ (scale * gradient)
+        direction = _direction(scaled := scale * gradient[free], history)
+        slope = direction @ scaled
         if not 0 < slope < np.inf:
             return x, value, bool(slope == 0)
         length = 1.0
         while True:
-            trial = x + length * scale * direction
+            trial = x.copy()
+            trial[free] += length * scale * direction
             new_value, new_gradient = objective(trial)
             if new_value >= value + _ARMIJO * length * slope and np.isfinite(new_gradient).all():
                 break
             length /= 3
             if length * slope < tolerance**2:
                 return x, value, True
-        step, change = length * direction, scale * (gradient - new_gradient)
+        step, change = length * direction, scaled - scale * new_gradient[free]
         if step @ change > 1e-12 * length * slope:
             history.append((step, change, 1 / (step @ change)))
         elif length == 1:  # no curvature here: lengthen the next step, or a plateau takes for ever
@@ -76,7 +80,7 @@ def maximise(
 def _direction(gradient: np.ndarray, history: deque) -> np.ndarray:
     """The two-loop recursion (Nocedal & Wright, Algorithm 7.4)."""
     if not history:
-        return gradient / max(1.0, float(np.abs(gradient).max()))
+        return gradient / max(1.0, float(np.abs(gradient).max(initial=0)))
     q, alphas = gradient.copy(), []
     for step, change, rho in reversed(history):
         alphas.append(rho * (step @ q))

@@ -11,6 +11,7 @@ added. Both fit under c_b ρ_b³ max(1, ρ_b / 2).
 
 import math
 from itertools import product
+from typing import Any
 
 import numpy as np
 
@@ -51,10 +52,11 @@ class Boxes:
 
         ``thirds`` holds each f_jjj at the anchor. A weight below ``negligible`` is not refined.
         """
-        parts = self._parts(kind.order, slice(None), self.eta, self.half_widths)
+        columns, eta, s = self.batch.columns, self.eta, self.typical
+        parts = self._parts(kind.order, columns, s, eta, self.half_widths)
         self._refine(kind.order, parts, negligible)
         if kind.has_cubic:
-            parts = QUARTIC_RADIUS * parts + self._parts(3, slice(None), self.eta, 0.0)
+            parts = QUARTIC_RADIUS * parts + self._parts(3, columns, s, eta, 0.0)
         dense, indexed = (parts * self.by_factors).sum(axis=0), parts[self.owners] * self.by_group
         weights = np.vstack([dense, indexed])
         if kind.has_cubic:
@@ -72,9 +74,8 @@ class Boxes:
         return np.vstack([(size * s_0).sum(axis=0), size * (s_k + 2 * s_0)])
 
     def _parts(
-        self, order: int, rows: slice | np.ndarray, centres: np.ndarray, widths: np.ndarray | float
+        self, order: int, columns: np.ndarray, s: np.ndarray, centres: np.ndarray, widths: Any
     ) -> np.ndarray:
-        s, columns = self.typical[:, rows], np.ascontiguousarray(self.batch.columns[:, rows])
         program = self.term.formula.remainder(order)
         if not np.any(widths) and not self.term.formula.bounds_by_direction(order):
             return run(program, columns, _stack(centres, s))[1:]
@@ -91,10 +92,11 @@ class Boxes:
         if k not in _PIECES or not len(rows):
             return
         eta, widths = self.eta[:, rows], self.half_widths[:, rows] / _PIECES[k]
+        columns, s = self.term.for_formula(self.batch, rows), self.typical[:, rows]
         best = np.zeros_like(eta)
         for corner in product(range(1 - _PIECES[k], _PIECES[k], 2), repeat=k):
             centres = eta + np.array(corner)[:, None] * widths
-            np.maximum(best, self._parts(order, rows, centres, widths), out=best)
+            np.maximum(best, self._parts(order, columns, s, centres, widths), out=best)
         parts[:, rows] = np.minimum(parts[:, rows], best)
 
     def _kinked(self, order: int) -> np.ndarray:
@@ -111,7 +113,7 @@ class Boxes:
         direction = widths / np.sqrt(np.arange(1, len(eta) + 1) * math.e)[:, None]
         low, high = run_intervals(
             formula.branches(max(order, 3)),
-            self.batch.select(rows).columns,
+            self.term.for_formula(self.batch, rows),
             _stack(eta - widths, eta, direction),
             _stack(eta + widths, eta, direction),
         )

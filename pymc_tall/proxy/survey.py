@@ -181,8 +181,7 @@ def _survey_chunk(
 
 def _probe(boxes: Boxes, rows: np.ndarray, kind: Kind) -> np.ndarray:
     """Return the largest residual that each row has when one predictor moves by a few sds."""
-    columns = boxes.batch.select(rows).columns
-    eta = boxes.eta[:, rows]
+    columns, eta = boxes.term.for_formula(boxes.batch, rows), boxes.eta[:, rows]
     by_group = boxes.by_group[:, rows]
     group_variance = np.zeros_like(eta) + boxes.by_predictor(by_group**2)
     sd = np.sqrt(boxes.shared_sd[:, rows] ** 2 + group_variance)

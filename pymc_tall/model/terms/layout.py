@@ -27,7 +27,9 @@ MOST_PREDICTORS = 64  # a row's second derivatives grow with the square of their
 MOST_DENSE_COEFFICIENTS = 1000  # their Hessian costs each row the square of their number
 _WHOLE = -1  # in place of a position: a table, whose entries must be together
 _CHUNK_ENTRIES = 2**18  # a chunk's columns should stay in the cache
-_CHUNK_ROWS = 2048, 32768  # enough to hide Python's overhead, few enough to divide among threads
+# Enough to hide Python's overhead, and few enough to divide among threads. They are no powers of two,
+# since the entries of a row would then all compete for one set of the cache.
+_CHUNK_ROWS = 2040, 32760
 
 
 def _in_pytensor(op: Op | str) -> Callable:

@@ -75,6 +75,13 @@ class Term:
             matrix.add(chunk.arrays[matrix.source], phis, etas)
         return batch, etas
 
+    def for_formula(self, batch: Batch, rows: np.ndarray) -> np.ndarray:
+        """Return the columns of some rows, with only those set that the formula reads itself."""
+        columns = np.empty((max(self.formula.columns, default=0) + 1, len(rows)))
+        for k in self.formula.columns:
+            columns[k] = batch.columns[k, rows]
+        return columns
+
     def on(self, positions: np.ndarray) -> "Term":
         """Return a term of only some rows, copied into memory."""
         arrays = self.rows.take(positions).arrays
