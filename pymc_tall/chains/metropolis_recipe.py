@@ -114,7 +114,7 @@ class HamiltonianRecipe(MetropolisRecipe):
         target = "posterior itself" if self.setup.proxy.is_whole else "proxy posterior"
         power = self.setup.power
         parts = {
-            f"{pilot.proposer.name} on the {target}": True,
+            f"{pilot.sampler.name} on the {target}": True,
             f"{repeats} times over": repeats > 1,
             f"with {caution:g} of its step size to avoid divergences": caution < 1,
             f"tempered by {power:.3f} to cover the tails": round(power, 3) < 1,

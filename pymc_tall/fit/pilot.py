@@ -14,7 +14,7 @@ from pymc_tall.fit.probing import FEW_PROBES, spaced
 from pymc_tall.kernels.density import Density, coefficients_at, in_model
 from pymc_tall.kernels.optimise import SHORTENINGS, scales_at
 from pymc_tall.kernels.propose.adaptation import MANY_PARAMETERS, steps_needed
-from pymc_tall.kernels.propose.autoregressive import Autoregressive, FittedNormal
+from pymc_tall.kernels.propose.autoregressive import FittedNormal
 from pymc_tall.kernels.propose.discrete import Discrete, Flips
 from pymc_tall.kernels.propose.metric import LARGEST_BLOCK, DenseMetric, Metric
 from pymc_tall.kernels.propose.moves import Bimodal, EffectJumps
@@ -64,7 +64,7 @@ class Pilot(NamedTuple):
     effort: Effort = Effort()
     discrete: Discrete | None = None
     bimodal: Bimodal | None = None
-    normal: FittedNormal | None = None  # that the density all but is
+    normal: FittedNormal | None = None  # for a sampler that needs one
     watched: np.ndarray | slice = slice(None)  # the parameters whose every draw is kept
     # What the last run saw.
     traces: np.ndarray = np.empty((0, 0))  # of the watched parameters
@@ -76,11 +76,6 @@ class Pilot(NamedTuple):
     def centre(self) -> np.ndarray:
         """The mean of θ."""
         return self.metric.centre_of(self.thetas)
-
-    @property
-    def proposer(self) -> type[Hamiltonian]:
-        """The class of its ``proposal``."""
-        return Autoregressive if self.normal else self.sampler
 
     @property
     def is_plain(self) -> bool:
@@ -109,15 +104,8 @@ class Pilot(NamedTuple):
 
         With a ``window``, tuning fits the metric again.
         """
-        settings: tuple[Density, Any, float, Effort] = (
-            density,
-            self.metric,
-            self.step_size,
-            self.effort,
-        )
-        if self.normal:
-            return Autoregressive(*settings, self.normal)
-        proposal = self.sampler(*settings)
+        normal: list = [self.normal] * bool(self.normal)
+        proposal = self.sampler(density, self.metric, self.step_size, self.effort, *normal)
         if held is not None:  # draws would show their marginal spread, not their conditional one
             proposal.metric, window = proposal.metric.holding(held), 0
         else:

@@ -125,8 +125,9 @@ class Way:
         return max(FEWEST_DRAWS - SHORT_RUN, DRAWS_TO_CORRELATE * setup.pilot.thetas.shape[1])
 
     def tuning_draws(self, setup: Setup) -> float:
-        """Return the draws after which a chain that has started in the posterior is tuned."""
-        return math.inf
+        """Return the draws that tune a chain: few, unless its pilot mixed slowly or serves nothing."""
+        is_tuned = not self.warm_up and setup.pilot.is_plain
+        return setup.pilot.sampler.settling_draws if is_tuned else math.inf
 
     def guarantee(self, setup: Setup) -> str | None:
         """Return the guarantee, if it is not that of the method's own test."""

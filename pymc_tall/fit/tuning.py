@@ -11,7 +11,7 @@ from pymc_tall.fit.pilot import SHORT_RUN, WINDOW, Pilot, repeats_needed, rerun
 from pymc_tall.fit.probing import NOWHERE, spaced
 from pymc_tall.fit.result import Setup, Unsettled
 from pymc_tall.fit.search.mode import Mode
-from pymc_tall.kernels.propose.autoregressive import FittedNormal, fitted_normal
+from pymc_tall.kernels.propose.autoregressive import Autoregressive, FittedNormal, fitted_normal
 from pymc_tall.kernels.propose.metric import LARGEST_BLOCK, DenseMetric
 from pymc_tall.kernels.propose.moves import Bimodal
 from pymc_tall.kernels.propose.nuts import MAX_DEPTH
@@ -30,7 +30,7 @@ def tuned(job: Job, mode: Mode, setup: Setup) -> Setup:
     if pilot.discrete or not len(pilot.traces):  # a metric fits one value of discrete ones only
         return setup
     if normal := _normal(job, setup):
-        return setup._replace(pilot=pilot._replace(normal=normal))
+        return setup._replace(pilot=pilot._replace(sampler=Autoregressive, normal=normal))
     job.report("tuning the proposal")
     is_quick = cost.is_quick(proxy.n_merged, proxy.n_rows)
     density, draws = setup.density(), FEWEST_DRAWS if is_quick else WINDOW

@@ -4,12 +4,15 @@ Sparse matrices here often hold dense blocks. A run of neighbouring places goes 
 which is several times quicker than one place at a time.
 """
 
+from typing import Any
+
 import numpy as np
 
 from pymc_tall._jit import BARE, add_scaled, compiler, dot
 
 _SHORTEST_RUN, _RUN = 16, 256  # one that repays a call; and so many places are looked at together
 _inlined = compiler(forceinline=True, **BARE)
+_signed: Any = np.int64  # numba's int() leaves a number unsigned, and mixing the two kinds is slow
 
 
 @_inlined
@@ -26,7 +29,7 @@ def _each(first: int, last: int) -> range:
 @_inlined
 def dot_at(values: np.ndarray, places: np.ndarray, first: int, last: int, x: np.ndarray) -> float:
     """Return its product with x."""
-    total, start, last = 0.0, np.int64(first), np.int64(last)
+    total, start, last = 0.0, _signed(first), _signed(last)
     while start < last:
         end = min(start + _RUN, last)
         if _is_run(places, start, end):
@@ -43,7 +46,7 @@ def add_at(
     values: np.ndarray, places: np.ndarray, first: int, last: int, factor: float, out: np.ndarray
 ) -> None:
     """Add a multiple of it to ``out``."""
-    start, last = np.int64(first), np.int64(last)
+    start, last = _signed(first), _signed(last)
     while start < last:
         end = min(start + _RUN, last)
         if _is_run(places, start, end):

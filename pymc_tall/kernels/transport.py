@@ -89,7 +89,7 @@ class Transport(NamedTuple):
     columns: Pattern = Pattern(_NO_PLACES, _NO_PLACES)
     origin: np.ndarray = _NONE
     numbers: np.ndarray = _NONE  # L, log shrinkages, log d, log s and b, where all splines are 0
-    # For each hyperparameter: its place, and its counts of knots, of changed numbers and of their spans.
+    # For each hyperparameter: its place, and its counts of knots, changed numbers and their spans.
     splines: np.ndarray = np.empty((0, 4), np.int64)
     knots: np.ndarray = _NONE  # of all splines, end to end; and so are the next two
     spans: np.ndarray = np.empty((0, 2), np.int64)  # starts and stops in ``numbers``

@@ -41,10 +41,6 @@ class _OnRows(Way):
         """Gradients are dear, so chains keep the pilot's metric."""
         return 0
 
-    def tuning_draws(self, setup: Setup) -> float:
-        """Set-up has tuned the proposal, unless its pilot mixed slowly and may not have arrived."""
-        return setup.pilot.proposer.settling_draws if setup.pilot.is_plain else math.inf
-
 
 def _needs_nuts(job: Job, mode: Mode) -> bool:
     """Split HMC needs one Gaussian that fits the whole mode, and all parameters to be its own.

@@ -15,7 +15,7 @@ from pymc_tall.fit.effects.structure import Structure
 from pymc_tall.fit.effects.target import Target
 from pymc_tall.fit.full.start import Start
 from pymc_tall.fit.job import DRAWS_TO_CORRELATE, Job
-from pymc_tall.fit.pilot import SHORT_RUN, begin
+from pymc_tall.fit.pilot import begin
 from pymc_tall.fit.probing import NOWHERE
 from pymc_tall.fit.result import Forecast, Rivals, Setup, Way
 from pymc_tall.fit.search.mode import Mode
@@ -78,12 +78,6 @@ class OnProxy(Way):
 
     def power(self, setup: Setup, rng: np.random.Generator) -> float:
         return choose_power(setup, rng)
-
-    def tuning_draws(self, setup: Setup) -> float:
-        """Set-up has tuned the proposal. One window fits the metric again, and the rest the steps."""
-        if setup.pilot.normal:
-            return setup.pilot.proposer.settling_draws
-        return self.first_window(setup) + SHORT_RUN if setup.pilot.is_plain else np.inf
 
 
 def _rough_forecast(job: Job, setup: Setup, direct: float, tested: float) -> Forecast:

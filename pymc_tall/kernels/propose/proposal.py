@@ -158,7 +158,7 @@ class NoUTurn(Hamiltonian):
     """NUTS, with a ``DenseMetric``."""
 
     name, fewest_gradients = "NUTS", 15
-    settling_draws = 200  # enough to measure how many steps a draw needs
+    settling_draws = 150  # two windows, which measure how many steps a draw needs
     _windows: MetricWindows | None = None
 
     def learn_metric(self, first_window: int) -> None:
