@@ -24,6 +24,11 @@ _FIRST_TURN, _LATE_TURN, _TRIAL = 2500, 800, 300
 ROUNDS = 8
 
 
+def unusual_change(d: int) -> float:
+    """Return a change in the log-density that is beyond chance. Between two draws, its sd is √d."""
+    return UNUSUAL * (2 + d**0.5)
+
+
 def of_gradient(model: Split, rows: float) -> float:
     """Return the cost of a gradient that sweeps over ``rows``."""
     return model.base.cost + model.row_cost * rows

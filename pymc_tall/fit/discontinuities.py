@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from pymc_tall.fit.cost import unusual_change
+from pymc_tall.fit.probing import FEW_PROBES
 from pymc_tall.kernels.density import Density
 from pymc_tall.kernels.propose.proposal import State
 
@@ -28,15 +30,25 @@ def unexplained(a: State, b: State) -> float:
 
 
 def has_wall(density: Density, draws: np.ndarray) -> bool:
-    """Say whether an edge of the support cuts through the draws' bulk."""
-    return len(_beyond_edges(density, draws)) > _AT_A_WALL * len(draws)
+    """Say whether an edge of the support cuts through the draws' bulk.
+
+    Beside a thin ridge, the density may also underflow. But by then it has long been negligible.
+    """
+    if len(beyond := _beyond_edges(density, draws)) <= _AT_A_WALL * len(draws):
+        return False
+    lowest = State.at(density, draws[-1]).logp - unusual_change(draws.shape[1])
+    insides = (_bisected(density, draws[-1], x)[0] for x in beyond[:FEW_PROBES])
+    return any(State.at(density, theta).logp > lowest for theta in insides)
 
 
 def across_an_edge(density: Density, draws: np.ndarray) -> np.ndarray | None:
     """Return two close points on either side of an edge of the support, if one is near the draws."""
-    if not (beyond := _beyond_edges(density, draws)):
-        return None
-    line = np.array([draws[-1], beyond[0]])
+    beyond = _beyond_edges(density, draws)
+    return _bisected(density, draws[-1], beyond[0]) if beyond else None
+
+
+def _bisected(density: Density, inside: np.ndarray, outside: np.ndarray) -> np.ndarray:
+    line = np.array([inside, outside])
     for _ in range(2 * _PIECES):
         middle = line.mean(axis=0)
         line[int(not State.at(density, middle).is_usable)] = middle

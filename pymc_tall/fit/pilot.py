@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pymc_tall.fit.cost import ROUNDS, UNUSUAL, WIDE_NUTS_GRADIENTS
+from pymc_tall.fit.cost import ROUNDS, WIDE_NUTS_GRADIENTS, unusual_change
 from pymc_tall.fit.discontinuities import has_discontinuity, has_wall
 from pymc_tall.fit.probing import FEW_PROBES, spaced
 from pymc_tall.kernels.density import Density, coefficients_at, in_model
@@ -117,11 +117,6 @@ class Pilot(NamedTuple):
         if window and not self.bimodal:  # it would span the effects' modes, and fit none of them
             proposal.learn_metric(window)
         return proposal
-
-
-def unusual_change(d: int) -> float:
-    """Return a change in the log-density that is beyond chance. Between two draws, its sd is √d."""
-    return UNUSUAL * (2 + d**0.5)
 
 
 def begin(

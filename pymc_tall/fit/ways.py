@@ -144,6 +144,8 @@ class _Contest(Generic[T]):
         else:
             if not self._best or trial.cost < _CLEARLY * self._best.cost:
                 self._best, self._at_last_gain = trial, job.meter.spent
+            if trial.mixes and way is not FLOOR:  # at its second try, perhaps
+                job.setbacks.pop(way.noun, None)
             self._others.guide = setup if trial.mixes else self._others.guide
             if setup.proxy.is_whole:
                 self._price_floor(setup.proxy.n_merged)

@@ -176,8 +176,9 @@ def _axis(conditional: Conditional, line: _Axis, here: np.ndarray) -> _Axis | No
     is_one_way = abs(rise @ abs(rise)) > _ONE_WAY * (rise @ rise)
     rate = np.copysign(max(abs(rate) * is_one_way, least), rise @ abs(rise)) / shift
     is_in_rows = bool(of_parts[0] > of_parts[1])
-    # A floor would bend a ridge.
-    power = float(rate / 2 if is_in_rows else -rate / 2) * bool(is_one_way and not line.is_on_ridge)
+    # A floor would bend a ridge. And the base may hold a short term, whose part rises with a scale.
+    is_scale = is_one_way and not line.is_on_ridge and (rate < 0 or here[0] @ abs(rise) != 0)
+    power = float(rate / 2 if is_in_rows else -rate / 2) * bool(is_scale)
     return line._replace(rate=float(rate), is_in_rows=is_in_rows, power=power)
 
 

@@ -119,7 +119,7 @@ class Structure:
     def _classify(self, where: slice, shape: tuple, others: list[slice], job: Job) -> None:
         """A hyperparameter changes the slopes of a larger variable's effects."""
         size, move = where.stop - where.start, self._move(where)
-        if size < (2 if job.model.terms else FEWEST_EFFECTS) or self.is_hyper[where].any():
+        if size < 2 or self.is_hyper[where].any():
             return
         own = np.concatenate([~job.is_mixed, move != 0])
         smaller = [x for x in others if x.stop - x.start < min(size, FEW_ENTRIES + 1)]

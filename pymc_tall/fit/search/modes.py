@@ -13,7 +13,6 @@ from scipy.special import ndtr, softmax
 from pymc_tall._meter import Meter, OverBudget
 from pymc_tall.fit import cost
 from pymc_tall.fit.job import Job
-from pymc_tall.fit.pilot import unusual_change
 from pymc_tall.fit.probing import FEW_ENTRIES, FEW_PROBES, FEWEST_EFFECTS, ROUNDING, with_entry
 from pymc_tall.fit.search.identification import check_conditioning, check_proper
 from pymc_tall.fit.search.landscape import NO_GAIN, End, Landscape
@@ -160,7 +159,7 @@ class Search:
     @property
     def _luck(self) -> float:
         """The most by which the peak of some rows may be lower on as many others."""
-        return len(self._others) + unusual_change(len(self._others))
+        return len(self._others) + cost.unusual_change(len(self._others))
 
     @property
     def _is_open(self) -> bool:
@@ -168,7 +167,7 @@ class Search:
 
         Bumps of noise far below the best peak are no sign of a rival to it.
         """
-        rivals = self._within(unusual_change(len(self._others)))
+        rivals = self._within(cost.unusual_change(len(self._others)))
         lone = sum(bool(end.hits == 1 and end.converged) for end in rivals)
         return len(self._ends) > 1 and lone > self._starts / STARTS / 2
 
@@ -342,7 +341,7 @@ class Search:
         ]
         masses = np.array([site.height + site.end.value for site in sites])
         masses = np.nan_to_num(masses + ([fit.log_volume for fit in fits] or 0), nan=-np.inf)
-        least = masses.max() - unusual_change(len(self._effects))
+        least = masses.max() - cost.unusual_change(len(self._effects))
         kept: list[int] = []
         for k in np.argsort(-masses, kind="stable"):
             has_mass = masses[k] >= least or (self.is_unfinished and len(kept) < 2)
