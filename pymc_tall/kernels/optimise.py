@@ -14,6 +14,9 @@ _MEMORY, _ARMIJO = 20, 1e-4  # the usual values (Nocedal & Wright)
 CLIMB_STEPS = 60  # after which the coordinates' scales have changed, and should be guessed again
 # Shares of a step, for going as far as is safe. A step of which a millionth is unsafe leads nowhere.
 SHORTENINGS = 0.5 ** np.arange(20)
+# From a small guess, each of some rounds may widen a scale 10 times or narrow it 1,000 times. If none
+# changes 3 times, the probes were already about the right length.
+_FIRST_SCALE, _GUESSES, _CHANGES, _SETTLED = 0.01, 5, (0.1, 1000), 3
 
 Objective = Callable[[np.ndarray], tuple[float, np.ndarray]]
 
@@ -94,15 +97,16 @@ def _direction(gradient: np.ndarray, history: deque) -> np.ndarray:
 
 def guess_scale(objective: Objective, x: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Return for each coordinate a distance over which the objective bends by about 1."""
-    # From a small guess, each round may widen a scale 10 times or narrow it 1,000 times.
-    scale, gradient = np.full(len(x), 0.01), objective(x)[1]
-    for _ in range(5):
+    scale, gradient = np.full(len(x), _FIRST_SCALE), objective(x)[1]
+    for _ in range(_GUESSES):
         probes = [objective(x + scale * rng.choice([-1.0, 1.0], len(x))) for _ in range(2)]
         bend = np.sqrt(np.mean([(scale * (g - gradient)) ** 2 for _, g in probes], axis=0))
-        if all(np.isfinite(value) for value, _ in probes) and np.isfinite(bend).all():
-            scale = scale / np.sqrt(bend.clip(0.01, 1e6))
-        else:
-            scale = scale / 100
+        if not (all(np.isfinite(value) for value, _ in probes) and np.isfinite(bend).all()):
+            scale = scale * _FIRST_SCALE
+            continue
+        scale = scale / (change := np.sqrt(bend)).clip(*_CHANGES)
+        if ((change < _SETTLED) & (change > 1 / _SETTLED)).all():
+            break
     return scale
 
 

@@ -63,6 +63,7 @@ class Landscape:
         self.sharp = np.setdiff1d(free, blurred)
         self._threaded, self._guide = Threaded(density), objective_of(guide or density)
         self._signs = np.random.default_rng(0).choice([-1.0, 1.0], len(blurred))
+        self._guessed = NOWHERE, NOWHERE  # the last x and its ``sds``
 
     def point(self, theta: np.ndarray) -> np.ndarray:
         """Return θ, with a first guess at the effects' sds."""
@@ -101,7 +102,10 @@ class Landscape:
 
     def sds(self, x: np.ndarray) -> np.ndarray:
         """Guess the sd of each entry that climbs, given the others."""
+        if np.array_equal(x, self._guessed[0]):  # as for each scan from one point
+            return self._guessed[1]
         theta, sds = x[: self._d], np.zeros(len(x))
+        self._guessed = x.copy(), sds
         part = restricted(self._guide, theta, self.sharp)
         sds[self.sharp] = guess_scale(part, theta[self.sharp], self._job.rng)
         sds[self.blurred], sds[self._d :] = np.exp(x[self._d :]), 0.5**0.5
