@@ -24,7 +24,9 @@ def _fingerprint(module: str) -> str:
     source = inspect.getsource(sys.modules[module])
     imports = re.findall(r"^from (pymc_tall\S*) import (.+)", source, re.M)
     names = [p + end for p, rest in imports for end in ["", *(f".{n}" for n in rest.split(", "))]]
-    parts = [source, *(_fingerprint(name) for name in names if name in sys.modules)]
+    found = (name for name in names if name in sys.modules)
+    # A package's own file holds no kernel, and the top one imports everything.
+    parts = [source, *(_fingerprint(x) for x in found if not hasattr(sys.modules[x], "__path__"))]
     return sha256("".join(parts).encode()).hexdigest()[:12]
 
 

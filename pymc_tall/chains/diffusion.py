@@ -80,9 +80,8 @@ class DiffusionChain:
             self.theta = theta
             self._remember(sums / steps)
             if self._draws > _ARRIVAL:
-                self._squares += (
-                    ((theta - self._centre) / self._sd) ** 2 - self._squares
-                ) / _MEMORY
+                squares = ((theta - self._centre) / self._sd) ** 2
+                self._squares += (squares - self._squares) / _MEMORY
         elif self._tuning:
             self._moments *= 2
             self._dynamics = self._new_dynamics()

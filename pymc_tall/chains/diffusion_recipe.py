@@ -60,12 +60,8 @@ class DiffusionRecipe(Recipe):
             enough = max(1.01 * dynamics.target, _NOISE * quiet)
             return max(noisy, enough), max(steps(batch), self.most_steps), work
 
-        choices = (
-            np.geomspace(_SMALLEST_BATCH, max(self.setup.proxy.n_rows, _SMALLEST_BATCH), 40)
-            .round()
-            .astype(int)
-        )
-        batch = self._batch_size = batch_size or min(choices.tolist(), key=cost)
+        choices = np.geomspace(_SMALLEST_BATCH, max(setup.proxy.n_rows, _SMALLEST_BATCH), 40)
+        batch = self._batch_size = batch_size or min(map(round, choices), key=cost)
         self._moments, self._first_size = moments(batch), size(batch)
         # What a Gaussian needs. Tuning may only add to it, since its windows are short and noisy.
         self.first_steps = self.fewest_steps = min(steps(batch), self.most_steps)

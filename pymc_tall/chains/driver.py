@@ -138,7 +138,6 @@ class ChainDriver:
         self._window.append(theta[:: 1 + len(theta) // _WATCHED].copy())
         if len(self._window) == self._window_length:
             needed = steps_needed(np.array(self._window), self._steps, recipe.correlation)
-            self._steps = min(
-                max(needed, recipe.fewest_steps), _MOST_GROWTH * self._steps, recipe.most_steps
-            )
+            most = min(_MOST_GROWTH * self._steps, recipe.most_steps)
+            self._steps = min(max(needed, recipe.fewest_steps), most)
             self._window, self._window_length = [], min(2 * self._window_length, _LONGEST_WINDOW)

@@ -68,9 +68,8 @@ class StochasticGradient:
         rows, direct = self._proxy.terms[t].rows, self._proxy.direct_positions[t]
         chunk, counts = rows.sample(count, self._rng), np.full(count, float(rows.n))
         if len(direct):
-            counts[
-                direct[direct.searchsorted(chunk.positions) % len(direct)] == chunk.positions
-            ] = 0
+            nearest = direct[direct.searchsorted(chunk.positions) % len(direct)]
+            counts[nearest == chunk.positions] = 0
         return chunk, counts
 
     def _weighted(self, t: int, count: int) -> tuple[Chunk, np.ndarray]:

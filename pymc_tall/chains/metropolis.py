@@ -89,11 +89,10 @@ class MetropolisChain:
                     self.proposal.tune(self._state, bool(state))
         if "diverging" in stats:
             stats["diverging"] = diverging
+        passes = residuals.full_passes if test else residuals.rows_read // max(residuals.n, 1)
         return stats | {
             "rows_read": residuals.rows_read,
-            "full_passes": residuals.full_passes
-            if test
-            else residuals.rows_read // max(residuals.n, 1),
+            "full_passes": passes,
             "accepted": accepted / steps,
             "step_size": self.proposal.step_size,
             "n_steps": n_steps,

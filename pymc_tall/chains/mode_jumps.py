@@ -63,18 +63,16 @@ class Modes:
         def height(mode: int, theta: np.ndarray) -> float:
             return State.at(densities[mode], theta).logp + self.offset(mode, theta)
 
-        there, back = (
-            np.nan_to_num(
-                [height(b, self.moved(a, b, x)) - height(a, x) for x in draws[a]], nan=-np.inf
-            ).clip(-1 / TINY, 1 / TINY)
-            for a, b in ((0, k), (k, 0))
-        )
+        def gains(a: int, b: int) -> np.ndarray:
+            found = [height(b, self.moved(a, b, x)) - height(a, x) for x in draws[a]]
+            return np.nan_to_num(found, nan=-np.inf).clip(-1 / TINY, 1 / TINY)
+
+        there, back = gains(0, k), gains(k, 0)
 
         def imbalance(c: float) -> float:
             """The flow there less the flow back, in logarithms, under Barker's rule."""
-            return logsumexp(log_expit(there - c), b=1 / len(there)) - logsumexp(
-                log_expit(back + c), b=1 / len(back)
-            )
+            flows = [logsumexp(log_expit(x), b=1 / len(x)) for x in (there - c, back + c)]
+            return flows[0] - flows[1]
 
         guess = (there.max() - back.max()) / 2
         reach = abs(there.max() + back.max()) + math.log(FEWEST_DRAWS) * 4
@@ -96,9 +94,8 @@ class Modes:
 
     def offset(self, k: int, theta: np.ndarray) -> float:
         """Return what makes the log-densities of the modes' proxies comparable, across a jump."""
-        return (
-            self.setups[k].proxy.expansion.value + self._log_volumes[k] + self.log_share(k, theta)
-        )
+        constant = self.setups[k].proxy.expansion.value + self._log_volumes[k]
+        return constant + self.log_share(k, theta)
 
     def label(self, theta: np.ndarray, rng: np.random.Generator) -> int:
         """Draw a label, given the model's θ."""
@@ -118,12 +115,10 @@ def _fitted_shares(setups: Sequence[Setup], rng: np.random.Generator) -> partial
     gaps = np.ptp(means, axis=0) / sds.max(axis=0) + np.ptp(np.log(sds), axis=0)
     is_wanted = (parameters.sizes <= FEW_ENTRIES) | (gaps > 2)
     places = np.lexsort([-gaps, ~is_wanted])[: min(max(is_wanted.sum(), 1), FEW_ENTRIES)]
-    roots = [
-        sd[:, None]
-        * np.linalg.cholesky(white.T @ white / len(x) + ROUNDING**2 * np.eye(len(places)))
-        for x, mean, sd in zip(draws, means[:, places], sds[:, places])
-        for white in [(x[:, places] - mean) / sd]
-    ]
+    roots, ridge = [], ROUNDING**2 * np.eye(len(places))
+    for x, mean, sd in zip(draws, means[:, places], sds[:, places]):
+        white = (x[:, places] - mean) / sd
+        roots.append(sd[:, None] * np.linalg.cholesky(white.T @ white / len(x) + ridge))
     return partial(Shares, places, parameters.is_angle, means[:, places], roots)
 
 
@@ -185,10 +180,8 @@ class ModeJumps:
 
     def reads(self) -> tuple[int, int]:
         """Return the rows read and the passes made since the last call."""
-        found = (
-            sum(r.rows_read for r in self._residuals),
-            sum(r.full_passes for r in self._residuals),
-        )
+        rows = sum(r.rows_read for r in self._residuals)
+        passes = sum(r.full_passes for r in self._residuals)
         for residuals in self._residuals:
             residuals.rows_read = residuals.full_passes = 0
-        return found
+        return rows, passes

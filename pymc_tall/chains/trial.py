@@ -65,11 +65,9 @@ class _Run:
 
     def advance(self) -> None:
         """Take a step of the chain whose turn it is."""
-        chain, trace, swept = (
-            self.chains[self.count % 2],
-            self.traces[self.count % 2],
-            self.meter.rows,
-        )
+        chain = self.chains[self.count % 2]
+        trace = self.traces[self.count % 2]
+        swept = self.meter.rows
         with self.meter.running():
             stats = chain.advance(1)
             tested = max(stats["rows_read"] - (self.meter.rows - swept), 0)

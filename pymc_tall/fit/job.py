@@ -68,9 +68,8 @@ class Job:
         """Mark those of a marginal's coefficients that only quadratics read. They need no limit."""
         marks = self.is_mixed & self.needs.hamiltonian
         for term in self.model.terms:
-            marks[term.design.dense[:, 2]] &= term.formula.is_quadratic and not len(
-                term.design.indexed
-            )
+            is_exact = term.formula.is_quadratic and not len(term.design.indexed)
+            marks[term.design.dense[:, 2]] &= is_exact
         return marks
 
     @property

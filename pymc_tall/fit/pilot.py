@@ -10,7 +10,7 @@ import numpy as np
 
 from pymc_tall.fit.cost import ROUNDS, WIDE_NUTS_GRADIENTS, unusual_change
 from pymc_tall.fit.discontinuities import has_discontinuity, has_wall
-from pymc_tall.fit.probing import FEW_PROBES, spaced
+from pymc_tall.fit.probing import FEW_PROBES, NOWHERE, spaced
 from pymc_tall.kernels.density import Density, coefficients_at, in_model
 from pymc_tall.kernels.optimise import SHORTENINGS, scales_at
 from pymc_tall.kernels.propose.adaptation import MANY_PARAMETERS, steps_needed
@@ -123,9 +123,8 @@ def begin(
     density: Density, theta: np.ndarray, rng: np.random.Generator, discrete: Discrete | None = None
 ) -> Pilot:
     """Return rough settings at ``theta``, as a pilot of one draw."""
-    metric = DenseMetric.diagonal(
-        scales_at(density, theta, discrete.places if discrete else [], rng)
-    )
+    held = discrete.places if discrete else NOWHERE
+    metric = DenseMetric.diagonal(scales_at(density, theta, held, rng))
     return Pilot(theta[None], coefficients_at(density, theta)[None], metric, 0.5, discrete=discrete)
 
 
@@ -139,18 +138,16 @@ def run(
 ) -> Pilot:
     """Go on from the last draw of ``last``, and keep φ[places] of each new one."""
     density, effort, d = proposal.density, proposal.effort, last.thetas.shape[1]
-    ration = int(
-        np.clip(_ROWS_A_DRAW / (density.n_direct + 1), proposal.fewest_gradients, _MOST_GRADIENTS)
-    )
+    affordable = _ROWS_A_DRAW / (density.n_direct + 1)
+    ration = int(np.clip(affordable, proposal.fewest_gradients, _MOST_GRADIENTS))
     saved = WINDOW // 2 * ration  # some may be spent early, while the metric is still poor
     spacing = 1 if isinstance(last.watched, slice) else -(-draws // max(KEPT // d, FIRST_WINDOW))
     state, divergences, n_steps, evaluations = State.at(density, last.thetas[-1]), 0, 0, 0
     thetas, phis, traces, log_share = [], [], [], _LOG_SHARE.get()
     for k in reversed(range(draws)):
         saved += ration
-        proposal.effort = effort._replace(
-            max_depth=min(effort.max_depth, (saved + 1).bit_length() - 1)
-        )
+        depth = min(effort.max_depth, (saved + 1).bit_length() - 1)
+        proposal.effort = effort._replace(max_depth=depth)
         new, _, spent, stats = proposal.propose(state, rng)
         if log_share:
             shares = [log_share(in_model(density, x.theta)) for x in (state, new)]
@@ -199,10 +196,8 @@ def extended(density: Density, last: Pilot, draws: int, rng: np.random.Generator
 
 def watched_places(parameters: Parameters) -> np.ndarray:
     """Return the continuous entries of θ whose mixing stands for all: some of each variable's."""
-    each = (
-        np.arange(x.start, x.stop, 1 + (x.stop - x.start) // SHORT_RUN) for x in parameters.slices
-    )
-    places = np.concatenate(list(each))
+    each = [np.r_[x][:: 1 + (x.stop - x.start) // SHORT_RUN] for x in parameters.slices]
+    places = np.concatenate(each)
     return places[~parameters.is_discrete[places]]
 
 
@@ -266,9 +261,8 @@ def _tuned(density: Density, last: Pilot, rng: np.random.Generator, is_rough: bo
         return windows(last, FIRST_WINDOW if is_new else longest, longest)
     # Long windows take long, so first see whether a rough metric, or the last one, will do.
     pilot = windows(last, FIRST_WINDOW, WINDOW) if is_new else windows(last, 0, 0)
-    if is_rough or (
-        pilot.n_steps < WIDE_NUTS_GRADIENTS and correlations(pilot.traces).max() < SLOW
-    ):
+    is_quick = pilot.n_steps < WIDE_NUTS_GRADIENTS
+    if is_rough or (is_quick and correlations(pilot.traces).max() < SLOW):
         return pilot
     return windows(pilot, 2 * WINDOW if is_new else longest, longest)
 

@@ -91,9 +91,8 @@ def _bimodal(job: Job, setup: Setup, unsettled: Unsettled) -> Bimodal:
     steps = np.hstack([of_prior - np.roll(of_prior, 1, axis=1), others[0] - others[1]])
     steps = np.take_along_axis(steps, np.argsort(-abs(steps))[:, : of_prior.shape[1] // 2], 1)
     affordable = cost.MOMENT / SHORT_RUN / cost.of_gradient(job.model, setup.proxy.n_merged)
-    return Bimodal(
-        places, steps, int(min(len(places) // 2 + 1, max(affordable, cost.NUTS_GRADIENTS)))
-    )
+    tries = min(len(places) // 2 + 1, max(affordable, cost.NUTS_GRADIENTS))
+    return Bimodal(places, steps, int(tries))
 
 
 def _with_smaller_steps(pilot: Pilot) -> Pilot:

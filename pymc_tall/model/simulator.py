@@ -61,10 +61,8 @@ class Simulator:
             else outputs[0]
         )
         rv, self._limits = (rv, {}) if ask is log_density else uncensored(rv)
-        self._output, self._observed = (
-            pt.atleast_1d(ask(rv, outputs[-1]) if ask else rv),
-            outputs[-1],
-        )
+        self._output = pt.atleast_1d(ask(rv, outputs[-1]) if ask else rv)
+        self._observed = outputs[-1]
         stand_ins = None if data is None else StandIns(model, data, outputs)
         point = {var: np.asarray(x[0]) for var, x in zip(self._inputs, self._draws)}
         graph = self._graph = Graph(point, stand_ins.values() if stand_ins else None)

@@ -31,9 +31,7 @@ class Likelihood:
         self._split, self._n = split, split.n_rows
         self._dense = sum(len(term.design.dense) for term in self.terms)
         self._few = max(SUBSAMPLE, _ROWS_A_COEFFICIENT * self._dense)
-        self._extremes: list[
-            np.ndarray
-        ] = []  # of each formula's columns, once a pass has seen them
+        self._extremes: list[np.ndarray] = []  # of each formula's columns, once a pass has run
 
     @cached_property
     def coarse(self) -> "Likelihood":

@@ -88,10 +88,8 @@ class Region:
         if indexed.any():
             whitening, loadings = _add_indexed(h, indexed, whitening, loadings)
         turn, spreads = _by_influence(loadings, hessian)
-        whitening, loadings = (
-            turn @ whitening * spreads[:, None],
-            turn @ loadings / spreads[:, None],
-        )
+        whitening = turn @ whitening * spreads[:, None]
+        loadings = turn @ loadings / spreads[:, None]
         u, r = h @ whitening.T, max(len(whitening), 1)
         freedom = r**2 / max((spreads**4).sum(), 1)  # Satterthwaite's, for a sum of unequal squares
         # Draws look smaller than they are in a whitening that was fitted to them.

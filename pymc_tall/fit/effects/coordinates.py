@@ -56,43 +56,32 @@ def fit_transport(conditional: Conditional, root: np.ndarray | None = None) -> T
     here = conditional.diagonals(centre)
     places = np.union1d(np.flatnonzero(structure.is_hyper), conditional.in_rows)
     lines = _lines(conditional, places, root)
-    to_distances = np.linalg.inv(
-        np.reshape([x.direction[places] for x in lines], [len(places)] * 2).T
-    )
+    directions = np.reshape([x.direction[places] for x in lines], [len(places)] * 2)
+    to_distances = np.linalg.inv(directions.T)
     axes = [a for line in lines if (a := _axis(conditional, line, here))]
-    origin = _fixed_point(conditional, [a for a in axes if structure.is_hyper[a.place]])[
-        conditional.order
-    ]
-    numbers, floors, mixes = at_centre.numbers(origin), [], []
-    splines: dict[str, Any] = {"splines": [], "knots": [], "spans": [], "tables": []}
+    of_prior = [a for a in axes if structure.is_hyper[a.place]]
+    origin = _fixed_point(conditional, of_prior)[conditional.order]
+    numbers, mixes = at_centre.numbers(origin), []
+    parts: dict[str, list] = {"splines": [], "knots": [], "spans": [], "tables": [], "floors": []}
+    parts["means"] = [(x.start, x.stop, centre[x].mean()) for x in structure.constrained]
     for axis in axes:
         found = _along(conditional, axis, -1) | {0.0: at_centre} | _along(conditional, axis, 1)
-        if len(knots := np.array(sorted(found))) > 1:
-            floors += _floor(conditional, axis, found) if structure.is_hyper[axis.place] else []
-            # As a scale falls, an error of the same size is ever more sds.
-            worth = np.max([_sensitivities(found[x], origin) for x in (*knots[[0, -1]], 0)], axis=0)
-            values = np.array([found.pop(x).numbers(origin) - numbers for x in knots], np.float32)
-            changed = _worth_keeping(values, abs(knots) / axis.sd, worth)
-            spans = np.flatnonzero(np.diff(changed, prepend=0, append=0)).reshape(-1, 2)
-            to_slopes = CubicSpline(knots, np.eye(len(knots)))(knots, 1).astype(np.float32)
-            table = np.stack([values := values[:, changed], to_slopes @ values], axis=1).ravel()
-            mixes.append(mix := to_distances[places.searchsorted(axis.place)])
-            own = (
-                [axis.place, len(knots), changed.sum(), len(spans)],
-                mix @ centre[places] + knots,
-                spans.ravel(),
-                table,
-            )
-            for parts, part in zip(splines.values(), own):
-                parts.append(part)
-    means = [(x.start, x.stop, centre[x].mean()) for x in structure.constrained]
-    tables: dict[str, Any] = {
-        name: np.concatenate([empty.ravel(), *parts], dtype=empty.dtype).reshape(
-            -1, *empty.shape[1:]
+        if len(knots := np.array(sorted(found))) == 1:
+            continue
+        parts["floors"] += (
+            _floor(conditional, axis, found) if structure.is_hyper[axis.place] else []
         )
-        for name, parts in dict(splines, floors=floors, means=means).items()
-        for empty in [getattr(UNCHANGED, name)]
-    }
+        # As a scale falls, an error of the same size is ever more sds.
+        worth = np.max([_sensitivities(found[x], origin) for x in (*knots[[0, -1]], 0)], axis=0)
+        values = np.array([found.pop(x).numbers(origin) - numbers for x in knots], np.float32)
+        changed = _worth_keeping(values, abs(knots) / axis.sd, worth)
+        spans, values = np.flatnonzero(np.diff(changed, prepend=0, append=0)), values[:, changed]
+        to_slopes = CubicSpline(knots, np.eye(len(knots)))(knots, 1).astype(np.float32)
+        mixes.append(mix := to_distances[places.searchsorted(axis.place)])
+        parts["splines"].append([axis.place, len(knots), changed.sum(), len(spans) // 2])
+        parts["knots"].append(mix @ centre[places] + knots)
+        parts["spans"].append(spans)
+        parts["tables"].append(np.stack([values, to_slopes @ values], axis=1).ravel())
     return Transport(
         conditional.order.astype(np.uint32),
         at_centre.columns,
@@ -102,17 +91,19 @@ def fit_transport(conditional: Conditional, root: np.ndarray | None = None) -> T
         mixes=np.array(mixes).reshape(len(mixes), len(places)),
         differences=structure.differences,
         log_volume=float(np.log(abs(structure.differences.a)).sum()),
-        **tables,
+        **{name: _end_to_end(x, getattr(UNCHANGED, name)) for name, x in parts.items()},
     )
+
+
+def _end_to_end(parts: list, like: np.ndarray) -> Any:
+    return np.concatenate([like.ravel(), *parts], dtype=like.dtype).reshape(-1, *like.shape[1:])
 
 
 def _sensitivities(gaussian: Gaussian, origin: np.ndarray) -> np.ndarray:
     """Return about how far an error of 1 in each of the numbers would move w."""
     b = gaussian.numbers(origin)[-len(origin) :]
-    (starts, below), noise = (
-        gaussian.columns,
-        np.random.default_rng(0).normal(size=(FEW_PROBES, len(b))),
-    )
+    starts, below = gaussian.columns
+    noise = np.random.default_rng(0).normal(size=(FEW_PROBES, len(b)))
     spread = np.max([abs(gaussian.colour(x)) for x in noise], axis=0)
     solved = (abs(gaussian.mean - origin) + spread) / gaussian.s
     of_entries = solved[below] / np.repeat(gaussian.d, np.diff(starts))
@@ -122,9 +113,8 @@ def _sensitivities(gaussian: Gaussian, origin: np.ndarray) -> np.ndarray:
 
 def _worth_keeping(changes: np.ndarray, sds: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """Mark the numbers that matter within two sds. The knots are so many ``sds`` out."""
-    squares = (
-        np.max([abs(x) / max(k / 2, 1) for x, k in zip(changes, sds)], axis=0) * weights
-    ) ** 2
+    largest = np.max([abs(x) / max(k / 2, 1) for x, k in zip(changes, sds)], axis=0)
+    squares = (largest * weights) ** 2
     ordered = np.sort(squares)
     least = ordered[min(ordered.cumsum().searchsorted(_NEGLIGIBLE), len(ordered) - 1)]
     is_kept, blocks = squares >= max(least, TINY), np.arange(len(squares)) // _BLOCK
@@ -161,17 +151,10 @@ def _axis(conditional: Conditional, line: _Axis, here: np.ndarray) -> _Axis | No
         return None
     # The ratio of two successive changes is exp(rate × shift). No rate is below a relative change,
     # or below the root of a relative bend, which is all that there is at a minimum.
-    rate = np.nan_to_num(
-        np.log(up.sum(axis=0) @ rise / (-down.sum(axis=0) @ rise)), posinf=0, neginf=0
-    )
+    ratio = up.sum(axis=0) @ rise / (-down.sum(axis=0) @ rise)
+    rate, shares = np.nan_to_num(np.log(ratio), posinf=0, neginf=0), abs(here) / whole + ROUNDING
     sizes = np.maximum(abs(up - down), abs(up + down) ** 0.5) / 2
-    own = (
-        np.maximum(
-            abs(up - down) / (shares := abs(here) / whole + ROUNDING),
-            (abs(up + down) / shares) ** 0.5,
-        )
-        / 2
-    )
+    own = np.maximum(abs(up - down) / shares, (abs(up + down) / shares) ** 0.5) / 2
     least = np.arcsinh(np.average(own, weights=np.minimum(sizes, 1) ** 2))
     is_one_way = abs(rise @ abs(rise)) > _ONE_WAY * (rise @ rise)
     rate = np.copysign(max(abs(rate) * is_one_way, least), rise @ abs(rise)) / shift
@@ -209,9 +192,7 @@ def _fixed_point(conditional: Conditional, axes: list[_Axis]) -> np.ndarray:
     """
     structure, origin, places = conditional.structure, conditional.centre.copy(), conditional.places
     size, matrices, changes = conditional.curvature.shape[0], [], []
-    weights = np.concatenate(
-        [abs(conditional.curvature.diagonal()) ** 0.5, conditional.sds[places]]
-    )
+    weights = np.r_[abs(conditional.curvature.diagonal()) ** 0.5, conditional.sds[places]]
     for axis in axes:
         shift = min(_SHIFT / abs(axis.rate), axis.sd)
         ends = [conditional.centre + x * axis.direction for x in (shift, -shift)]

@@ -53,9 +53,8 @@ def factors(
     jacobian, prior, n = _ones(jacobian), _ones(prior), len(is_last)
 
     def analysed(kept: sparse.csr_array, room: float) -> list[Factor]:
-        return _analysed(
-            kept, jacobian.T @ kept @ jacobian + prior, is_last, int(min(room, _MOST_ENTRIES))
-        )
+        pattern = jacobian.T @ kept @ jacobian + prior
+        return _analysed(kept, pattern, is_last, int(min(room, _MOST_ENTRIES)))
 
     diagonal = sparse.eye_array(len(tables), format="csr")
     for needed in analysed(diagonal, _MOST_ENTRIES):
@@ -89,9 +88,7 @@ def _thinned(
         meetings = counts[[table]].toarray()[0]
         if meetings[table] <= max(_FEW * sizes[table], _FREE_ENTRIES * (most > _NESTED)):
             met, whole = (np.bincount(clusters + 1, x)[1:] for x in (meetings, sizes))
-            each = max(
-                meetings[table] / sizes[table], 1
-            )  # 2, if a group has an intercept and a slope
+            each = max(meetings[table] / sizes[table], 1)  # 2, for an intercept and a slope
             clusters[table] = np.append(met <= most * each * whole, True).argmax()
     kept = (clusters[tables[i]] == clusters[tables[j]]) & (clusters[tables[i]] >= 0)
     blocks = sparse.csr_array((np.ones(kept.sum()), (i[kept], j[kept])), h.shape)

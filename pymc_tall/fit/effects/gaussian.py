@@ -96,9 +96,8 @@ class Conditional:
 
     def _moved_to(self, theta: np.ndarray) -> np.ndarray:
         """Return the two values of φ, with those coefficients of θ that no effect moves."""
-        return np.where(
-            self._is_moved, self._phis, self.structure.outputs(theta)[: len(self._is_moved)]
-        )
+        phi = self.structure.outputs(theta)[: len(self._is_moved)]
+        return np.where(self._is_moved, self._phis, phi)
 
     def _is_off_centre(self, theta: np.ndarray) -> bool:
         """Say whether the rows must be expanded again."""
@@ -180,10 +179,9 @@ class Conditional:
         diagonal = np.maximum(parts.sum(axis=0), _LEAST_CURVATURE * abs(parts).sum(axis=0))
         s = (diagonal + self._ridge)[self._factor.order] ** -0.5
         entries, pivots = self._factor.of(of_rows + prior, s)
-        is_sound = (pivots > _LEAST_PIVOT).all() and np.isfinite(np.log(s)).all()
-        return (
-            Gaussian(self._factor.columns, entries, pivots**-0.5, s, s, s[:0]) if is_sound else None
-        )
+        if not ((pivots > _LEAST_PIVOT).all() and np.isfinite(np.log(s)).all()):
+            return None
+        return Gaussian(self._factor.columns, entries, pivots**-0.5, s, s, s[:0])
 
     def product(self, white: np.ndarray) -> np.ndarray:
         """Multiply by the precision of w at the centre, with the rows' ties that the factor lacks."""

@@ -28,11 +28,8 @@ def find_local(job: Job) -> Local:
     """
     parameters, prior, rng = job.model.parameters, job.model.base.prior, np.random.default_rng(0)
     found, theta = Local(*np.zeros((2, job.d), bool)), rng.normal(parameters.initial, NUDGE)
-    blocks = [
-        marks
-        for name in parameters.blocks
-        if (marks := parameters.marks([name])).sum() >= FEWEST_EFFECTS
-    ]
+    each = (parameters.marks([name]) for name in parameters.blocks)
+    blocks = [marks for marks in each if marks.sum() >= FEWEST_EFFECTS]
 
     def gradient(theta: np.ndarray, is_own: np.ndarray, u: np.ndarray | float) -> np.ndarray:
         theta, result = np.where(is_own, u, theta), np.full(job.d, np.nan)

@@ -17,11 +17,7 @@ _PARTS = 4  # of a block, at the next level: as cheap as halving, in half the le
 _FAINT, _STRONG = 1e-6, 0.1  # of an output's usual change: just above rounding, and a real part
 _COVERED = 0.9  # of the outputs must be in a pattern
 # (whether moves are balanced, the share of an output's usual change that counts, the repeats)
-_ATTEMPTS = (
-    (False, _FAINT, 1),
-    (True, _FAINT, 1),
-    (True, _STRONG, FEW_PROBES),
-)
+_ATTEMPTS = (False, _FAINT, 1), (True, _FAINT, 1), (True, _STRONG, FEW_PROBES)
 
 Response = Callable[[np.ndarray], np.ndarray]  # a move of the inputs → the change in the outputs
 
@@ -86,9 +82,8 @@ def colouring(outputs: np.ndarray, inputs: np.ndarray, count: int) -> np.ndarray
     """Give each input a colour, so that no output reads two inputs of one colour."""
     if np.bincount(outputs).max(initial=0) <= 1:
         return np.zeros(count, int)
-    readers = sparse.csr_array(
-        (np.ones(len(inputs)), (inputs, outputs)), (count, outputs.max() + 1)
-    )
+    shape = count, outputs.max() + 1
+    readers = sparse.csr_array((np.ones(len(inputs)), (inputs, outputs)), shape)
     rivals = sparse.csr_array(readers @ readers.T)
     return _greedy(rivals.indptr.astype(np.int64), rivals.indices.astype(np.int64))
 

@@ -55,21 +55,15 @@ class Structure:
         self.constrained: list[slice] = []  # those whose mean the prior holds nearly still
         # Whether some effects are neighbours, or the weights of a basis. A Potential over pairs of
         # neighbours is a term whose rows read the same effects in two roles.
-        pairs = (
-            pair for batch in job.likelihood.batches for pair in combinations(batch.indices, 2)
-        )
+        pairs = (x for batch in job.likelihood.batches for x in combinations(batch.indices, 2))
         self.is_tied = any(np.isin(*pair).mean() > _BOTH_ROLES for pair in pairs)
         self._probes: list[_Probe] = []
-        rows, phi = zip(job.model.terms, job.likelihood.batches), self._at_theta[: self._size]
-        self._has_kinks = any(kink_widths(term, batch, phi) is not None for term, batch in rows)
         self.local = find_local(job)  # those have coordinates of their own
         is_apart = parameters.is_discrete | np.any(self.local, axis=0)
         for where in parameters.slices:
             self._sizes[where] = (where.stop - where.start) * ~is_apart[where]
-        blocks = sorted(
-            parameters.blocks.values(), key=lambda block: -self._sizes[block[0]].max(initial=0)
-        )
-        real = [(where, shape) for where, shape, _ in blocks if self._sizes[where].any()]
+        real = [(x, shape) for x, shape, _ in parameters.blocks.values() if self._sizes[x].any()]
+        real.sort(key=lambda block: -self._sizes[block[0]].max())
         for where, shape in real:
             self._classify(where, shape, [other for other, _ in real], job)
         self.is_small = (self._sizes > 0) & (self._sizes <= FEW_ENTRIES)
@@ -77,7 +71,7 @@ class Structure:
         for where in self.variables:
             self._add_probes(where)
         for where, _ in real if self.variables else []:
-            if not self.is_inside[where].any() and self._joins(where, job.is_dense):
+            if not self.is_inside[where].any() and self._joins(where, job):
                 self.is_inside[where] = True
                 self._add_probes(where)
         self.shared = np.flatnonzero(~self.is_effect)
@@ -94,12 +88,8 @@ class Structure:
         """Return φ, and then the gradient of base + v·φ."""
         spend(2 * (CALL + self._prior.cost))
         has_sums, gradient = len(self.differences.a) > 0, np.full(len(theta), np.nan)
-        add_base(
-            self._prior,
-            theta := self.in_model(theta),
-            np.zeros(self._size) if v is None else v,
-            gradient,
-        )
+        theta, v = self.in_model(theta), np.zeros(self._size) if v is None else v
+        add_base(self._prior, theta, v, gradient)
         gradient = summed(self.differences, gradient, True) if has_sums else gradient
         return np.concatenate([coefficients_at(self._prior, theta), gradient])
 
@@ -125,9 +115,8 @@ class Structure:
         smaller = [x for x in others if x.stop - x.start < min(size, FEW_ENTRIES + 1)]
         hypers = [x for x in smaller if (self._interact(move, self._move(x)) & own).any()]
         hypers += [x for x in smaller if x not in hypers and self._pulls_alone(x, where, hypers)]
-        is_read_by_all = (
-            2 * np.count_nonzero(self._response(move)[: self._size][job.is_dense]) >= size
-        )
+        n_dense = np.count_nonzero(self._response(move)[: self._size][job.is_dense])
+        is_read_by_all = 2 * n_dense >= size
         # A pair says little of its scale, but makes the same funnel with it.
         if hypers or (size >= FEWEST_EFFECTS and not is_read_by_all) or size > _MOST_SHARED:
             self.variables.append(where)
@@ -148,7 +137,7 @@ class Structure:
         is_scaled = (self._interact(move, self._move(x))[own].any() for x in hypers)
         return bool(self._response(move)[own].any()) and not any(is_scaled)
 
-    def _joins(self, where: slice, is_dense: np.ndarray) -> bool:
+    def _joins(self, where: slice, job: Job) -> bool:
         """The factor needs the effects' prior mean; and beside a field, the intercept.
 
         Across kinks too, since differences of the gradient cannot tell how effects follow it.
@@ -156,10 +145,12 @@ class Structure:
         if self.is_hyper[where].any() or not self.is_small[where].all():
             return False
         move = self._move(where)
-        if self._response(move)[np.concatenate([~is_dense, self.is_effect])].any():
+        if self._response(move)[np.concatenate([~job.is_dense, self.is_effect])].any():
             return True
         is_linear = not self._interact(move, move)[: self._size].any()
-        return is_linear and (self.is_tied or self._has_kinks) and not self.constrained
+        rows, phi = zip(job.model.terms, job.likelihood.batches), self._at_theta[: self._size]
+        kinks = (kink_widths(term, batch, phi) is not None for term, batch in rows)
+        return is_linear and not self.constrained and (self.is_tied or any(kinks))
 
     def _find_sums(self, places: np.ndarray) -> None:
         """Look along each axis for first or second differences that move few coefficients."""
@@ -173,26 +164,21 @@ class Structure:
         for axis in np.flatnonzero(np.array(places.shape) >= _LONG / 2):
             lines = np.moveaxis(places, axis, 0).reshape(places.shape[axis], -1)
             # Late entries come first, since each step needs the sum before it.
-            targets, sources = (
-                x[::-1].ravel().astype(np.uint32) for x in (lines, np.roll(lines, 1, 0))
-            )
-            if (
-                before := spread(Differences(), place := lines[1, lines.shape[1] // 2])
-            ) <= _WORTHWHILE:
+            targets = lines[::-1].ravel().astype(np.uint32)
+            sources = np.roll(lines, 1, 0)[::-1].ravel().astype(np.uint32)
+            place = lines[1, lines.shape[1] // 2]
+            if (before := spread(Differences(), place)) <= _WORTHWHILE:
                 continue
             # The sum at a line's end has the weight of each increment, such as the root of a time step.
             ends = self._response(NUDGE * np.isin(np.arange(len(self._theta)), lines[-1]))
             weights = self.outputs(self._theta, 1.0 * (ends[: self._size] != 0)) - self._at_theta
+            inverses = np.nan_to_num(1 / weights[self._size + targets], posinf=1)
             plain, weighted = (
                 Differences(targets, sources, a, -a * (sources < targets))
-                for a in (
-                    np.ones(len(targets)),
-                    np.nan_to_num(1 / weights[self._size + targets], posinf=1),
-                )
+                for a in (np.ones(len(targets)), inverses)
             )
-            best = min(
-                plain, _joined(plain, plain), weighted, key=lambda x: round(spread(x, place), 2)
-            )
+            options = plain, _joined(plain, plain), weighted
+            best = min(options, key=lambda x: round(spread(x, place), 2))
             if spread(best, place) < before / _WORTHWHILE:
                 self._theta = summed(best, self._theta, False)
                 self.differences, self.is_tied = _joined(best, self.differences), True
@@ -200,20 +186,15 @@ class Structure:
 
     def _add_probes(self, where: slice) -> None:
         """Find what a variable moves. By symmetry, smaller variables' gradients can be left out."""
-        count, own = (
-            where.stop - where.start,
-            slice(self._size + where.start, self._size + where.stop),
-        )
-        is_wanted = np.concatenate(
-            [np.ones(self._size, bool), self.is_inside & (self._sizes >= count)]
-        )
+        count = where.stop - where.start
+        own = slice(self._size + where.start, self._size + where.stop)
+        is_wanted = np.r_[np.ones(self._size, bool), self.is_inside & (self._sizes >= count)]
 
         def response(values: np.ndarray) -> np.ndarray:
             return self._response(self._move(where, values)) * is_wanted
 
-        level, other = (
-            response(x)[own] for x in (np.ones(count), signs(np.ones(count, bool), self._rng))
-        )
+        level = response(np.ones(count))[own]
+        other = response(signs(np.ones(count, bool), self._rng))[own]
         is_constrained = count > _LONG and abs(level).min() > _STIFF * np.median(abs(other)) > 0
         self.constrained += [where] * bool(is_constrained)
         pattern, balances = find_pattern(response, count, bool(is_constrained), self._rng)
@@ -224,9 +205,8 @@ class Structure:
         colours = colouring(outputs, inputs, count)
         for colour in range(colours.max() + 1):
             some, chosen = colours[inputs] == colour, signs(colours == colour, self._rng)
-            self._probes.append(
-                _Probe(where, chosen, balances, outputs[some], where.start + inputs[some])
-            )
+            sources = where.start + inputs[some]
+            self._probes.append(_Probe(where, chosen, balances, outputs[some], sources))
 
     def slopes(
         self, theta: np.ndarray, steps: np.ndarray
@@ -246,14 +226,9 @@ class Structure:
         rows, columns = outputs[~of_phi] - size, sources[~of_phi]
         half = -values[~of_phi] / (1 + (self._sizes[rows] == self._sizes[columns]))
         rows, columns = numbers[rows], numbers[columns]
-        return (
-            sparse.csr_array(
-                (values[of_phi], (outputs[of_phi], numbers[sources[of_phi]])), (size, n)
-            ),
-            sparse.csr_array(
-                (np.r_[half, half], (np.r_[rows, columns], np.r_[columns, rows])), (n, n)
-            ),
-        )
+        jacobian = values[of_phi], (outputs[of_phi], numbers[sources[of_phi]])
+        precision = np.r_[half, half], (np.r_[rows, columns], np.r_[columns, rows])
+        return sparse.csr_array(jacobian, (size, n)), sparse.csr_array(precision, (n, n))
 
 
 def _joined(first: Differences, second: Differences) -> Differences:

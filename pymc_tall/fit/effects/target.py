@@ -56,15 +56,9 @@ class Target:
         """Return minus the rows' Hessian in φ, averaged over some values of φ."""
         p, shape = self.polynomial, (phis.shape[1],) * 2
         of_proxy = sparse.csr_array((p.curvatures, p.neighbours, p.starts), shape)
-        parts = (
-            x
-            for term, rows in self.direct
-            if len(rows.counts)
-            for x in _curvatures(term, rows, phis)
-        )
-        spend(
-            sum(len(rows.counts) * term.expansion_cost for term, rows in self.direct), self.n_rows
-        )
+        direct = [(term, rows) for term, rows in self.direct if len(rows.counts)]
+        spend(sum(len(rows.counts) * term.expansion_cost for term, rows in direct), self.n_rows)
+        parts = (x for term, rows in direct for x in _curvatures(term, rows, phis))
         return sum(parts, sparse.diags_array(p.damping, format="csr") - of_proxy)
 
     @cached_property

@@ -30,10 +30,9 @@ def run_split(
         assert start.metric
         transport, metric, density = start.transport, start.metric, target.density(start.transport)
         theta, effort = transport.from_model(start.draw)[None], Effort(target=_TARGET)
-        pilot = Pilot(theta, np.empty(0), metric, _STEP_SIZE, SplitHamiltonian, effort)
-        pilot = pilot._replace(
-            watched=np.union1d(metric.shared, watched_places(job.model.parameters))
-        )
+        settings = metric, _STEP_SIZE, SplitHamiltonian, effort
+        watched = np.union1d(metric.shared, watched_places(job.model.parameters))
+        pilot = Pilot(theta, np.empty(0), *settings, watched=watched)
         pilot = _window(target, density, pilot, FIRST_WINDOW, fits=False)
         pilot = _window(target, density, pilot, _WINDOW)
         moves = np.linalg.solve(metric.dense, (pilot.centre - metric.centre)[metric.shared])

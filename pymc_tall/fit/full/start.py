@@ -74,9 +74,8 @@ def find_start(target: Target, structure: Structure, start: Start) -> Start:
         visited.append(start.centre[shared])
         # Rounds can also swing to and fro across a skewed posterior. Either end is then in it.
         away = [np.max(abs(x - visited[-1]) / start.sds[shared], initial=0) for x in visited[-3:-1]]
-        if number and (
-            moved < _SETTLED or (number > 1 and away[0] < _RETURNED < away[1] < UNUSUAL)
-        ):
+        swings = number > 1 and away[0] < _RETURNED < away[1] < UNUSUAL
+        if number and (moved < _SETTLED or swings):
             break
     return start
 
@@ -124,18 +123,14 @@ def _round(
         metric = with_shared(metric, (product, mirrored), lambda theta: averaged(theta)[1])
         white = maximise(objective, 0 * centre, np.ones(len(centre)), steps, NO_GAIN / 2)[0]
     metric = metric._replace(centre=centre + metric.colour(white))
-    sds[shared] = np.where(
-        structure.is_inside[shared], sds[shared], np.linalg.norm(metric.dense, axis=1)
-    )
+    marginal = np.linalg.norm(metric.dense, axis=1)
+    sds[shared] = np.where(structure.is_inside[shared], sds[shared], marginal)
     centre, draw = (transport.to_model(w) for w in (metric.centre, metric.centre + noise))
     # Among so many, a few effects may move far by chance; a whole variable must not.
     moves = [
         *np.abs(white[shared]),
         *(sds / start.sds)[transport.splines[:, 0]],  # or else the knots do not reach far enough
-        *(
-            _SCALE * abs(power * (centre[int(p)] - origin))
-            for p, origin, power, _ in transport.floors
-        ),
+        *(_SCALE * abs(power * (centre[int(k)] - x)) for k, x, power, _ in transport.floors),
         *(_VARIABLE * np.mean(white[f] ** 2) ** 0.5 for f in structure.variables),
     ]
     return Start(centre, draw, sds, metric.dense, transport, metric), max(moves)
@@ -153,18 +148,13 @@ def _restrain(transport: Transport, w: np.ndarray, gradient: np.ndarray) -> floa
         theta[place], slopes[place], bend = on_floor(floor, w[place])
         value -= np.log(slopes[place])
         gradient[place] -= bend
-    ends = transport.splines[:, 1].cumsum()
-    reach = {
-        int(place): (origin, REACH / abs(power)) for place, origin, power, _ in transport.floors
-    }
-    for place, mix, knots in zip(
-        transport.splines[:, 0], transport.mixes, np.split(transport.knots, ends)
-    ):
+    all_knots = np.split(transport.knots, transport.splines[:, 1].cumsum())
+    reach = {int(k): (origin, REACH / abs(power)) for k, origin, power, _ in transport.floors}
+    for place, mix, knots in zip(transport.splines[:, 0], transport.mixes, all_knots):
         x, (origin, most) = mix @ theta[hypers], reach.get(place, (0, np.inf))
         width = min(np.diff(knots).max(), most)
-        beyond = (
-            x - np.clip(x, max(knots[0], origin - most), min(knots[-1], origin + most))
-        ) / width
+        nearest = np.clip(x, max(knots[0], origin - most), min(knots[-1], origin + most))
+        beyond = (x - nearest) / width
         value -= len(w) * beyond**2 / 2  # no force on a scale is much above d
         gradient[hypers] -= len(w) * beyond / width * mix * slopes[hypers]
     return value

@@ -137,9 +137,8 @@ def _newton(
     for term, rows, few in zip(model.terms, positions, likelihood.batches):
         some = np.setdiff1d(job.rng.integers(term.rows.n, size=few.columns.shape[1]), rows)
         if len(some):
-            counts = np.full(
-                len(some), likelihood.tempering * (term.rows.n - len(rows)) / len(some)
-            )
+            share = likelihood.tempering * (term.rows.n - len(rows)) / len(some)
+            counts = np.full(len(some), share)
             target.direct.append((term, term.as_direct(term.batch(term.rows.take(some)), counts)))
     start = find_start(target, structure, Start.cold(target, structure, theta))
     for _ in range(cost.ROUNDS):

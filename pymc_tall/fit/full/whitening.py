@@ -53,18 +53,16 @@ def products_at(
     """
     spread, probe = rng.uniform(-1, 1, (2, len(noise)))
     product = differences(gradient, metric.centre + spread * noise)
-    near, far = (
-        product(metric, probe * metric.scale, s) for s in (_STEP, _FAR * len(probe) ** 0.5)
-    )
+    near = product(metric, probe * metric.scale)
+    far = product(metric, probe * metric.scale, _FAR * len(probe) ** 0.5)
     if np.linalg.norm(near - far) > _BENT * np.linalg.norm(near):
 
         def by_matrix(metric: SparseMetric, x: np.ndarray) -> np.ndarray:
             return metric.whiten_gradient(precision(metric.colour(x))) * (metric.scale > 0)
 
         return by_matrix, by_matrix
-    return differences(gradient, metric.centre + noise), differences(
-        gradient, metric.centre - noise
-    )
+    up, down = metric.centre + noise, metric.centre - noise
+    return differences(gradient, up), differences(gradient, down)
 
 
 def with_directions(
@@ -72,17 +70,13 @@ def with_directions(
 ) -> SparseMetric:
     """Add up to ``most`` eigenvectors of the effects' precision that are far from 1, by Lanczos."""
     d = len(metric.centre)
-    steps = min(
-        max(min(_STEPS_A_DIRECTION * most, _LANCZOS_ENTRIES // d), _LANCZOS_LOOK),
-        d - len(metric.shared),
-    )
+    wanted = max(min(_STEPS_A_DIRECTION * most, _LANCZOS_ENTRIES // d), _LANCZOS_LOOK)
+    steps = min(wanted, d - len(metric.shared))
     if not steps:
         return metric
     vectors, projected, new = np.empty((steps, d)), np.zeros((steps, steps)), np.zeros(d)
     for k in range(steps):
-        new += (
-            ROUNDING * (rng.random(d) - 0.5) * metric.scale
-        )  # a start, also where a subspace closes
+        new += ROUNDING * (rng.random(d) - 0.5) * metric.scale  # a start, if a subspace closes
         for _ in range(2):  # once is not enough in floating point
             new -= vectors[:k] @ new @ vectors[:k]
         vectors[k] = new / np.linalg.norm(new)

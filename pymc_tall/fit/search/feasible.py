@@ -25,10 +25,8 @@ def feasible(
     is_real, prior = ~split.parameters.is_discrete, split.base.prior
     # Never the point itself: at round numbers, as in 0 ** (a − 1), a row may be possible that is
     # impossible all around.
-    theta, batches = (
-        near + _HAIR * rng.normal(size=len(near)) * is_real,
-        list(likelihood.batches),
-    )
+    theta = near + _HAIR * rng.normal(size=len(near)) * is_real
+    batches = list(likelihood.batches)
     terms = list(split.terms)
 
     def impossible(theta: np.ndarray) -> float:

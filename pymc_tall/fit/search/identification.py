@@ -63,11 +63,7 @@ def check_conditioning(split: Split, mode: Peak, is_dense: np.ndarray) -> None:
         if ends[0] + ends[1] - 2 * ends[2] > -1:
             moves = np.abs(step)
             blocks = split.parameters.blocks.items()
-            names = [
-                name
-                for name, (where, _, _) in blocks
-                if moves[where].max() > _INVOLVED * moves.max()
-            ]
+            names = [name for name, x in blocks if moves[x[0]].max() > _INVOLVED * moves.max()]
             raise ValueError(
                 f"The design is too ill-conditioned for floating point: the columns that {names} "
                 "multiply are collinear, or all but, and the priors leave that open. Centre and "

@@ -134,10 +134,8 @@ class Landscape:
         job, theta = self._job, x[: self._d]
         if abs(theta - job.model.parameters.initial).max() < _SPIKE:
             return False
-        pairs, phi = (
-            zip(job.model.terms, job.likelihood.batches),
-            coefficients_at(self.density, theta),
-        )
+        pairs = zip(job.model.terms, job.likelihood.batches)
+        phi = coefficients_at(self.density, theta)
         values = (term.log_likelihood(batch, phi) for term, batch in pairs)
         return any(x.max() > _SPIKE + 2 * abs(np.quantile(x, _LOW)) for x in values)
 

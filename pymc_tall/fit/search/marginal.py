@@ -24,9 +24,8 @@ class _Point(NamedTuple):
 
 
 def _climbed(landscape: Landscape, start: End, j: int, step: float) -> End:
-    return landscape.climb(
-        with_entry(start.x, j, start.x[j] + step), NO_GAIN / 4, cost.MOMENT / 100
-    )
+    moved = with_entry(start.x, j, start.x[j] + step)
+    return landscape.climb(moved, NO_GAIN / 4, cost.MOMENT / 100)
 
 
 def peaks_along(

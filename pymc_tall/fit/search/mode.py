@@ -60,10 +60,8 @@ class Climber:
             small = [j for places in each if len(places) <= FEW_ENTRIES for j in places]
             self.is_scale |= collapsing(self.subsample, self.initial, small)
         self.is_free, self.discrete = ~self.is_scale & ~parameters.is_discrete, None
-        for block in parameters.slices:  # effects that could fit every row would send σ to 0
-            self.is_free[block] &= 2 * (block.stop - block.start) <= max(
-                job.model.n_rows, FEW_ENTRIES * 2
-            )
+        # Effects that could fit every row would send σ to 0.
+        self.is_free &= 2 * parameters.sizes <= max(job.model.n_rows, FEW_ENTRIES * 2)
         if len(self._discrete):
             self.discrete = Discrete.of(self.prior, self.initial, self._discrete, self.is_scale)
             self.initial = self._with_likely_values(self.discrete)
@@ -96,10 +94,8 @@ class Climber:
 
     def start(self, towards: np.ndarray, effects: np.ndarray = NOWHERE) -> np.ndarray:
         """Return a point on the way from the initial one, drawn in where the rows overflow."""
-        middle, moves = (
-            State.at(self.subsample, self.initial).logp,
-            with_entry(self.is_free, effects, True),
-        )
+        middle = State.at(self.subsample, self.initial).logp
+        moves = with_entry(self.is_free, effects, True)
         for shrink in SHORTENINGS:
             theta = self.initial + shrink * (towards - self.initial) * moves
             value = State.at(self.subsample, theta).logp
@@ -150,9 +146,8 @@ class Climber:
                 if close and likelihood.likely_error(expansion, peak.anchor, phi) < close:
                     return peak._replace(theta=theta)
                 rows = likelihood.totals(phi)[0] - expansion.value
-                if (
-                    gained := State.at(self.prior, theta).logp - start + rows
-                ) > _TRUSTED * promised:
+                gained = State.at(self.prior, theta).logp - start + rows
+                if gained > _TRUSTED * promised:
                     break
             else:
                 return peak

@@ -79,12 +79,8 @@ class Search:
     def _has_proof(self) -> bool:
         """The rules may need the signs of some columns. The passes that find the peak see them."""
         is_concave = self.job.likelihood.is_concave
-        return (
-            self.job.model.base.is_concave
-            and is_concave()
-            and bool(self.modes[0].peak)
-            and is_concave()
-        )
+        is_likely = self.job.model.base.is_concave and is_concave()
+        return is_likely and bool(self.modes[0].peak) and is_concave()
 
     def check(self) -> None:
         """Refuse bad rows, and a posterior that is improper or too thin for floating point."""
@@ -126,12 +122,8 @@ class Search:
         job, climber, n = self.job, self._climber, self.job.model.n_rows
         has_many = max(climber.is_free.sum() - len(self._effects), job.is_dense.sum()) > FEW_ENTRIES
         is_exact = all(term.formula.is_quadratic for term in job.model.terms)
-        if (
-            n
-            and not job.why_rows_are_few()
-            and (is_exact or has_many)
-            and job.likelihood.is_concave()
-        ):
+        is_tall = n and not job.why_rows_are_few()
+        if is_tall and (is_exact or has_many) and job.likelihood.is_concave():
             # Such rows have one peak, so only the base can make more. Their expansion shows those.
             _, anchor, expansion = self.modes[0].peak
             self._sampling = 1.0  # how much the stand-in inflates a climb's errors
@@ -177,9 +169,8 @@ class Search:
         if self._starts >= FEW_PROBES and self._starts % FEW_PROBES:
             step = climber.prior_draws(1, int(rng.integers(2**30)))[0] - climber.initial
         for sign in (1, -1):
-            self._arrive(
-                self._all.point(climber.start(climber.initial + sign * step, self._effects))
-            )
+            theta = climber.start(climber.initial + sign * step, self._effects)
+            self._arrive(self._all.point(theta))
             self._starts += 1
 
     def _from_nominees(self) -> None:
@@ -206,11 +197,8 @@ class Search:
 
     def _arrive(self, x: np.ndarray, hits: int = 1) -> None:
         """Climb on all rows, and note the end."""
-        rows, climber = self._all, self._climber
-        nearer = (
-            rows.point(climber.possible + s * (x[: self.job.d] - climber.possible))
-            for s in _RETREATS
-        )
+        rows, climber, theta = self._all, self._climber, x[: self.job.d]
+        nearer = (rows.point(climber.possible + s * (theta - climber.possible)) for s in _RETREATS)
         x = next((y for y in chain([x], nearer) if rows.at(y)[0] > -np.inf), x)
         # A short climb shows whether it leads to a known peak. Only a new one is worth a long one.
         most = max(cost.MOMENT / 4, _A_CLIMB * rows.density.cost)
@@ -236,9 +224,7 @@ class Search:
 
     def _joins(self, end: End, may_bend: bool = False) -> bool:
         """Count ``end`` with a known peak, if it belongs to one."""
-        nearest = sorted(
-            self._ends, key=lambda known: np.linalg.norm((known.x - end.x)[self._others])
-        )
+        nearest = sorted(self._ends, key=lambda e: np.linalg.norm((e.x - end.x)[self._others]))
         # The effects' sds settle slowly, and tell no modes apart while the scales are held.
         ignored = np.append(self._bimodal, np.arange(self.job.d, len(end.x)))
         for k, known in enumerate(nearest):

@@ -50,10 +50,8 @@ def _from_many_starts(climber: Climber, few: Landscape, theta: np.ndarray) -> li
     job, initial = climber.job, climber.initial
     is_moved = np.isin(np.arange(job.d), few.sharp)
     with Meter().running() as meter:
-        ends, starts = (
-            distinct(few, [], [few.climb(x) for x in (theta, np.where(is_moved, initial, theta))]),
-            2,
-        )
+        first = [few.climb(x) for x in (theta, np.where(is_moved, initial, theta))]
+        ends, starts = distinct(few, [], first), len(first)
         most = min(2 * cost.MOMENT * job.model.row_cost, cost.SCANS / 2)
         while starts < STARTS * len(ends) and meter.spent < most:
             nearby = initial + job.rng.uniform(-2, 2, job.d)  # as Stan would start

@@ -30,9 +30,8 @@ def find_scales(job: Job) -> np.ndarray:
         step[part] = rng.uniform(NUDGE / 2, NUDGE, len(step[part]))
         phis = [coefficients_at(prior, x) for x in (theta + step, theta - step)]
         slopes = [State.at(prior, x).gradient[part] for x in (theta + step, theta - step)]
-        return phis[0] != phi, bends(phis[0], phi, phis[1]) or bends(
-            slopes[0], gradient[part], slopes[1]
-        )
+        is_curved = bends(phis[0], phi, phis[1]) or bends(slopes[0], gradient[part], slopes[1])
+        return phis[0] != phi, is_curved
 
     def sets_a_prior(block: slice) -> bool:
         """Say whether a variable changes the slopes of another, whose several entries the rows read."""

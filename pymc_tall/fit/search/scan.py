@@ -16,9 +16,7 @@ from pymc_tall.kernels.propose.proposal import State
 VALLEY = 3  # in the log-density; HMC crosses a shallower one
 _REACH = 3.5  # sds of the prior, on each side: it has under a thousandth of its mass beyond
 _COARSEST, _FINEST = 8, 8192  # intervals of a grid
-_UNNOTICED = (
-    MOMENT / 200
-)  # the work for which a grid doubles anyway: a peak can hide in a steep wall
+_UNNOTICED = MOMENT / 200  # a grid doubles anyway for so little: a peak can hide in a steep wall
 _VALLEY_POINTS = 37  # a fifth of an sd apart
 _NARROWEST = 1e-9  # feature that is looked for, as a share of the prior's range
 _DEPTH = 20  # so far below the top, a feature of height 1 may be missed: it could not rival the top

@@ -98,9 +98,8 @@ def afresh(job: Job, setup: Setup, theta: np.ndarray) -> Setup:
 def expanded_at(job: Job, setup: Setup, anchor: np.ndarray) -> Setup:
     """Move the anchor of a proxy that has not been surveyed."""
     expansion = job.likelihood.expansion(anchor, setup.proxy.direct_positions)
-    return setup._replace(
-        proxy=replace(setup.proxy, region=Region.point(anchor), expansion=expansion, damping=0.0)
-    )
+    proxy = replace(setup.proxy, region=Region.point(anchor), expansion=expansion, damping=0.0)
+    return setup._replace(proxy=proxy)
 
 
 def without_misfits(job: Job, setup: Setup, pilot: Pilot, error: float) -> Setup | None:

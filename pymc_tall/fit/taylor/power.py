@@ -14,10 +14,7 @@ _HARMLESS = 0.05  # less widening is too little to make a density improper
 _POINTS = 24  # of the pilot's draws: enough for an sd
 _COVERED = 3  # sds of the residual sum
 _AMONG_MANY = 4  # over √d, at most: more would cost acceptances, and hardly widen any one parameter
-_FEWEST_ROWS, _MOST_ROWS = (
-    50,
-    3000,
-)  # for an estimate, and the first so many for each unit of the bound
+_FEWEST_ROWS, _MOST_ROWS = 50, 3000  # for an estimate; the first, for each unit of the bound
 
 
 def choose_power(setup: Setup, rng: np.random.Generator) -> float:

@@ -63,13 +63,10 @@ class OnProxy(Way):
             anchor = job.model.coefficients(draws := guide.draws()).mean(axis=0)
             setup = afresh(job, expanded_at(job, setup, anchor), draws[-1])
         yield Forecast(least, setup, can_refit=True)
-        setup = move_anchor(
-            job, setup, mode if job.needs.recentre and not len(mode.bimodal) else None
-        )
-        if rivals.cost < cost.on_all_rows(job.model, cost.SPLIT_GRADIENTS):
-            yield _rough_forecast(
-                job, setup, 0, _tested_rows(job, setup)
-            )  # only then can it matter
+        may_recentre = job.needs.recentre and not len(mode.bimodal)
+        setup = move_anchor(job, setup, mode if may_recentre else None)
+        if rivals.cost < cost.on_all_rows(job.model, cost.SPLIT_GRADIENTS):  # or it cannot matter
+            yield _rough_forecast(job, setup, 0, _tested_rows(job, setup))
         if job.needs.bounds:
             setup = yield from bound_rows(job, setup)
             if (light := light_tailed(setup.proxy, setup.pilot.phis, job.rng)).any():
@@ -99,11 +96,9 @@ def _tested_rows(job: Job, setup: Setup) -> float:
 
 def at_mode(job: Job, mode: Mode, way: Way) -> Setup:
     """Expand the rows at the mode."""
-    model, peak = job.model, mode.peak
+    model, peak, tempering = job.model, mode.peak, job.likelihood.tempering
     none, region = [NOWHERE] * len(model.terms), Region.point(peak.anchor)
-    proxy = Proxy(
-        model.terms, job.likelihood.tempering, QUADRATIC, region, peak.expansion, [], none
-    )
+    proxy = Proxy(model.terms, tempering, QUADRATIC, region, peak.expansion, [], none)
     pilot = begin(model.base.density(proxy.polynomial), peak.theta, job.rng, mode.climber.discrete)
     return Setup(way, model, proxy, pilot)
 
@@ -160,9 +155,8 @@ def bound_rows(
         # none, and a second that found many has just proved wrong and would cost every gradient.
         before, was_damped = setup.proxy.n_merged, setup.proxy.damping
         forget = number == 1 or (number == 2 and before > job.model.base.cost)
-        setup = _surveyed(
-            job, setup, kind, at_first if forget else setup.proxy.direct_positions, light
-        )
+        kept = at_first if forget else setup.proxy.direct_positions
+        setup = _surveyed(job, setup, kind, kept, light)
         # A damped proxy may have misled the pilot, so then only a second survey is believed.
         if min(before if was_damped else np.inf, setup.proxy.n_merged) > 0.5 * job.model.n_rows:
             if job.has_floor:

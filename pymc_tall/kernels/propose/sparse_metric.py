@@ -29,10 +29,8 @@ class SparseMetric(NamedTuple):
     @classmethod
     def plain(cls, centre: np.ndarray, shared: np.ndarray, dense: np.ndarray) -> "SparseMetric":
         """Return the metric that leaves the effects as they are."""
-        scale, none = (
-            1.0 * np.isin(np.arange(len(centre)), shared, invert=True),
-            np.empty((0, len(centre))),
-        )
+        scale = 1.0 * np.isin(np.arange(len(centre)), shared, invert=True)
+        none = np.empty((0, len(centre)))
         return cls(centre, scale, none, np.empty(0), shared, dense, np.empty((0, len(dense))), none)
 
     def colour(self, white: np.ndarray) -> np.ndarray:

@@ -85,10 +85,8 @@ class Verifier:
         """
         if self._latents or self._graph.in_memory() is not self._graph:  # PyMC has no such logp
             return
-        function, points = (
-            self._reference.function("stable", {}, {}),
-            map(split.parameters.unravel, sides),
-        )
+        function = self._reference.function("stable", {}, {})
+        points = map(split.parameters.unravel, sides)
         try:
             inside, outside = _values(self._reference, function, split, list(points)).total
         except Exception:  # a graph that raises, as at a singular matrix, has an edge there
