@@ -10,7 +10,7 @@ import numpy as np
 
 from pymc_tall.fit.cost import ROUNDS, WIDE_NUTS_GRADIENTS, unusual_change
 from pymc_tall.fit.discontinuities import has_discontinuity, has_wall
-from pymc_tall.fit.probing import FEW_PROBES, NOWHERE, spaced
+from pymc_tall.fit.probing import FEW_PROBES, NOWHERE, ROUNDING, spaced
 from pymc_tall.kernels.density import Density, coefficients_at, in_model
 from pymc_tall.kernels.optimise import SHORTENINGS, scales_at
 from pymc_tall.kernels.propose.adaptation import MANY_PARAMETERS, steps_needed
@@ -213,7 +213,7 @@ def correlations(*chains: np.ndarray) -> np.ndarray:
 def slowest(*chains: np.ndarray) -> float:
     """Return the highest correlation, less what chance adds to the highest of so many estimates."""
     found, count = correlations(*chains), sum(map(len, chains))
-    highest = found.max(initial=0)
+    highest = min(found.max(initial=0), 1 - ROUNDING)
     # The Fisher transform of each has a variance of about 1 / count.
     return math.tanh(np.arctanh(highest) - math.sqrt(math.log(1 + len(found)) / count))
 

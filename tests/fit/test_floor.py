@@ -9,10 +9,12 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 import pytest
+from scipy import stats
 
 import pymc_tall as tall
 from pymc_tall._meter import Meter, spend
 from pymc_tall.fit import cost, ways
+from pymc_tall.fit.discontinuities import has_wall
 from pymc_tall.fit.job import Job, Needs
 from pymc_tall.fit.result import Forecast
 from pymc_tall.fit.search.modes import Search
@@ -137,6 +139,7 @@ def test_a_way_that_fails_from_a_guess_is_fitted_again_to_the_floors_draws(name,
     monkeypatch.setattr(cost, "WANTED_DRAWS", 10**6)  # so that any gain pays
     step = tall.ConfidenceMH(model=model)
     assert step._recipe.setup.way is way
+    assert "gave up" not in repr(step.plan)
     assert worst_z(sample(model, step), truth) < Z_LIMIT
 
 
@@ -171,6 +174,30 @@ def test_a_model_with_no_rows_and_several_peaks():
     logp = -((b - 0.2) ** 2) / 2 - 50 * ((1 - b**2) ** 2 + (1.1 - b**2) ** 2)
     idata = sample(model, quietly(tall.ConfidenceMH, model))
     assert worst_z(idata, {"b": helpers.moments(b, logp)}) < Z_LIMIT
+
+
+def test_a_small_hierarchy_with_precise_data_is_straightened():
+    """Written non-centred, it is a thin and curved ridge, which takes NUTS hundreds of gradients."""
+    with pm.Model() as model:
+        tau, z = pm.HalfNormal("tau"), pm.Normal("z", shape=2)
+        pm.Normal("y", pm.Normal("mu", 0, 5) + tau * z, 0.01, observed=[1.0, 1.03])
+    grid = np.linspace(0, 6, 6000)
+    sds = np.sqrt(
+        np.add.outer([0, 50], grid**2 + 0.01**2)
+    )  # of the difference and the sum, over √2
+    logp = stats.norm.logpdf(np.c_[[0.03, 2.03]] / 2**0.5, 0, sds).sum(axis=0) - grid**2 / 2
+    idata = sample(model, quietly(tall.ConfidenceMH, model))
+    assert worst_z(idata, {"tau": helpers.moments(grid, logp)}) < Z_LIMIT
+    assert idata.sample_stats["n_steps"].mean() < 50
+
+
+@pytest.mark.parametrize(("steepness", "is_wall"), [(0, True), (1000, False)])
+def test_an_edge_that_the_density_never_reaches_is_no_wall(steepness, is_wall):
+    with pm.Model() as model:
+        x = pm.Normal("x")
+        pm.Potential("edge", pt.switch(x < -0.4, -np.inf, -steepness * pt.minimum(x, 0) ** 2))
+    draws = np.random.default_rng(0).exponential(size=(100, 1))
+    assert has_wall(ModelReader(model).split().base.prior, draws) == is_wall
 
 
 @pytest.mark.slow
