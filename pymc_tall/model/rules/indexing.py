@@ -127,7 +127,7 @@ def _get(s: Scalarizer, var: Variable, axis: int, pick: Pick) -> np.ndarray:
         return _select(partial(index.apply, s.row_free(x)), zeros, positions, index.shape)
     for x_axis in sorted(positions.keys() - index.latent):
         entry, length = index.entries[x_axis], index.shape[x_axis]
-        if s.runs_over_rows(x, x_axis):
+        if s.runs_over_rows(x, x_axis, s.graph.size(var)):
             if x_axis not in index.lazy:  # a row may read several, as in ``mu[alternatives]``
                 each = np.moveaxis(entry, from_end, -1).reshape(-1, entry.shape[from_end])
                 picks = (Pick.of(np.asarray(pick.take(e), np.int64) % length) for e in each)

@@ -1,5 +1,7 @@
 """Operations that only move entries about, such as ``repeat`` and ``ravel``, written as indexing."""
 
+from collections.abc import Callable
+
 import numpy as np
 import pytensor.scalar as ps
 import pytensor.sparse.math as sparse
@@ -13,7 +15,7 @@ from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
 from pytensor.tensor.shape import Reshape, SpecifyShape
 from scipy.sparse import csr_array, identity, kron
 
-from pymc_tall._compat import GET_ITEM, SET_ITEM, index_of
+from pymc_tall._compat import GET_ITEM, SET_ITEM, index_of, join_parts
 from pymc_tall.model.graph.facts import Graph
 from pymc_tall.model.graph.lazy import resolved
 from pymc_tall.model.graph.traversal import (
@@ -23,6 +25,7 @@ from pymc_tall.model.graph.traversal import (
     is_elementwise,
     is_product,
 )
+from pymc_tall.model.rules.scalarize import conjuncts
 from pymc_tall.model.rules.summands import longest_axis
 
 _MOVING = (*GET_ITEM, Reshape)
@@ -97,7 +100,9 @@ def _gather(
         result = node.op(*map(down, node.inputs))
     elif isinstance(node.op, CheckAndRaise):
         result = down(node.inputs[0])
-        result = node.op(result, *node.inputs[1:]) if checks else result
+        if checks:
+            parts = [part for condition in node.inputs[1:] for part in conjuncts(condition)]
+            result = node.op(result, *(pt.all(_by_entry(graph, x, var, index, down)) for x in parts))
     elif isinstance(node.op, OpFromGraph):
         result = down(graph.inlined(var))
     elif isinstance(node.op, (SpecifyShape, ViewOp)):
@@ -116,6 +121,13 @@ def _gather(
         entries = down(y, np.unravel_index(part.col, graph.shape(y))) * part.data
         result = pt.zeros(len(blocks), "float64")[part.row].inc(entries)[codes]
         result += down(node.inputs[0]) if isinstance(node.op, SET_ITEM) else 0
+    elif isinstance(node.op, pt.basic.Join):
+        (axis, parts), start = join_parts(node, graph.value), 0
+        for part in parts:
+            own = np.clip(index[axis] - start, 0, graph.shape(part)[axis] - 1)
+            entries = down(part, (*index[:axis], own, *index[axis + 1 :]))
+            result = pt.switch(index[axis] >= start, entries, result) if start else entries
+            start += graph.shape(part)[axis]
     elif isinstance(node.op, DimShuffle):
         moved = dict(zip(node.op.new_order, index))
         result = down(node.inputs[0], tuple(moved.get(k, 0) for k in range(node.inputs[0].ndim)))
@@ -129,6 +141,19 @@ def _gather(
         result = var[index]
     known[key] = result, index  # which keeps the ids in the key from being used again
     return result
+
+
+def _by_entry(
+    graph: Graph, condition: Variable, var: Variable, index: tuple, down: Callable
+) -> Variable:
+    """Rearrange a check of each entry of ``var`` in the same way, if ``index`` leaves none out."""
+    shape, own = graph.shape(var), graph.shape(condition)
+    if not shape or own[: len(shape)] != shape:
+        return condition
+    if not np.bincount(np.ravel_multi_index(index, shape).ravel(), minlength=graph.size(var)).all():
+        return condition
+    rest = np.ix_(*map(np.arange, own[len(shape) :]))  # as the categories of a probability vector
+    return down(condition, (*(np.asarray(i)[..., *[None] * len(rest)] for i in index), *rest))
 
 
 def _as_matrix(graph: Graph, var: Variable) -> csr_array | None:

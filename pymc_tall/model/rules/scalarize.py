@@ -189,11 +189,14 @@ class Scalarizer:
             return inner if is_view else ex.make(Op.EXP, inner)
         return ex.make(ex.LOOKUP, position, payload=table)
 
-    def runs_over_rows(self, var: Variable, axis: int) -> bool:
-        """Say whether an axis is too long, or too costly, to be that of a table of coefficients."""
+    def runs_over_rows(self, var: Variable, axis: int, n_read: float = np.inf) -> bool:
+        """Say whether an axis is too long, or too costly, to be that of a table of coefficients.
+
+        A table pays only if it has fewer entries than the rows read from it, ``n_read``.
+        """
         graph, length = self.graph, self.graph.shape(var)[axis]
-        most = _TABLE * graph.n_parameters
-        return length > graph.n_parameters or (length >= _FEW and longest_axis(graph, var) > most)
+        size = max(longest_axis(graph, var), graph.size(var) * (graph.size(var) >= n_read))
+        return length > graph.n_parameters or (length >= _FEW and size > _TABLE * graph.n_parameters)
 
     def _entry(self, var: Variable) -> Expr | None:
         """Return ``b[j]`` as an entry of b, so that any number of them are one piece of φ."""
