@@ -62,7 +62,7 @@ def _reduce_axes(function: Callable[[list[Expr]], Expr], array: np.ndarray, axes
     return np.array([function(list(group)) for group in groups], object).reshape(shape)
 
 
-def _axes_of(var: Variable) -> tuple[int, ...]:
+def axes_of(var: Variable) -> tuple[int, ...]:
     """Return the axes of its first input along which an op works."""
     axis, ndim = var.owner.op.axis, var.owner.inputs[0].ndim
     if axis is None or not ndim:  # PyTensor lets a scalar be summed along its "last axis"
@@ -95,7 +95,7 @@ def _dimshuffle(graph: Graph, var: Variable, read: Read) -> np.ndarray:
 
 
 def _reduction(graph: Graph, var: Variable, read: Read) -> np.ndarray:
-    op, (x,), axes = var.owner.op, var.owner.inputs, _axes_of(var)
+    op, (x,), axes = var.owner.op, var.owner.inputs, axes_of(var)
     entries = read(x, dict(enumerate(axis for axis in range(x.ndim) if axis not in axes)))
     if not isinstance(op, CAReduce):
         return _reduce_axes(_log_sum_exp, entries, axes).squeeze(axes)
@@ -112,14 +112,14 @@ def _log_add_exp(graph: Graph, var: Variable, read: Read) -> np.ndarray:
 
 
 def _softmax(graph: Graph, var: Variable, read: Read) -> np.ndarray:
-    x = read(var.owner.inputs[0], dict.fromkeys(_axes_of(var), ACROSS))
-    logs = x - _reduce_axes(_log_sum_exp, x, _axes_of(var))
+    x = read(var.owner.inputs[0], dict.fromkeys(axes_of(var), ACROSS))
+    logs = x - _reduce_axes(_log_sum_exp, x, axes_of(var))
     is_log = isinstance(var.owner.op, LogSoftmax)
     return logs if is_log else elementwise(partial(ex.make, Op.EXP), logs)
 
 
 def _cumulative(graph: Graph, var: Variable, read: Read) -> np.ndarray:
-    x = read(var.owner.inputs[0], dict.fromkeys(_axes_of(var), ACROSS))
+    x = read(var.owner.inputs[0], dict.fromkeys(axes_of(var), ACROSS))
     return (np.cumsum if var.owner.op.mode == "add" else np.cumprod)(x, axis=var.owner.op.axis)
 
 

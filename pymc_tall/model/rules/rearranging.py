@@ -12,10 +12,12 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.replace import graph_replace
 from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
+from pytensor.tensor.extra_ops import CumOp
 from pytensor.tensor.shape import Reshape, SpecifyShape
+from pytensor.tensor.special import LogSoftmax, Softmax, log_softmax, softmax
 from scipy.sparse import csr_array, identity, kron
 
-from pymc_tall._compat import GET_ITEM, SET_ITEM, index_of, join_parts
+from pymc_tall._compat import GET_ITEM, LOG_SUM_EXP, SET_ITEM, index_of, join_parts
 from pymc_tall.model.graph.facts import Graph
 from pymc_tall.model.graph.lazy import resolved
 from pymc_tall.model.graph.traversal import (
@@ -25,10 +27,12 @@ from pymc_tall.model.graph.traversal import (
     is_elementwise,
     is_product,
 )
+from pymc_tall.model.rules.arithmetic import axes_of
 from pymc_tall.model.rules.scalarize import conjuncts
 from pymc_tall.model.rules.summands import longest_axis
 
 _MOVING = (*GET_ITEM, Reshape)
+_ALONG_AN_AXIS = (Softmax, LogSoftmax, CumOp, *LOG_SUM_EXP)
 
 
 def as_indexing(graph: Graph, var: Variable) -> Variable:
@@ -41,7 +45,8 @@ def _sources(graph: Graph, var: Variable) -> tuple:
     x = var.owner.inputs[0]
     labels = np.arange(graph.size(x)).reshape(graph.shape(x))
     moved = graph.value(var, graph.point | {x: labels.astype("float64")}).astype(np.int64)
-    return np.unravel_index(moved, labels.shape)
+    # Some versions of NumPy unravel a long array wrongly, if its last axis has length 1.
+    return tuple(i.reshape(moved.shape) for i in np.unravel_index(moved.ravel(), labels.shape))
 
 
 def flattened(graph: Graph, var: Variable) -> Variable:
@@ -93,7 +98,7 @@ def _gather(
     if not graph.by_parameter(var):
         result = pt.constant(np.asarray(graph.value(var))[index], name=var.name)
     elif not node or max(graph.size(var), longest_axis(graph, var) // 2) <= graph.n_parameters:
-        result = var[index]
+        result = _at(var, index)
     elif isinstance(node.op, pt.basic.Alloc) or is_elementwise(node, ps.Second):
         result = down(inputs_read(var)[0])
     elif isinstance(node.op, Elemwise):
@@ -101,8 +106,11 @@ def _gather(
     elif isinstance(node.op, CheckAndRaise):
         result = down(node.inputs[0])
         if checks:
-            parts = [part for condition in node.inputs[1:] for part in conjuncts(condition)]
-            result = node.op(result, *(pt.all(_by_entry(graph, x, var, index, down)) for x in parts))
+            tests = [part for condition in node.inputs[1:] for part in conjuncts(condition)]
+            tests = [_by_entry(graph, test, var, index, down) for test in tests]
+            result = node.op(result, *map(pt.all, tests))
+    elif isinstance(node.op, _ALONG_AN_AXIS) and len(axes_of(var)) == 1:
+        result = _along_an_axis(graph, var, axes_of(var)[0], index, down)
     elif isinstance(node.op, OpFromGraph):
         result = down(graph.inlined(var))
     elif isinstance(node.op, (SpecifyShape, ViewOp)):
@@ -119,7 +127,7 @@ def _gather(
         blocks, codes = np.unique(places, return_inverse=True)
         part, y = sums[blocks].tocoo(), node.inputs[1]
         entries = down(y, np.unravel_index(part.col, graph.shape(y))) * part.data
-        result = pt.zeros(len(blocks), "float64")[part.row].inc(entries)[codes]
+        result = _at(_at(pt.zeros(len(blocks), "float64"), (part.row,)).inc(entries), (codes,))
         result += down(node.inputs[0]) if isinstance(node.op, SET_ITEM) else 0
     elif isinstance(node.op, pt.basic.Join):
         (axis, parts), start = join_parts(node, graph.value), 0
@@ -138,9 +146,33 @@ def _gather(
     elif isinstance(node.op, _MOVING) and not any(map(graph.by_parameter, node.inputs[1:])):
         result = down(node.inputs[0], tuple(source[index] for source in _sources(graph, var)))
     else:
-        result = var[index]
+        result = _at(var, index)
     known[key] = result, index  # which keeps the ids in the key from being used again
     return result
+
+
+def _along_an_axis(
+    graph: Graph, var: Variable, axis: int, index: tuple, down: Callable
+) -> Variable:
+    """Gather whole lines of the input, apply the operation to each, and take the wanted entries."""
+    op, x = var.owner.op, var.owner.inputs[0]
+    others = [
+        np.asarray(i)[..., None] for k, i in enumerate(index) if k != axis or x.ndim > var.ndim
+    ]
+    inner = (*others[:axis], np.arange(graph.shape(x)[axis]), *others[axis:])
+    lines = pt.broadcast_to(down(x, inner), shape := np.broadcast_shapes(*(i.shape for i in inner)))
+    if isinstance(op, LOG_SUM_EXP):
+        return pt.logsumexp(lines, axis=-1)
+    if isinstance(op, CumOp):
+        lines = CumOp(len(shape) - 1, op.mode)(lines)
+    else:
+        lines = (softmax if isinstance(op, Softmax) else log_softmax)(lines, axis=-1)
+    return _at(lines, (*np.ix_(*map(np.arange, shape[:-1])), index[axis]))
+
+
+def _at(var: Variable, index: tuple) -> Variable:
+    """Return ``var[index]``. Given bare arrays, PyTensor would look at each entry in Python."""
+    return var[tuple(pt.constant(i) if np.ndim(i) else i for i in index)]
 
 
 def _by_entry(

@@ -33,6 +33,7 @@ from pymc_tall.model.rules.summands import longest_axis
 MOST_ENTRIES = 20_000  # of any one variable, in one row: each is a Python object, built one by one
 _FEW = 64  # row-free arithmetic is opened up to this size; on tables it would swell the formula
 _TABLE = 2  # times the parameters: a transform may add an entry, or two tables be joined
+_GLANCE = 4096  # entries of a column, which tell it from nearly all others without a pass
 _NEARBY = 0.1  # an sd that leaves a special initial point, yet overflows nothing
 _ROUNDING = 1e-6  # PyMC's formulas have some float32 constants
 
@@ -72,6 +73,7 @@ class Scalarizer:
         self.unrolled: dict[Apply, list[Variable]] = {}  # the outputs of scans
         self._known: dict[Hashable, np.ndarray] = {}
         self._sources: dict[Hashable, Source] = {}
+        self._whole_columns: dict[bytes, list[Expr]] = {}  # by some of their entries
 
     def rows(self, var: Variable, axis: int, pick: Pick) -> np.ndarray:
         """Return ``var``, with entry ``pick[i]`` of ``axis`` for row i.
@@ -135,8 +137,6 @@ class Scalarizer:
             key: Hashable = (value.name, pick)  # type: ignore[attr-defined]
         elif value.strides[0] == 0 or (self._may_repeat(var, value) and (value == value[0]).all()):
             return elementwise(ex.constant, value[0]).reshape(shape)
-        elif self.members and value.dtype.kind in "iu":  # the rows of a block may share an index
-            key = (value.dtype, value.shape[1:], pick.take(value).tobytes())
         else:
             key = (value.ctypes.data, value.shape, value.strides, value.dtype, pick)
         if key not in self._sources:
@@ -144,7 +144,23 @@ class Scalarizer:
             array = pick.take(value).reshape(len(pick.positions), -1)
             self._sources[key] = Source(array, names[-1] if names else "")
             self._known[key] = value  # keeps the address in the key from being used again
-        return self._sources[key].leaves(shape)
+        leaves = self._sources[key].leaves(shape)
+        is_whole = value.dtype.kind in "iub" and not is_lazy(value)
+        return elementwise(self._first_equal, leaves) if is_whole else leaves
+
+    def _first_equal(self, leaf: Expr) -> Expr:
+        """Equal indexes must be one column. Or one effect, looked up twice, would be two predictors."""
+
+        def column(leaf: Expr) -> np.ndarray:
+            return leaf.payload[0].array[:, leaf.payload[1]]
+
+        own = column(leaf)
+        alike = self._whole_columns.setdefault(own[:: 1 + len(own) // _GLANCE].tobytes(), [])
+        for other in alike:
+            if other is leaf or np.array_equal(column(other), own):
+                return other
+        alike.append(leaf)
+        return leaf
 
     def _may_repeat(self, var: Variable, value: np.ndarray) -> bool:
         """Say whether it is a check, or is made of single numbers, as a limit of truncation is."""
@@ -196,7 +212,9 @@ class Scalarizer:
         """
         graph, length = self.graph, self.graph.shape(var)[axis]
         size = max(longest_axis(graph, var), graph.size(var) * (graph.size(var) >= n_read))
-        return length > graph.n_parameters or (length >= _FEW and size > _TABLE * graph.n_parameters)
+        return length > graph.n_parameters or (
+            length >= _FEW and size > _TABLE * graph.n_parameters
+        )
 
     def _entry(self, var: Variable) -> Expr | None:
         """Return ``b[j]`` as an entry of b, so that any number of them are one piece of φ."""

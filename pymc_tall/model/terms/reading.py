@@ -106,7 +106,8 @@ class _Reader:
         except Shared as shared:  # add up the rows of each block, and read those totals
             blocks, codes = np.unique(shared.blocks, return_inverse=True)
             rows = pt.moveaxis(self._array, self._axis, 0)
-            totals = pt.zeros((len(blocks), *graph.shape(rows)[1:]), "float64")[codes].inc(rows)
+            zeros = pt.zeros((len(blocks), *graph.shape(rows)[1:]), "float64")
+            totals = zeros[pt.constant(codes)].inc(rows)
             self._array, self._axis, self._may_regroup = totals, 0, False
             self._long, self._long_rows, written = [], 0, totals
             formulas = list(self._formulas(range(len(blocks))))
