@@ -56,3 +56,30 @@ def test_one_invalid_cell_makes_the_whole_table_impossible():
     for a, is_possible in (0.01, True), (0.1, False):
         phi = parts.base.phi(theta := np.full(40, a))
         assert np.isfinite(parts.base.logp(theta) + parts.terms[0].totals([phi])[0]) == is_possible
+
+
+@pytest.mark.parametrize(
+    ("table", "predictors"),
+    [(lambda a, b: a[:, :1] + b[:, 0], 1), (lambda a, b: pt.exp(a @ b.T), 4)],
+    ids=["sums", "products"],
+)
+def test_rows_that_take_few_cells_of_a_table_compute_only_those(table, predictors):
+    i, j, y = np.random.default_rng(0).integers([100, 80, 3], size=(2000, 3)).T
+    with pm.Model() as model:
+        cells = table(pm.Normal("a", shape=(100, 2)), pm.Normal("b", shape=(80, 2)))
+        pm.Normal("y", cells[i, j], observed=y)
+    parts = uncompiled.split(model)
+    assert parts.terms[0].design.n_predictors == predictors
+    assert len(parts.base.phi(parts.parameters.initial)) <= len(parts.parameters.initial)
+    uncompiled.assert_equals_logp(model, parts)
+    uncompiled.assert_every_row(model)
+
+
+def test_a_cell_beyond_the_table_is_named():
+    i, j = np.random.default_rng(0).integers([100, 80], size=(2000, 2)).T
+    j[1234] = 80
+    with pm.Model() as model:
+        cells = pm.Normal("a", shape=(100, 1)) + pm.Normal("b", shape=80)
+        pm.Normal("y", cells[i, j], observed=np.zeros(2000))
+    with pytest.raises(ValueError, match="Row 1234 of 'y' has a group index beyond"):
+        uncompiled.sum_of_rows(model)

@@ -80,8 +80,8 @@ class Reading(Scalarizer):
             return super().lookup(table, position)
         return self.row_free(table).flat[int(position.payload)]
 
-    def runs_over_rows(self, var: Variable, axis: int, n_read: float = np.inf) -> bool:
-        return self.graph.by_latent(var) or super().runs_over_rows(var, axis, n_read)
+    def runs_over_rows(self, var: Variable, axis: int) -> bool:
+        return self.graph.by_latent(var) or super().runs_over_rows(var, axis)
 
     def source(self, var: Variable, value: np.ndarray, axis: int, pick: Pick) -> np.ndarray:
         """Masks and indices are often the same in all rows of a kind, and then they vanish."""

@@ -5,6 +5,7 @@ itself runs over rows, as in ``mu[mask]``, the index is handed on down to the da
 exact, so choosing between them is only a matter of speed.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -22,11 +23,13 @@ from pymc_tall.model.graph.lazy import is_lazy, needs_all_rows, resolved
 from pymc_tall.model.graph.traversal import adds_up
 from pymc_tall.model.rules.arithmetic import ABSENT, elementwise, ties_rows
 from pymc_tall.model.rules.blocks import IN_CHUNKS, block_totals, membership
+from pymc_tall.model.rules.rearranging import as_indexing
 from pymc_tall.model.rules.scalarize import Scalarizer, rule
 from pymc_tall.model.rules.sources import Pick
 
 # A whole table is computed for each θ, so one far larger than θ costs as much as a pass.
 _LARGEST_TABLE, _PER_PARAMETER = 1_000_000, 100
+_FEW_OPTIONS = 16  # a row may compute so many entries to choose one, as of its categories
 
 
 class _Index:
@@ -125,9 +128,11 @@ def _get(s: Scalarizer, var: Variable, axis: int, pick: Pick) -> np.ndarray:
         raise ties_rows(var)
     if index.latent and index.latent == positions.keys():
         return _select(partial(index.apply, s.row_free(x)), zeros, positions, index.shape)
+    is_wasted = s.is_wasted(x, var) and not index.latent
     for x_axis in sorted(positions.keys() - index.latent):
         entry, length = index.entries[x_axis], index.shape[x_axis]
-        if s.runs_over_rows(x, x_axis, s.graph.size(var)):
+        n_options = math.prod(index.shape[k] for k in positions if k != x_axis)
+        if s.runs_over_rows(x, x_axis) or (is_wasted and n_options <= _FEW_OPTIONS < length):
             if x_axis not in index.lazy:  # a row may read several, as in ``mu[alternatives]``
                 each = np.moveaxis(entry, from_end, -1).reshape(-1, entry.shape[from_end])
                 picks = (Pick.of(np.asarray(pick.take(e), np.int64) % length) for e in each)
@@ -145,6 +150,16 @@ def _get(s: Scalarizer, var: Variable, axis: int, pick: Pick) -> np.ndarray:
 
     if index.lazy.keys() - positions.keys():
         raise needs_all_rows(var)
+    if is_wasted and s.may_gather and not s.graph.is_remote(var):
+        # Move the index down, as in (a[:, None] + b)[i, j] = a[i] + b[j]. Where it stops is a table.
+        s.may_gather = False
+        try:
+            entries = as_indexing(s.graph, var)
+            return s.rows(entries, axis - (var.ndim - entries.ndim), pick)
+        except IndexError:  # a pass will name the row whose index is out of range
+            pass
+        finally:
+            s.may_gather = True
     table = s.graph.canonical(x)
     if (size := s.graph.size(table)) > max(_PER_PARAMETER * s.graph.n_parameters, _LARGEST_TABLE):
         raise ties_rows(var, f"reads a table of {size:,} entries that does not run row by row")

@@ -64,7 +64,7 @@ class Scalarizer:
         ``regroup``, rows that read the total of one block raise ``Shared``.
         """
         self.graph, self._latent, self._log_tables = graph, latent, log_tables
-        self.has_log_tables, self.may_regroup = False, regroup
+        self.has_log_tables, self.may_regroup, self.may_gather = False, regroup, True
         self.members: set[Pick] = set()  # of the blocks whose totals are read
         self.origins: dict[Expr, tuple[Variable, int]] = {}  # where row-free expressions came from
         self.row_checks: list[Expr] = []  # conditions without which a row is impossible
@@ -205,16 +205,16 @@ class Scalarizer:
             return inner if is_view else ex.make(Op.EXP, inner)
         return ex.make(ex.LOOKUP, position, payload=table)
 
-    def runs_over_rows(self, var: Variable, axis: int, n_read: float = np.inf) -> bool:
-        """Say whether an axis is too long, or too costly, to be that of a table of coefficients.
-
-        A table pays only if it has fewer entries than the rows read from it, ``n_read``.
-        """
+    def runs_over_rows(self, var: Variable, axis: int) -> bool:
+        """Say whether an axis is too long, or too costly, to be that of a table of coefficients."""
         graph, length = self.graph, self.graph.shape(var)[axis]
-        size = max(longest_axis(graph, var), graph.size(var) * (graph.size(var) >= n_read))
-        return length > graph.n_parameters or (
-            length >= _FEW and size > _TABLE * graph.n_parameters
-        )
+        most = _TABLE * graph.n_parameters
+        return length > graph.n_parameters or (length >= _FEW and longest_axis(graph, var) > most)
+
+    def is_wasted(self, table: Variable, taken: Variable) -> bool:
+        """Say whether a table is far larger than θ, and than what the rows take from it."""
+        graph = self.graph
+        return graph.size(table) >= max(graph.size(taken), _TABLE * graph.n_parameters + 1, _FEW)
 
     def _entry(self, var: Variable) -> Expr | None:
         """Return ``b[j]`` as an entry of b, so that any number of them are one piece of φ."""
