@@ -12,6 +12,7 @@ from pymc_tall.fit.cost import ROUNDS
 from pymc_tall.fit.effects.factor import factors
 from pymc_tall.fit.effects.structure import Structure
 from pymc_tall.fit.effects.target import Target
+from pymc_tall.fit.probing import with_entry
 from pymc_tall.kernels.cholesky import Pattern, solve_lower, solve_upper
 
 # If one sd of a parameter changes log precisions by c, a spline saves Σc²/2 of its own precision.
@@ -20,6 +21,7 @@ _WORTHWHILE = 0.4
 # of its parts' sizes; and its sd may grow by this factor from one estimate to the next.
 _LEAST_CURVATURE, _MOST_GROWTH = 0.25, 30
 _CLOSE = 0.1  # sds in each effect, at which Newton's method stops
+_SHORT = 1e-3  # of an sd: a step over which any curvature is constant, yet far above rounding
 _LEAST_PIVOT = 1e-13  # below it there is only rounding
 
 
@@ -65,7 +67,12 @@ class Conditional:
     ) -> None:
         self.structure, self.centre, self.sds = structure, structure.summed(centre), sds
         self._target, self.places = target, np.flatnonzero(structure.is_inside)
-        self._noise = sds * structure.is_inside * target.job.rng.choice([-1.0, 1.0], len(sds))
+        # Without rows, the base holds the likelihood. Only short steps see its thin ridges.
+        self._is_in_base = not (target.model.terms or structure.constrained)
+        self._steps = sds * (_SHORT if self._is_in_base else 1)
+        self._noise = (
+            self._steps * structure.is_inside * target.job.rng.choice([-1.0, 1.0], len(sds))
+        )
         self._phis = target.model.coefficients(np.array([draw, 2 * centre - draw]))
         self._slope, self.curvature = target.gradient(self._phis), target.curvature(self._phis)
         self._jacobian, prior = self.slopes(self.centre)
@@ -92,7 +99,7 @@ class Conditional:
 
     def slopes(self, theta: np.ndarray) -> tuple[sparse.csr_array, sparse.csr_array]:
         """Return J and Q_prior."""
-        return self.structure.slopes(theta, self.sds)
+        return self.structure.slopes(theta, self._steps)
 
     def _moved_to(self, theta: np.ndarray) -> np.ndarray:
         """Return the two values of φ, with those coefficients of θ that no effect moves."""
@@ -137,6 +144,8 @@ class Conditional:
         The prior is expanded at the centre, so the result is smooth in the hyperparameters even if
         the prior has kinks. Where φ is not linear in the effects, Newton's method takes a few steps.
         """
+        if self._is_in_base:
+            return self._at_mode(theta, start)
         outputs, size, places = self.structure.outputs, len(self._is_moved), self.places
         slope, curvature, anchor = self._slope, self._kept, self._phis.mean(axis=0)
         if self._is_off_centre(theta):
@@ -162,6 +171,19 @@ class Conditional:
                 phi = outputs(u)[:size]
             jacobian = self.slopes(u)[0]
         return self._finished(gaussian, theta, theta) if gaussian and start is None else None
+
+    def _at_mode(self, theta: np.ndarray, start: np.ndarray | None) -> Gaussian | None:
+        """Do ``at`` by Newton's method on the base alone."""
+        u = theta.copy() if start is None else with_entry(theta, self.order, start)
+        for _ in range(2 * ROUNDS):
+            prior = self.slopes(u)[1]
+            if not (gaussian := self._gaussian(0 * prior, prior)):
+                break
+            white = gaussian.whiten_gradient(self._of_prior(u)[self._factor.order])
+            u[self.order] += gaussian.colour(white)
+            if white @ white < _CLOSE**2:
+                return self._finished(gaussian, theta, u)
+        return None
 
     def _finished(self, gaussian: Gaussian, theta: np.ndarray, mean: np.ndarray) -> Gaussian:
         """The factor lacks a constraint on a mean, so shrink that mean by the ratio of its sds."""

@@ -48,6 +48,7 @@ class Structure:
         job.report("finding the random effects")
         parameters, self._rng, self._size = job.model.parameters, job.rng, len(job.is_dense)
         self._prior, self.differences = job.model.base.prior, Differences()
+        self._initial = parameters.initial
         self._theta = parameters.initial + job.rng.normal(0, NUDGE, job.d)
         self._sizes, self._at_theta = np.zeros(job.d, int), self.outputs(self._theta)
         self.is_effect, self.is_hyper = np.zeros((2, job.d), bool)
@@ -67,12 +68,12 @@ class Structure:
         for where, shape in real:
             self._classify(where, shape, [other for other, _ in real], job)
         self.is_small = (self._sizes > 0) & (self._sizes <= FEW_ENTRIES)
-        self.is_inside = self.is_effect.copy()  # whether the factor has it
+        self.is_inside = np.zeros(job.d, bool)  # whether the factor has it
+        self._owners = np.zeros(job.d, int)  # for each such entry: where its variable starts
         for where in self.variables:
             self._add_probes(where)
         for where, _ in real if self.variables else []:
             if not self.is_inside[where].any() and self._joins(where, job):
-                self.is_inside[where] = True
                 self._add_probes(where)
         self.shared = np.flatnonzero(~self.is_effect)
 
@@ -115,6 +116,7 @@ class Structure:
         smaller = [x for x in others if x.stop - x.start < min(size, FEW_ENTRIES + 1)]
         hypers = [x for x in smaller if (self._interact(move, self._move(x)) & own).any()]
         hypers += [x for x in smaller if x not in hypers and self._pulls_alone(x, where, hypers)]
+        hypers = [x for x in hypers if job.model.terms or not self._is_location(x, where)]
         n_dense = np.count_nonzero(self._response(move)[: self._size][job.is_dense])
         is_read_by_all = 2 * n_dense >= size
         # A pair says little of its scale, but makes the same funnel with it.
@@ -124,6 +126,20 @@ class Structure:
             for other in hypers:
                 self.is_hyper[other] = True
             self._find_sums(np.arange(where.start, where.stop).reshape(shape))
+
+    def _is_location(self, variable: slice, effects: slice) -> bool:
+        """Data hold a location firmly wherever the effects are, but a scale only once they spread.
+
+        That tells them apart where the base holds the likelihood, through which all interact.
+        """
+        level, move = np.zeros(len(self._theta)), self._move(variable)
+        level[effects] = (self._initial - self._theta)[effects]
+        spread = level + signs(np.isin(np.arange(len(level)), np.r_[effects]), self._rng)
+        at_level, at_spread = (
+            abs((self._response(x + move) - self._response(x - move))[self._size :] @ move) / 2
+            for x in (level, spread)
+        )
+        return at_level > _STIFF * (move @ move) and at_spread < _STIFF * at_level
 
     def _pulls_alone(self, variable: slice, effects: slice, hypers: list[slice]) -> bool:
         """A prior mean pulls effects by the precision that ``hypers`` set. A gamma's shape does not.
@@ -185,10 +201,11 @@ class Structure:
                 self._at_theta = self.outputs(self._theta)
 
     def _add_probes(self, where: slice) -> None:
-        """Find what a variable moves. By symmetry, smaller variables' gradients can be left out."""
+        """Put a variable in the factor, and find what it moves. By symmetry, later ones can wait."""
         count = where.stop - where.start
         own = slice(self._size + where.start, self._size + where.stop)
-        is_wanted = np.r_[np.ones(self._size, bool), self.is_inside & (self._sizes >= count)]
+        self.is_inside[where], self._owners[where] = True, where.start
+        is_wanted = np.r_[np.ones(self._size, bool), self.is_inside]
 
         def response(values: np.ndarray) -> np.ndarray:
             return self._response(self._move(where, values)) * is_wanted
@@ -224,7 +241,7 @@ class Structure:
         values, outputs, sources = map(np.concatenate, zip(*found))
         numbers, n, of_phi = np.cumsum(self.is_inside) - 1, self.is_inside.sum(), outputs < size
         rows, columns = outputs[~of_phi] - size, sources[~of_phi]
-        half = -values[~of_phi] / (1 + (self._sizes[rows] == self._sizes[columns]))
+        half = -values[~of_phi] / (1 + (self._owners[rows] == self._owners[columns]))
         rows, columns = numbers[rows], numbers[columns]
         jacobian = values[of_phi], (outputs[of_phi], numbers[sources[of_phi]])
         precision = np.r_[half, half], (np.r_[rows, columns], np.r_[columns, rows])
