@@ -145,3 +145,21 @@ def test_a_random_pattern_is_found(through_the_mean):
     assert ((matrix != 0) > (pattern != 0)).nnz == 0
     assert pattern.nnz < 1.02 * matrix.nnz
     assert len(calls) < 700
+
+
+def test_a_likelihood_in_the_base_is_straightened_at_every_scale():
+    """Only the scale is a hyperparameter. The location and the exposures join the factor."""
+    with pm.Model() as model:
+        rates = pm.HalfNormal("tau", initval=0.3) * pm.Normal("z", shape=2) + pm.Normal("mu")
+        exposure = pm.Normal("exposure", 9, 0.1, shape=2)
+        pm.Poisson("y", pt.exp(rates + exposure), observed=[8000, 8500])
+    job = Job(ModelReader(model).split())
+    target, structure = Target(job, [], Polynomial.zero(len(job.is_dense))), Structure(job)
+    assert np.flatnonzero(structure.is_hyper).tolist() == [0]
+    theta, sds = job.model.parameters.initial, np.full(job.d, 0.5)
+    transport = fit_transport(Conditional(target, structure, theta, theta, sds))
+    for shift in (-2, 0.1, 0.5):
+        w, density = np.r_[theta[0] + shift, 0 * theta[1:]], target.density(transport)
+        values = np.linalg.eigvalsh(hessian(density, w)[1:, 1:])
+        assert 0.9 < values.min() <= values.max() < 1.1
+        assert abs(State.at(density, w).gradient[1:]).max() < 0.2
