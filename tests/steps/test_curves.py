@@ -59,7 +59,7 @@ def test_coarse_cells_cost_passes_and_not_correctness(tested, monkeypatch):
         monkeypatch.setattr(curves, "squeeze_test", lambda _: True)
     model, truth = saturation()
     step = quietly(tall.ConfidenceMH, model, way="cells")
-    idata = sample(model, step, tune=50)
+    idata = sample(model, step, tune=50, draws=2000)  # so poor a proxy makes the chains slow
     assert (worst_z(idata, truth) < Z_LIMIT) == tested
     assert (idata.sample_stats["full_passes"].mean() > 0.5) == tested
 
