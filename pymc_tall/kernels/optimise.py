@@ -14,9 +14,9 @@ _MEMORY, _ARMIJO = 20, 1e-4  # the usual values (Nocedal & Wright)
 CLIMB_STEPS = 60  # after which the coordinates' scales have changed, and should be guessed again
 # Shares of a step, for going as far as is safe. A step of which a millionth is unsafe leads nowhere.
 SHORTENINGS = 0.5 ** np.arange(20)
-# From a small guess, each of some rounds may widen a scale 10 times or narrow it 1,000 times. If none
-# changes 3 times, the probes were already about the right length.
-_FIRST_SCALE, _GUESSES, _CHANGES, _SETTLED = 0.01, 5, (0.1, 1000), 3
+# From a small guess, each of some rounds may widen a scale 10 times or narrow it 1,000 times.
+_FIRST_SCALE, _GUESSES, _CHANGES = 0.01, 5, (0.1, 1000)
+_RETREAT = 0.01  # of all scales, after a probe has left the support
 
 Objective = Callable[[np.ndarray], tuple[float, np.ndarray]]
 
@@ -102,11 +102,9 @@ def guess_scale(objective: Objective, x: np.ndarray, rng: np.random.Generator) -
         probes = [objective(x + scale * rng.choice([-1.0, 1.0], len(x))) for _ in range(2)]
         bend = np.sqrt(np.mean([(scale * (g - gradient)) ** 2 for _, g in probes], axis=0))
         if not (all(np.isfinite(value) for value, _ in probes) and np.isfinite(bend).all()):
-            scale = scale * _FIRST_SCALE
+            scale = scale * _RETREAT
             continue
-        scale = scale / (change := np.sqrt(bend)).clip(*_CHANGES)
-        if ((change < _SETTLED) & (change > 1 / _SETTLED)).all():
-            break
+        scale = scale / np.sqrt(bend).clip(*_CHANGES)
     return scale
 
 
