@@ -12,8 +12,9 @@ from pymc_tall.fit.cost import ROUNDS
 from pymc_tall.fit.effects.factor import factors
 from pymc_tall.fit.effects.structure import Structure
 from pymc_tall.fit.effects.target import Target
-from pymc_tall.fit.probing import with_entry
+from pymc_tall.fit.probing import FEW_PROBES, with_entry
 from pymc_tall.kernels.cholesky import Pattern, solve_lower, solve_upper
+from pymc_tall.kernels.optimise import SHORTENINGS
 
 # If one sd of a parameter changes log precisions by c, a spline saves Σc²/2 of its own precision.
 _WORTHWHILE = 0.4
@@ -153,24 +154,39 @@ class Conditional:
             curvature = self._target.curvature(phis) * self._factor.kept
         (jacobian, prior), u, phi = self.slopes(theta), theta.copy(), outputs(theta)[:size]
         of_prior = self._of_prior(theta)
-        for step in range(ROUNDS // 2):
+
+        def height(u: np.ndarray) -> float:
+            move, change = (u - theta)[places], outputs(u)[:size] - anchor
+            return (of_prior - prior @ move / 2) @ move + (slope - curvature @ change / 2) @ change
+
+        for step in range(ROUNDS):
             if not (gaussian := self._gaussian(jacobian.T @ (curvature @ jacobian), prior)):
                 return None
             of_rows = (slope - curvature @ (phi - anchor)) @ jacobian
-            gradient, before = of_prior - prior @ (u - theta)[places] + of_rows, u[places]
-            u[self.order] += gaussian.colour(gaussian.whiten_gradient(gradient[self._factor.order]))
-            for where in self.structure.constrained:  # condition on the mean, as in kriging
-                ones = (where.start <= self.order) & (self.order < where.stop)
-                towards = gaussian.colour(gaussian.whiten_gradient(1.0 * ones))
-                u[self.order] -= towards * (u - theta)[where].sum() / towards[ones].sum()
-            error = phi + jacobian @ (u[places] - before) - (phi := outputs(u)[:size])
+            new = self._stepped(
+                gaussian, of_prior - prior @ (u - theta)[places] + of_rows, u, theta
+            )
+            error = phi + jacobian @ (new - u)[places] - outputs(new)[:size]
             if error @ (curvature @ error) < 1 + _CLOSE**2 * len(places):
-                return self._finished(gaussian, theta, u)
+                return self._finished(gaussian, theta, new)
             if not step and start is not None:
-                u[self.order] = start
-                phi = outputs(u)[:size]
-            jacobian = self.slopes(u)[0]
+                u = with_entry(theta, self.order, start)
+            else:  # where φ is curved, a whole step may overshoot, and the next one further still
+                u = max((u + share * (new - u) for share in SHORTENINGS[:FEW_PROBES]), key=height)
+            jacobian, phi = self.slopes(u)[0], outputs(u)[:size]
         return self._finished(gaussian, theta, theta) if gaussian and start is None else None
+
+    def _stepped(
+        self, gaussian: Gaussian, gradient: np.ndarray, u: np.ndarray, theta: np.ndarray
+    ) -> np.ndarray:
+        """Take Newton's step from u. Each constrained mean is kriged back to where it is in θ."""
+        u = u.copy()
+        u[self.order] += gaussian.colour(gaussian.whiten_gradient(gradient[self._factor.order]))
+        for where in self.structure.constrained:
+            ones = (where.start <= self.order) & (self.order < where.stop)
+            towards = gaussian.colour(gaussian.whiten_gradient(1.0 * ones))
+            u[self.order] -= towards * (u - theta)[where].sum() / towards[ones].sum()
+        return u
 
     def _at_mode(self, theta: np.ndarray, start: np.ndarray | None) -> Gaussian | None:
         """Do ``at`` by Newton's method on the base alone."""
