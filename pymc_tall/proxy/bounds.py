@@ -19,6 +19,7 @@ from pymc_tall.formula.program import run, run_intervals
 from pymc_tall.kernels.predictors import Batch, along
 from pymc_tall.model.terms.term import Term
 from pymc_tall.proxy.kinds import QUARTIC_RADIUS, Kind
+from pymc_tall.proxy.landmarks import Landmarks
 from pymc_tall.proxy.region import Region
 
 SMOOTH_JOIN = 1e-7  # branches this close meet smoothly; PyMC has float32 constants in some
@@ -29,11 +30,20 @@ _PIECES = {1: 6, 2: 3, 3: 2, 4: 2}
 class Boxes:
     """For some rows: the predictors at the anchor, and how far they can move."""
 
-    def __init__(self, term: Term, batch: Batch, eta: np.ndarray, region: Region) -> None:
+    def __init__(
+        self,
+        term: Term,
+        batch: Batch,
+        eta: np.ndarray,
+        region: Region,
+        marks: Landmarks | None = None,
+    ) -> None:
         self.term, self.batch, self.eta = term, batch, eta
         self.along_factors = moves = along(term.design, batch, region.loadings)
         # s_i0 for each predictor, and s_ik for each indexed slot
         self.by_factors = np.sqrt(moves.shape[1] * np.einsum("jfi,jfi->ji", moves, moves))
+        if marks:
+            self.by_factors = np.minimum(self.by_factors, marks.sizes(batch, region))
         self.shared_sd = np.sqrt(np.einsum("jfi,jfi,f->ji", moves, moves, region.spreads**2))
         self.by_group = np.abs(batch.columns[term.design.indexed[:, 1]]) * region.sd[batch.indices]
         self.owners = term.design.indexed[:, 0]

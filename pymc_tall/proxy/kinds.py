@@ -99,10 +99,12 @@ def move_factors(
     step = math.sqrt(step)
     for k in range(len(watched)):
         step = max(step, abs(b.e[k] - a.e[k]) * watched[k])
+    for k in range(len(a.along)):
+        step = max(step, abs(b.along[k] - a.along[k]))
     from_ends, along = np.empty(len(totals)), np.empty(len(totals))
     for k in range(len(totals)):
         from_ends[k] = _at_point(order, a.radii[k]) + _at_point(order, b.radii[k])
         along[k] = _along_path(order, a.radii[k], b.radii[k], step)
-    if by_pairs and order > 2:
+    if by_pairs and order > 2 and not len(a.along):
         from_ends[0] = min(from_ends[0], _at_pair(order, a.u, b.u))
     return along if dot(totals, along) < dot(totals, from_ends) else from_ends

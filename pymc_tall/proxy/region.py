@@ -11,7 +11,7 @@ any whitening and loadings, so a poor pilot run makes the bounds loose, never wr
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +22,7 @@ from pymc_tall.kernels.density import split_displacement
 
 _MOST_SHARED_DIRECTIONS = 40  # each adds to the cost of every bound
 # Limits lie this far beyond the farthest draw. One group's draws are less Gaussian than the factors'.
-_BEYOND_FACTORS, _BEYOND_GROUPS = 1.1, 1.2
+_BEYOND_FACTORS, BEYOND_GROUPS = 1.1, 1.2
 # New draws fit a region if few are outside, and their whitened mean and square are as 400 correlated
 # draws from the same posterior would give.
 _MOST_OUTSIDE, _LARGEST_SHIFT, _SQUARES = 0.01, 0.2, (0.5, 1.6)
@@ -40,6 +40,7 @@ class Position(NamedTuple):
     e: np.ndarray
     radii: np.ndarray  # one for each stratum: ρ_0, then each ρ_k if any coefficient is indexed
     inside: bool
+    along: np.ndarray  # each of the region's landmarks
 
 
 @dataclass
@@ -55,6 +56,8 @@ class Region:
     watched: np.ndarray  # 1 / sd, or 0 where only direct rows, or none, read a coefficient
     frozen: np.ndarray  # the coefficients that never moved in the pilot run, and must not
     spreads: np.ndarray  # the sd of each factor; their squares average 1
+    # ρ_0 is also at least each |landmarks·u|; see ``landmarks.py``.
+    landmarks: np.ndarray = field(default_factory=lambda: np.empty((0, 0)))
 
     @classmethod
     def point(cls, anchor: np.ndarray) -> "Region":
@@ -106,7 +109,7 @@ class Region:
             least_precision = watched**2 / _largest_correlation(e[:, indexed] * watched[indexed])
             typical = stats.norm.isf(escape / (2 * max(indexed.sum(), 1)))
             limits = np.append(
-                limits, np.maximum(typical, _BEYOND_GROUPS * np.abs(e * watched).max(axis=0))
+                limits, np.maximum(typical, BEYOND_GROUPS * np.abs(e * watched).max(axis=0))
             )
         return cls(
             anchor,
@@ -143,8 +146,8 @@ class Region:
 
     def locate(self, phi: np.ndarray) -> Position:
         """Return the position of φ."""
-        shape = self.whitening, self.loadings, self.watched, self.limits, self.frozen
-        return Position(*located(phi - self.anchor, *shape))
+        shape = self.whitening, self.loadings, self.landmarks, self.watched, self.limits
+        return Position(*located(phi - self.anchor, *shape, self.frozen))
 
     def holds(self, phis: np.ndarray) -> bool:
         """Say whether new draws are centred on the anchor and as spread as expected."""
@@ -167,20 +170,25 @@ def located(
     h: np.ndarray,
     whitening: np.ndarray,
     loadings: np.ndarray,
+    landmarks: np.ndarray,
     watched: np.ndarray,
     limits: np.ndarray,
     frozen: np.ndarray,
-) -> tuple[np.ndarray, np.ndarray, np.ndarray, bool]:
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, bool, np.ndarray]:
     """Do ``Region.locate`` for a displacement from the anchor."""
     (u, e), radii, inside = split_displacement(whitening, loadings, h), np.empty(len(limits)), True
+    along, shared = np.empty(len(landmarks)), math.sqrt(dot(u, u) / max(len(u), 1))
+    for k in range(len(along)):
+        along[k] = dot(landmarks[k], u)
+        shared = max(shared, abs(along[k]))
     for f in range(len(u)):
         u[f] /= math.sqrt(len(u))
     for b in range(len(radii)):
-        radii[b] = abs(e[b - 1]) * watched[b - 1] if b else math.sqrt(dot(u, u))
+        radii[b] = abs(e[b - 1]) * watched[b - 1] if b else shared
         inside &= radii[b] <= limits[b]
     for k in frozen:
         inside &= h[k] == 0
-    return u, e, radii, inside
+    return u, e, radii, inside, along
 
 
 def _largest_correlation(z: np.ndarray) -> float:

@@ -14,6 +14,7 @@ from pymc_tall.model.terms.term import Term
 from pymc_tall.proxy.bounds import Boxes
 from pymc_tall.proxy.expansion import Expansion, expand, expand_cubic
 from pymc_tall.proxy.kinds import Kind
+from pymc_tall.proxy.landmarks import Landmarks
 from pymc_tall.proxy.likelihood import Likelihood, within
 from pymc_tall.proxy.proxy import Proxy
 from pymc_tall.proxy.region import Region
@@ -45,27 +46,31 @@ class _Part:
         return _Part(*(a + b for a, b in zip(vars(self).values(), vars(other).values())))
 
 
+def likely_weights(
+    likelihood: Likelihood, region: Region, kind: Kind, marks: list[Landmarks] | None = None
+) -> tuple[float, int]:
+    """From the few rows, estimate the total weight. Also count those of them that have no bound."""
+    total, unbounded = 0.0, 0
+    for t, (term, batch) in enumerate(zip(likelihood.terms, likelihood.batches)):
+        if kind.expands and term.formula.is_quadratic:
+            continue
+        eta = predictors(term.design, batch, region.anchor)
+        thirds = run(kind.expansion(term.formula), batch.columns, eta)[-len(eta) :]
+        boxes = Boxes(term, batch, eta, region, marks[t] if marks else None)
+        weights = boxes.weights(kind, thirds, np.inf).sum(axis=0)
+        total += weights[np.isfinite(weights)].sum() * term.rows.n / len(weights)
+        unbounded += int((~np.isfinite(weights)).sum())
+    return likelihood.tempering * total, unbounded
+
+
 def widened(likelihood: Likelihood, region: Region, kind: Kind) -> Region:
     """Widen the region where the subsample shows that to be nearly free. Leaving it costs a pass."""
-
-    def cost(candidate: Region) -> tuple[float, int]:
-        total, unbounded = 0.0, 0
-        for term, batch in zip(likelihood.terms, likelihood.batches):
-            if kind.expands and term.formula.is_quadratic:
-                continue
-            eta = predictors(term.design, batch, region.anchor)
-            thirds = run(kind.expansion(term.formula), batch.columns, eta)[-len(eta) :]
-            weights = Boxes(term, batch, eta, candidate).weights(kind, thirds, np.inf).sum(axis=0)
-            total += weights[np.isfinite(weights)].sum() * term.rows.n / len(weights)
-            unbounded += int((~np.isfinite(weights)).sum())
-        return likelihood.tempering * total, unbounded
-
     if any(term.formula.unbounded_ops for term in likelihood.terms):
         return region
-    total, unbounded = cost(region)
+    total, unbounded = likely_weights(likelihood, region, kind)
     for growth in _GROWTHS:
         wider = replace(region, limits=growth * region.limits)
-        new_total, new_unbounded = cost(wider)
+        new_total, new_unbounded = likely_weights(likelihood, wider, kind)
         if (
             new_total <= max(_DEARER * total, _NEGLIGIBLE_TOTAL / 10)
             and new_unbounded == unbounded == 0
@@ -80,6 +85,7 @@ def survey(
     kind: Kind,
     already_direct: list[np.ndarray] | None,
     light: np.ndarray | None = None,
+    marks: list[Landmarks] | None = None,
 ) -> Proxy:
     """Survey all rows, for a proxy of the given kind around the region's anchor.
 
@@ -91,8 +97,17 @@ def survey(
     read, total, direct, positions, weights = np.zeros(size, bool), Expansion.zero(size), [], [], []
     for t, term in enumerate(terms):
         kept = already_direct[t] if already_direct else np.empty(0, int)
+        boxed = partial(Boxes, term, region=region, marks=marks[t] if marks else None)
         visit = partial(
-            _survey_chunk, term, region, kind, likelihood.tempering, kept, light, bounded
+            _survey_chunk,
+            term,
+            region.anchor,
+            boxed,
+            kind,
+            likelihood.tempering,
+            kept,
+            light,
+            bounded,
         )
         if not isinstance(term.rows, MemoryRows):
             _check_direct_rows_fit(term, likelihood.coarse.terms[t], visit, len(region.limits))
@@ -130,7 +145,8 @@ def _check_direct_rows_fit(term: Term, some: Term, visit: Callable, n_strata: in
 
 def _survey_chunk(
     term: Term,
-    region: Region,
+    anchor: np.ndarray,
+    boxed: Callable[[Batch, np.ndarray], Boxes],
     kind: Kind,
     tempering: float,
     already_direct: np.ndarray,
@@ -138,11 +154,11 @@ def _survey_chunk(
     bounded: bool,
     chunk: Chunk,
 ) -> tuple[_Part, Weights]:
-    batch, size, k = term.batch(chunk), len(region.anchor), term.design.n_predictors
-    eta = predictors(term.design, batch, region.anchor)
+    batch, size, k = term.batch(chunk), len(anchor), term.design.n_predictors
+    eta = predictors(term.design, batch, anchor)
     derivatives = run(kind.expansion(term.formula), batch.columns, eta)
     # A quadratic is its own expansion, so it needs no boxes.
-    boxes = None if kind.expands and term.formula.is_quadratic else Boxes(term, batch, eta, region)
+    boxes = None if kind.expands and term.formula.is_quadratic else boxed(batch, eta)
     direct = ~np.isfinite(derivatives).all(axis=0)
     direct[within(chunk, already_direct)] = True
     if light is not None:

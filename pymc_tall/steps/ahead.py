@@ -41,7 +41,7 @@ def compile_common(has_effects: bool) -> None:
     unchanged, pattern = transport.UNCHANGED, typeof(transport.UNCHANGED.columns)
     coordinates, pushed = typeof(unchanged), typeof(unchanged.workspace(0))
     one = np.ones(1)
-    position = typeof(region.Position(one, one, one, True))
+    position = typeof(region.Position(one, one, one, True, one))
     for_effects = [
         (cholesky.factorise, pattern, vector, pattern, pattern),
         (transport.push_forward, coordinates, vector, pushed),
@@ -54,7 +54,7 @@ def compile_common(has_effects: bool) -> None:
         (nuts, handle, metric, number, whole, vector, number, vector, rng),
         (run_intervals, PROGRAM, MATRIX, MATRIX, MATRIX),
         (density.locate, handle, vector),
-        (region.located, vector, MATRIX, MATRIX, vector, vector, types.int64[::1]),
+        (region.located, vector, MATRIX, MATRIX, MATRIX, vector, vector, types.int64[::1]),
         (kinds.move_factors, whole, types.boolean, vector, vector, position, position),
         (gather.search, vector, vector),
         (predictors.add_products, MATRIX, MATRIX, types.int64[::1], MATRIX),
