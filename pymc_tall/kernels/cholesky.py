@@ -7,8 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pymc_tall._jit import jit
-from pymc_tall.kernels.scattered import add_at, dot_at
+from pymc_tall._jit import add_scaled, bare_jit, dot, jit
+from pymc_tall.kernels.scattered import add_at, dot_at, take_scaled
+
+_STRIPE = 128  # columns that are looked at together
 
 
 class Pattern(NamedTuple):
@@ -66,12 +68,32 @@ def factorise(
     return entries, pivots
 
 
+@bare_jit
+def _lone_row(columns: Pattern, first: int) -> int:
+    """Return the row that has the only entry of each column in a stripe, or else 0.
+
+    In a hierarchy, that is the row of the effects' mean. Such a stripe goes through SIMD lanes.
+    """
+    starts = columns.starts[first : first + _STRIPE + 1]
+    if len(starts) <= _STRIPE or starts[-1] != starts[0] + _STRIPE:
+        return 0
+    below, is_lone = columns.others[starts[0] :], True
+    for i in range(_STRIPE):
+        is_lone &= (below[i] == below[0]) & (starts[i] != starts[i + 1])
+    return np.int64(below[0]) if is_lone else 0  # type: ignore[return-value]
+
+
 @jit
 def solve_lower(columns: Pattern, entries: np.ndarray, x: np.ndarray) -> np.ndarray:
     """Replace x by L⁻¹x, and return it."""
     starts, below = columns
-    for j in range(len(x) if len(below) else 0):
-        add_at(entries, below, starts[j], starts[j + 1], -x[j], x)
+    for first in range(0, len(x) if len(below) else 0, _STRIPE):
+        row = _lone_row(columns, first)
+        if row:
+            x[row] -= dot(x[first:][:_STRIPE], entries[starts[first] :])
+            continue
+        for j in range(first, min(first + _STRIPE, len(x))):
+            add_at(entries, below, starts[j], starts[j + 1], -x[j], x)
     return x
 
 
@@ -79,6 +101,26 @@ def solve_lower(columns: Pattern, entries: np.ndarray, x: np.ndarray) -> np.ndar
 def solve_upper(columns: Pattern, entries: np.ndarray, x: np.ndarray) -> np.ndarray:
     """Replace x by L⁻ᵀx, and return it."""
     starts, below = columns
-    for j in range(len(x) - 1 if len(below) else -1, -1, -1):
-        x[j] -= dot_at(entries, below, starts[j], starts[j + 1], x)
+    for first in range(len(x) - len(x) % _STRIPE if len(below) else -1, -1, -_STRIPE):
+        row = _lone_row(columns, first)
+        if row:
+            add_scaled(x[first:][:_STRIPE], -x[row], entries[starts[first] :])
+            continue
+        for j in range(min(first + _STRIPE, len(x)) - 1, first - 1, -1):
+            x[j] -= dot_at(entries, below, starts[j], starts[j + 1], x)
     return x
+
+
+@bare_jit
+def minus_products(columns: Pattern, a: np.ndarray, b: np.ndarray, out: np.ndarray) -> None:
+    """Write −a_i b_j for each entry (i, j) of L."""
+    starts, below = columns
+    for first in range(0, len(b) if len(below) else 0, _STRIPE):
+        row = _lone_row(columns, first)
+        if row:
+            part, own = out[starts[first] :], b[first:]
+            for i in range(_STRIPE):
+                part[i] = -a[row] * own[i]
+            continue
+        for j in range(first, min(first + _STRIPE, len(b))):
+            take_scaled(a, below, starts[j], starts[j + 1], -b[j], out)

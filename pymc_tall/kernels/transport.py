@@ -20,9 +20,8 @@ from scipy import sparse
 
 from pymc_tall._jit import assign, bare_jit, in_lanes, inner_jit, jit, total
 from pymc_tall.formula.vector import exp, logaddexp
-from pymc_tall.kernels.cholesky import Pattern, solve_lower, solve_upper
+from pymc_tall.kernels.cholesky import Pattern, minus_products, solve_lower, solve_upper
 from pymc_tall.kernels.local_scales import LocalScales
-from pymc_tall.kernels.scattered import take_scaled
 
 _NONE, _NO_PLACES = np.empty(0), np.empty(0, np.uint32)
 
@@ -250,7 +249,7 @@ def push_forward(t: Transport, w: np.ndarray, pushed: Pushed) -> np.ndarray:
 def pull_back(t: Transport, pushed: Pushed, gradient: np.ndarray) -> float:
     """Turn a gradient in θ into one in w, of the density of w. Return the log Jacobian."""
     w, _, numbers, arguments, solved, log_jacobian, excesses = pushed
-    n, order, (starts, below) = len(t.order), t.order, t.columns
+    n, order, below = len(t.order), t.order, t.columns.others
     d, s, b = numbers[-3 * n :], numbers[-2 * n :], numbers[-n:]
     by_numbers, by_solved = np.empty(len(numbers)), np.empty(n)  # gradients in those
     by_d, by_s, by_b = by_numbers[-3 * n :], by_numbers[-2 * n :], by_numbers[-n:]
@@ -263,8 +262,7 @@ def pull_back(t: Transport, pushed: Pushed, gradient: np.ndarray) -> float:
         by_solved[i] = gradient[order[i]] * s[i]
         by_s[i] = by_solved[i] * solved[i] + 1
     solve_lower(t.columns, numbers, by_solved)
-    for j in range(n if len(below) else 0):
-        take_scaled(solved, below, starts[j], starts[j + 1], -by_solved[j], by_numbers)
+    minus_products(t.columns, solved, by_solved, by_numbers)
     for i in range(n):
         gradient[order[i]] = by_b[i] = by_solved[i] * d[i]
         by_d[i] = by_b[i] * (w[order[i]] + b[i]) + 1

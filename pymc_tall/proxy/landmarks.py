@@ -22,7 +22,7 @@ from pymc_tall.proxy.region import BEYOND_GROUPS, Region
 # Landmarks for each column of a basis. Then its fastest wave turns by an eighth between two.
 _EACH_COLUMN = 4
 _MOST_GROUPS = 64  # landmarks for an indexed slot. The factors explain little of more groups
-_EXACT = 1e-8  # of the rows' squared lengths: a smaller rest is rounding
+_EXACT = 1e-8  # of a squared length: a smaller rest may be rounding
 
 
 class _Basis(NamedTuple):
@@ -75,10 +75,11 @@ class Landmarks(NamedTuple):
         sizes = np.outer(self.reach * _sds(self.means, region), np.ones(batch.columns.shape[1]))
         for basis in self.bases:
             z, numbers = basis.moves(batch, region.loadings)
-            nearest = basis.landmarks[abs(z @ basis.landmarks.T).argmax(axis=1)]
-            on_it = np.einsum("if,if->i", z, nearest)[:, None] * nearest
-            rest = np.linalg.norm(z - on_it, axis=1) * z.shape[1] ** 0.5
-            sizes[basis.predictor] += (self.reach * _sds(on_it, region) + rest)[numbers]
+            nearest = (shares := abs(z @ basis.landmarks.T)).argmax(axis=1)
+            a = shares[np.arange(len(z)), nearest]
+            rest = np.sqrt(z.shape[1] * ((1 + _EXACT) * np.einsum("if,if->i", z, z) - a**2))
+            on_it = self.reach * a * _sds(basis.landmarks, region)[nearest]
+            sizes[basis.predictor] += (on_it + rest)[numbers]
         return sizes
 
 
