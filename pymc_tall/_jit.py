@@ -73,7 +73,8 @@ def compiler(**options: Any) -> Callable:
     return decorate
 
 
-jit = compiler(nogil=True)
+jit = compiler(nogil=True, no_cfunc_wrapper=True)
+pointed_jit = compiler(nogil=True)  # for those that a ``Pointer`` holds
 # For kernels that only other kernels call. Leaving out the wrappers shortens the first compilation.
 inner_jit = compiler(no_cpython_wrapper=True, no_cfunc_wrapper=True)
 # For those that run on each block of rows, and make no array. Counting references to their arrays

@@ -25,9 +25,10 @@ def table(name: str, signature: Any, size: int, kernel: Callable[[int], Any]) ->
 
     def link(k: int) -> None:
         """Fill in a pointer."""
-        (dispatcher := kernel(k)).compile(signature)
+        (dispatcher := kernel(k)).compile(signature.args)  # as a call would: one cache serves both
         _KEPT.append(dispatcher)
         compiled = dispatcher.overloads[signature.args]
+        assert compiled.signature.return_type == signature.return_type
         pointers[k] = compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name)
 
     pointers[size], symbol = id(link), f"pymc_tall_{name}"

@@ -14,7 +14,7 @@ import pytensor.tensor as pt
 from pytensor.gradient import DisconnectedType
 from pytensor.graph.basic import Apply, Variable
 
-from pymc_tall._jit import assign, jit
+from pymc_tall._jit import assign, pointed_jit
 from pymc_tall._linking import Pointer
 from pymc_tall.formula import expressions as ex
 from pymc_tall.formula.assemble import assemble
@@ -90,12 +90,12 @@ def whole_base(base: ex.Expr, phi: Sequence[ex.Expr], d: int) -> tuple[tuple, np
     return (_Kernel(0), _Kernel(1)), np.r_[1 + len(first), first, second]
 
 
-@jit
+@pointed_jit
 def _coefficients(theta: np.ndarray, constants: np.ndarray) -> tuple[np.ndarray]:
     return (run_once(constants[1 : int(constants[0])], theta),)
 
 
-@jit
+@pointed_jit
 def _base(theta: np.ndarray, v: np.ndarray, constants: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     arguments = np.empty(len(theta) + len(v))
     assign(arguments[: len(theta)], theta)

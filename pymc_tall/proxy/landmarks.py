@@ -14,7 +14,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
-from scipy import stats
+from scipy.special import ndtri
 
 from pymc_tall.kernels.predictors import Batch, Design, along, predictors
 from pymc_tall.proxy.region import BEYOND_GROUPS, Region
@@ -104,7 +104,7 @@ def watching(
     z = np.vstack([x for m in marks for x in (m.means, *(basis.landmarks for basis in m.bases))])
     z = z[(sds := _sds(z, region)) > 0] / sds[sds > 0, None]
     largest = abs((phis - region.anchor) @ (z @ region.whitening).T).max(axis=1)
-    reach, farthest = np.median(largest), max(largest.max(), stats.norm.isf(escape / 2 / len(z)))
+    reach, farthest = np.median(largest), max(largest.max(), -ndtri(escape / 2 / len(z)))
     limits = np.r_[max(region.limits[0], BEYOND_GROUPS * farthest / reach), region.limits[1:]]
     region = replace(region, landmarks=z / reach, limits=limits)
     return region, [m._replace(reach=reach) for m in marks]

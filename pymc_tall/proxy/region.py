@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import stats
+from scipy.special import chdtri, ndtri
 
 from pymc_tall._jit import dot, jit
 from pymc_tall.kernels.density import split_displacement
@@ -96,7 +96,7 @@ class Region:
         u, r = h @ whitening.T, max(len(whitening), 1)
         freedom = r**2 / max((spreads**4).sum(), 1)  # Satterthwaite's, for a sum of unequal squares
         # Draws look smaller than they are in a whitening that was fitted to them.
-        typical = np.sqrt(stats.chi2.isf(escape, freedom) / freedom / (1 - r / n))
+        typical = np.sqrt(chdtri(freedom, escape) / freedom / (1 - r / n))
         limits = np.array(
             [max(typical, _BEYOND_FACTORS * np.linalg.norm(u, axis=1).max() / np.sqrt(r))]
         )
@@ -107,7 +107,7 @@ class Region:
             sd = np.maximum(np.sqrt((e**2).mean(axis=0)), _THINNEST * h.std(axis=0) * indexed)
             watched = np.divide(1, sd, out=np.zeros(size), where=indexed)
             least_precision = watched**2 / _largest_correlation(e[:, indexed] * watched[indexed])
-            typical = stats.norm.isf(escape / (2 * max(indexed.sum(), 1)))
+            typical = -ndtri(escape / (2 * max(indexed.sum(), 1)))
             limits = np.append(
                 limits, np.maximum(typical, BEYOND_GROUPS * np.abs(e * watched).max(axis=0))
             )

@@ -15,7 +15,6 @@ from numba import typeof, types
 
 from pymc_tall._linking import box_of
 from pymc_tall.formula.loops import MATRIX
-from pymc_tall.formula.program import PROGRAM, run_intervals
 from pymc_tall.kernels import cholesky, density, predictors, transport
 from pymc_tall.kernels.direct_rows import NO_ROWS, add_rows
 from pymc_tall.kernels.propose.metric import DenseMetric
@@ -34,7 +33,7 @@ compile_common(sys.argv[2] == 'True')
 
 
 def compile_common(has_effects: bool) -> None:
-    """Compile what nearly every fit runs, but for the first kernels, which it would wait for."""
+    """Compile what nearly every fit runs, but for the kernels that it would reach first."""
     vector, number, whole, rows = types.float64[::1], types.float64, types.int64, typeof(NO_ROWS)
     handle, rng = density.DENSITY, box_of(typeof(np.random.default_rng()))
     metric, design, batch = map(typeof, (DenseMetric.diagonal(np.ones(1)), *NO_ROWS[2:4]))
@@ -52,7 +51,6 @@ def compile_common(has_effects: bool) -> None:
         (predictors.predict, design, batch, MATRIX),
         *for_effects * has_effects,
         (nuts, handle, metric, number, whole, vector, number, vector, rng),
-        (run_intervals, PROGRAM, MATRIX, MATRIX, MATRIX),
         (density.locate, handle, vector),
         (region.located, vector, MATRIX, MATRIX, MATRIX, vector, vector, types.int64[::1]),
         (kinds.move_factors, whole, types.boolean, vector, vector, position, position),

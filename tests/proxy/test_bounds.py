@@ -38,6 +38,8 @@ def test_the_bound_of_a_cubic_proxy_covers_the_fourth_order():
 def test_a_violated_bound_raises(monkeypatch):
     weights = Boxes.weights
     monkeypatch.setattr(Boxes, "weights", lambda *args: weights(*args) / 10)
+    # Such small weights would buy a wider region, and so grow again.
+    monkeypatch.setattr("pymc_tall.proxy.survey._GROWTHS", ())
     model = helpers.rare_counts()[0]
     with pytest.raises(RuntimeError, match=r"Row \d+ of 'y' .* beyond its bound"):
         helpers.sample(model, tall.ConfidenceMH(model=model))
