@@ -130,6 +130,7 @@ def _round(
     moves = [
         *np.abs(white[shared]),
         *(sds / start.sds)[transport.splines[:, 0]],  # or else the knots do not reach far enough
+        *(start.sds / sds / UNUSUAL)[transport.splines[:, 0]],  # or else one has made a false wall
         *(_SCALE * abs(power * (centre[int(k)] - x)) for k, x, power, _ in transport.floors),
         *(_VARIABLE * np.mean(white[f] ** 2) ** 0.5 for f in structure.variables),
     ]
