@@ -64,7 +64,8 @@ def scan(climber: Climber, rows: Landscape, theta: np.ndarray, j: int, budget: f
         rises, steps = np.diff(values), np.diff(grid) * np.array([slopes[:-1], slopes[1:]])
         odd = np.maximum(rises - steps.max(axis=0), steps.min(axis=0) - rises)
         depths = values.max() - np.maximum(values[:-1], values[1:])
-        is_smooth = not (odd[np.isfinite(rises)] > 0.5 + depths[np.isfinite(rises)] / _DEPTH).any()
+        # An overflow is no feature, and no finer grid would resolve it.
+        is_smooth = not (np.isfinite(odd + rises) & (odd > 0.5 + depths / _DEPTH)).any()
         is_seen = size > _COARSEST or not is_read or _rows_see(climber, theta, j, even, known)
         # One doubling is too little to show what the first grid has missed.
         is_enough = is_smooth and is_seen and size != 2 * _COARSEST and len(known) > least
