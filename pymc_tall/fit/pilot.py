@@ -104,8 +104,8 @@ class Pilot(NamedTuple):
 
         With a ``window``, tuning fits the metric again.
         """
-        normal: list = [self.normal] * bool(self.normal)
-        proposal = self.sampler(density, self.metric, self.step_size, self.effort, *normal)
+        own: dict = {"normal": self.normal} if self.normal else {}
+        proposal = self.sampler(density, self.metric, self.step_size, self.effort, **own)
         if held is not None:  # draws would show their marginal spread, not their conditional one
             proposal.metric, window = proposal.metric.holding(held), 0
         else:

@@ -1,4 +1,4 @@
-"""Change the sampler where a pilot diverges or mixes slowly, once for all chains."""
+"""Change the sampler where a pilot is near a normal, diverges or mixes slowly, once for all chains."""
 
 from contextlib import suppress
 
@@ -11,10 +11,11 @@ from pymc_tall.fit.pilot import SHORT_RUN, WINDOW, Pilot, repeats_needed, rerun
 from pymc_tall.fit.probing import NOWHERE, spaced
 from pymc_tall.fit.result import Setup, Unsettled
 from pymc_tall.fit.search.mode import Mode
-from pymc_tall.kernels.propose.autoregressive import Autoregressive, FittedNormal, fitted_normal
+from pymc_tall.kernels.propose.autoregressive import Autoregressive, fits_the_tails, fitted_normal
 from pymc_tall.kernels.propose.metric import LARGEST_BLOCK, DenseMetric
 from pymc_tall.kernels.propose.moves import Bimodal
 from pymc_tall.kernels.propose.nuts import MAX_DEPTH
+from pymc_tall.kernels.propose.split_hmc import SplitOrNuts
 
 _MOST_EFFORT = 8  # times the gradients, for smaller steps or for repeats: more would seem a hang
 _SLIGHT = 0.2  # a widening for residuals that reject one move in twenty; see ``choose_power``
@@ -29,11 +30,11 @@ def tuned(job: Job, mode: Mode, setup: Setup) -> Setup:
     setup = setup._replace(power=setup.way.power(setup, np.random.default_rng(0)))
     if pilot.discrete or not len(pilot.traces):  # a metric fits one value of discrete ones only
         return setup
-    if normal := _normal(job, setup):
-        return setup._replace(pilot=pilot._replace(sampler=Autoregressive, normal=normal))
     job.report("tuning the proposal")
     is_quick = cost.is_quick(proxy.n_merged, proxy.n_rows)
     density, draws = setup.density(), FEWEST_DRAWS if is_quick else WINDOW
+    if quicker := _around_a_normal(job, setup, draws):
+        return setup._replace(pilot=quicker._replace(thetas=pilot.thetas, phis=pilot.phis))
 
     def again(pilot: Pilot) -> Pilot:
         """Make enough draws to see 1% of them diverge; or 5%, if trajectories are dear."""
@@ -61,17 +62,32 @@ def tuned(job: Job, mode: Mode, setup: Setup) -> Setup:
     return setup._replace(pilot=pilot._replace(thetas=setup.pilot.thetas, phis=setup.pilot.phis))
 
 
-def _normal(job: Job, setup: Setup) -> FittedNormal | None:
-    """Return the normal that the density all but is, if chains begin in it and move all of θ."""
-    pilot, is_alone = setup.pilot, job.needs.recentre and not setup.unsettled
+def _around_a_normal(job: Job, setup: Setup, longest: int) -> Pilot | None:
+    """Return quicker moves than NUTS's, if the density is near a normal and chains begin in it."""
+    pilot, density, is_alone = (
+        setup.pilot,
+        setup.density(),
+        job.needs.recentre and not setup.unsettled,
+    )
     if not is_alone or setup.origin or job.needs.nuts or pilot.divergences:
         return None
     if job.d > LARGEST_BLOCK or not isinstance(pilot.metric, DenseMetric):  # split HMC has its own
         return None
-    if (1 - setup.power) * job.d**0.5 > _SLIGHT:  # the rows' residuals skew the true posterior
-        return None
     draws = spaced(pilot.thetas, max(SHORT_RUN, 2 * job.d))
-    return fitted_normal(setup.density(), draws, pilot.metric)
+    pilot = pilot._replace(normal=(normal := fitted_normal(density, draws, pilot.metric)))
+    is_skewed = (1 - setup.power) * job.d**0.5 > _SLIGHT  # by the rows' residuals
+    if not is_skewed and fits_the_tails(density, draws, normal):
+        return pilot._replace(sampler=Autoregressive)
+    # Python calls each gradient of split HMC, but such a draw is worth about two of NUTS's.
+    of_nuts = STEP + repeats_needed(pilot) * pilot.n_steps * density.cost
+    if pilot.effort.is_discontinuous or of_nuts < cost.SPLIT_GRADIENTS * (STEP / 2 + density.cost):
+        return None
+    pilot = pilot._replace(sampler=SplitOrNuts)
+    for count in sorted({WINDOW, longest}):  # most that fail do so soon
+        pilot = rerun(density, pilot, count, job.rng, places=NOWHERE)
+        if pilot.divergences or repeats_needed(pilot) > 1:
+            return None
+    return pilot
 
 
 def _unsettled(mode: Mode) -> Unsettled | None:

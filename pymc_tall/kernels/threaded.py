@@ -60,7 +60,7 @@ class Threaded:
         for k in range(1, len(parts)):
             parts[0] += parts[k]
         value = sum(values.tolist()) + add_base(density, theta, parts[0], gradient)
-        return value if math.isfinite(value) else -math.inf, gradient
+        return density.power * value if math.isfinite(value) else -math.inf, gradient
 
 
 @jit

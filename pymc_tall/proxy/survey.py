@@ -14,7 +14,7 @@ from pymc_tall.model.terms.term import Term
 from pymc_tall.proxy.bounds import Boxes
 from pymc_tall.proxy.expansion import Expansion, expand, expand_cubic
 from pymc_tall.proxy.kinds import Kind
-from pymc_tall.proxy.landmarks import Landmarks
+from pymc_tall.proxy.landmarks import Landmarks, watching
 from pymc_tall.proxy.likelihood import Likelihood, within
 from pymc_tall.proxy.proxy import Proxy
 from pymc_tall.proxy.region import Region
@@ -31,6 +31,9 @@ _GROWTHS, _DEARER = (2.0, 1.4), 1.2  # wider regions to try, and how much more t
 _NEGLIGIBLE_TOTAL = 2.0  # of the weights: tests are then so short that tighter bounds gain nothing
 # All tests together read such a row a few dozen times, which costs less than tightening its bound.
 _NEGLIGIBLE_WEIGHT = 1e-3
+# Landmarks must cut the weights so many times: they raise the radius, and lose ``_at_pair``. They
+# reach 3 sds, so they cannot among fewer factors than 3² × 4^(2/3).
+_TIGHTER, _FEWEST_FACTORS = 4, 23
 
 
 @dataclass
@@ -46,7 +49,7 @@ class _Part:
         return _Part(*(a + b for a, b in zip(vars(self).values(), vars(other).values())))
 
 
-def likely_weights(
+def _likely_weights(
     likelihood: Likelihood, region: Region, kind: Kind, marks: list[Landmarks] | None = None
 ) -> tuple[float, int]:
     """From the few rows, estimate the total weight. Also count those of them that have no bound."""
@@ -67,16 +70,39 @@ def widened(likelihood: Likelihood, region: Region, kind: Kind) -> Region:
     """Widen the region where the subsample shows that to be nearly free. Leaving it costs a pass."""
     if any(term.formula.unbounded_ops for term in likelihood.terms):
         return region
-    total, unbounded = likely_weights(likelihood, region, kind)
+    total, unbounded = _likely_weights(likelihood, region, kind)
     for growth in _GROWTHS:
         wider = replace(region, limits=growth * region.limits)
-        new_total, new_unbounded = likely_weights(likelihood, wider, kind)
+        new_total, new_unbounded = _likely_weights(likelihood, wider, kind)
         if (
             new_total <= max(_DEARER * total, _NEGLIGIBLE_TOTAL / 10)
             and new_unbounded == unbounded == 0
         ):
             return wider
     return region
+
+
+def with_landmarks(
+    likelihood: Likelihood,
+    region: Region,
+    kind: Kind,
+    tables: np.ndarray,
+    phis: np.ndarray,
+    escape: float,
+    tests: int,
+) -> tuple[Region, list[Landmarks] | None]:
+    """Add landmarks if they tighten the bounds, and so many ``tests`` would otherwise read a pass."""
+    if len(region.loadings) < _FEWEST_FACTORS:
+        return region, None
+    before, unbounded = _likely_weights(likelihood, region, kind)
+    if before * tests < sum(term.rows.n for term in likelihood.terms):
+        return region, None
+    rows = zip(likelihood.terms, likelihood.batches)
+    marks = [Landmarks.among(term.design, batch, region, tables) for term, batch in rows]
+    watchful, marks = watching(region, marks, phis, escape)
+    after, still_unbounded = _likely_weights(likelihood, watchful, kind, marks)
+    is_better = _TIGHTER * after < before and still_unbounded <= unbounded
+    return (watchful, marks) if is_better else (region, None)
 
 
 def survey(

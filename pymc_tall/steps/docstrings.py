@@ -22,8 +22,8 @@ way : {"auto", "proxy", "cells", "full", "groups", "nuts"}, default "auto"
     "metropolis": """\
 proposal : {"hmc", "random_walk", "langevin"}, default "hmc"
     NUTS on the proxy posterior, a Gaussian walk, or one step of SGLD. With no proxy, or with a
-    ``proposal_scale``, "hmc" gives way to the walk. On a posterior that is all but normal, it makes
-    mostly autoregressive moves, unless you pass ``target_accept``.
+    ``proposal_scale``, "hmc" gives way to the walk. On a posterior that is near a normal, it makes
+    mostly autoregressive moves or split HMC's, unless you pass ``target_accept``.
 proxy : {"taylor", None}
     Whether a Taylor expansion stands in for most of the rows' sum. None gives the method as
     first published.

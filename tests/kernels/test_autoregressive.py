@@ -8,9 +8,16 @@ from scipy import stats
 
 import pymc_tall as tall
 from pymc_tall.kernels.density import Polynomial
-from pymc_tall.kernels.propose.autoregressive import Autoregressive, FittedNormal, fitted_normal
+from pymc_tall.kernels.propose.autoregressive import (
+    Autoregressive,
+    FittedNormal,
+    fits_the_tails,
+    fitted_normal,
+)
 from pymc_tall.kernels.propose.metric import DenseMetric
 from pymc_tall.kernels.propose.proposal import Effort, State
+from pymc_tall.kernels.propose.sparse_metric import SparseMetric
+from pymc_tall.kernels.propose.split_hmc import SplitOrNuts
 from pymc_tall.steps import base
 from tests import helpers
 from tests.kernels.test_nuts import ROOT, SHAPES, compiled, correlated, log_gamma
@@ -34,16 +41,23 @@ def in_a_box(x):
 
 
 @pytest.mark.parametrize("is_broken", [False, True])
-def test_exact_draws_of_a_skewed_density_stay_exact(is_broken):
+@pytest.mark.parametrize("sampler", [Autoregressive, SplitOrNuts])
+def test_exact_draws_of_a_skewed_density_stay_exact(sampler, is_broken, monkeypatch):
     truth, rng = stats.loggamma(SHAPES / 2, scale=1), np.random.default_rng(0)
     density, starts = density_of(log_gamma, 0.5), truth.rvs((6000, 2), random_state=rng) + np.log(2)
-    proposal = Autoregressive(density, ONES, 0.5, Effort(), FittedNormal(np.zeros(2), ROOT))
+    proposal = sampler(density, ONES, 0.5, Effort(), FittedNormal(np.zeros(2), ROOT))
     if is_broken:  # its weights are those of another normal
-        proposal._whitening = proposal._whitening * 0.7
+        proposal._whitening, whiten = proposal._whitening * 0.7, SparseMetric.whiten
+        monkeypatch.setattr(SparseMetric, "whiten", lambda *args: 0.2 * whiten(*args))
     ends = np.array([proposal.propose(State.at(density, x), rng).state.theta for x in starts])
     assert (ends != starts).mean() > 0.2
     least = min(stats.kstest(u, "uniform").pvalue for u in truth.cdf(ends - np.log(2)).T)
     assert (least < 1e-4) == is_broken
+
+
+def is_normal(logp, draws):
+    density = density_of(logp)
+    return fits_the_tails(density, draws, fitted_normal(density, draws, ONES))
 
 
 def test_a_normal_is_fitted_exactly_and_nothing_else_at_all():
@@ -51,10 +65,11 @@ def test_a_normal_is_fitted_exactly_and_nothing_else_at_all():
     centre, root = fitted_normal(density_of(correlated), draws + 1, ONES)
     np.testing.assert_allclose(centre, 0, atol=1e-5)
     np.testing.assert_allclose(root @ root.T, ROOT @ ROOT.T, rtol=1e-5)
-    assert fitted_normal(density_of(log_gamma), draws, ONES) is None
-    assert fitted_normal(density_of(in_a_box), draws / 1000, ONES) is None
+    assert is_normal(correlated, draws @ ROOT.T)
+    assert not is_normal(log_gamma, draws)
+    assert not is_normal(in_a_box, draws / 1000)
     draws[0] = 3  # the draws are normal, but a long run would not be
-    assert fitted_normal(density_of(far_shelf), draws, ONES) is None
+    assert not is_normal(far_shelf, draws)
 
 
 def test_means_gain_and_sds_lose_nothing_beside_nuts():
@@ -68,6 +83,23 @@ def test_means_gain_and_sds_lose_nothing_beside_nuts():
     )
     assert (ours / nuts > [1.7, 0.9, 0.7]).all()
     for a, b in zip(*(np.moveaxis(fit.posterior["beta"].values, -1, 0) for fit in fits)):
+        assert helpers.two_sample_z(a, b) < helpers.Z_LIMIT
+
+
+@pytest.mark.slow
+def test_a_penalised_spline_takes_few_gradients_and_agrees_with_nuts():
+    rng = np.random.default_rng(0)
+    x = rng.random(30_000)
+    ramps = (70 * x[:, None] - np.arange(70)).clip(0, 1)
+    with pm.Model() as model:
+        eta = pm.Normal("mean") + ramps @ (pm.HalfNormal("sd") * pm.Normal("z", shape=70))
+        pm.Poisson("y", pm.math.exp(eta), observed=rng.poisson(np.exp(np.sin(20 * x) / 2 - 1)))
+    steps = tall.ExactMH(model=model), tall.ExactMH(model=model, target_accept=0.85)
+    assert ["split HMC mixed" in repr(step.plan) for step in steps] == [True, False]
+    ours, nuts = (helpers.sample(model, step, draws=2000) for step in steps)
+    assert ours.sample_stats["n_steps"].mean() < nuts.sample_stats["n_steps"].mean() / 2
+    for name in "mean", "sd":
+        a, b = (fit.posterior[name].values for fit in (ours, nuts))
         assert helpers.two_sample_z(a, b) < helpers.Z_LIMIT
 
 

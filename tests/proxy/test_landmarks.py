@@ -68,5 +68,5 @@ def test_a_wide_smooth_reads_few_rows_and_keeps_its_bounds(monkeypatch):
         return residuals.proxy.weighted[0].totals.sum()
 
     with_landmarks = total()
-    monkeypatch.setattr("pymc_tall.fit.taylor.way._FEWEST_FACTORS", np.inf)
+    monkeypatch.setattr("pymc_tall.proxy.survey._FEWEST_FACTORS", np.inf)
     assert with_landmarks < total() / 4

@@ -34,15 +34,11 @@ from pymc_tall.kernels.transport import Transport
 from pymc_tall.proxy.bounds import Boxes
 from pymc_tall.proxy.expansion import Expansion
 from pymc_tall.proxy.kinds import NO_PROXY, QUADRATIC, WITH_CUBIC, Kind
-from pymc_tall.proxy.landmarks import Landmarks, watching
 from pymc_tall.proxy.proxy import Proxy
 from pymc_tall.proxy.region import Region
-from pymc_tall.proxy.survey import HEAVIEST_WEIGHT, likely_weights, survey, widened
+from pymc_tall.proxy.survey import HEAVIEST_WEIGHT, survey, widened, with_landmarks
 
 _MOST_PARAMETERS = 100_000  # a pilot keeps hundreds of draws of them
-# Landmarks must cut the weights so many times: they raise the radius, and lose ``_at_pair``. They
-# reach 3 sds, so they cannot among fewer factors than 3² × 4^(2/3).
-_TIGHTER, _FEWEST_FACTORS = 4, 23
 
 
 class OnProxy(Way):
@@ -196,23 +192,8 @@ def _surveyed(
 ) -> Setup:
     job.report("bounding the rows")
     region = widened(job.likelihood, _region(job, setup), kind)
-    region, marks = _with_landmarks(job, setup, region, kind)
+    marks = None
+    if job.needs.hamiltonian:  # the rate bounds of other methods know only |u|
+        draws = setup.pilot.phis, job.escape, cost.WANTED_DRAWS
+        region, marks = with_landmarks(job.likelihood, region, kind, job.tables, *draws)
     return setup._replace(proxy=survey(job.likelihood, region, kind, kept, light, marks))
-
-
-def _with_landmarks(
-    job: Job, setup: Setup, region: Region, kind: Kind
-) -> tuple[Region, list[Landmarks] | None]:
-    """Use landmarks if they tighten the bounds, and a chain's tests would read a pass without."""
-    likelihood = job.likelihood
-    if not job.needs.hamiltonian or len(region.loadings) < _FEWEST_FACTORS:
-        return region, None
-    before, unbounded = likely_weights(likelihood, region, kind)
-    if before * cost.WANTED_DRAWS < job.model.n_rows:
-        return region, None
-    rows = zip(likelihood.terms, likelihood.batches)
-    marks = [Landmarks.among(term.design, batch, region, job.tables) for term, batch in rows]
-    watchful, marks = watching(region, marks, setup.pilot.phis, job.escape)
-    after, still_unbounded = likely_weights(likelihood, watchful, kind, marks)
-    is_better = _TIGHTER * after < before and still_unbounded <= unbounded
-    return (watchful, marks) if is_better else (region, None)

@@ -16,7 +16,6 @@ from pymc_tall.kernels.propose.proposal import Effort, NoUTurn, State
 # Means are as good as from (1 − ρ)/(1 + ρ) times as many independent draws. Squares correlate at ρ²,
 # so this is as far as ρ can go and still give sds and tails as well as NUTS does.
 _RHO = -0.6
-_BY_NUTS = 0.02  # of the transitions, so that a chain comes back from anywhere, as NUTS would
 # Draws that are stretched so far lie beyond those of any long run. If their log weights have an sd
 # under 1, about a tenth of the moves fail at most.
 _STRETCH = 2
@@ -29,24 +28,27 @@ class FittedNormal(NamedTuple):
     root: np.ndarray
 
 
-def fitted_normal(density: Density, draws: np.ndarray, last: DenseMetric) -> FittedNormal | None:
-    """Fit a normal to draws and their gradients. Return it only if it fits the far tails too."""
+def fitted_normal(density: Density, draws: np.ndarray, last: DenseMetric) -> FittedNormal:
+    """Fit a normal to draws and their gradients."""
     gradients = np.array([State.at(density, theta).gradient for theta in draws])
     metric = fit_metric(draws, gradients, last)
-    root = np.array([metric.colour(unit) for unit in np.eye(draws.shape[1])]).T
+    root = np.column_stack([metric.colour(unit) for unit in np.eye(draws.shape[1])])
     # For a Gaussian, one Newton step from the draws' mean leads to the true one.
-    centre = draws.mean(axis=0) + root @ (gradients.mean(axis=0) @ root)
-    # The draws show where the normal has too little mass, and its own where it has too much.
-    own = np.random.default_rng(0).standard_normal(draws.shape)
+    return FittedNormal(draws.mean(axis=0) + root @ (gradients.mean(axis=0) @ root), root)
+
+
+def fits_the_tails(density: Density, draws: np.ndarray, normal: FittedNormal) -> bool:
+    """The draws show where the normal has too little mass, and its own where it has too much."""
+    (centre, root), own = normal, np.random.default_rng(0).standard_normal(draws.shape)
     far = _STRETCH * np.vstack([np.linalg.solve(root, (draws - centre).T).T, own])
-    log_weights = [State.at(density, centre + root @ x).logp + x @ x / 2 for x in far]
-    return FittedNormal(centre, root) if np.std(log_weights) < 1 else None
+    return bool(np.std([State.at(density, centre + root @ x).logp + x @ x / 2 for x in far]) < 1)
 
 
 class Autoregressive(NoUTurn):
     """A mixture of that move and NUTS. Both are reversible, and so it is too."""
 
     name, settling_draws = "autoregressive moves", 30  # enough to see that a chain is frozen
+    _by_nuts = 0.02  # of the transitions, so that a chain comes back from anywhere, as NUTS would
 
     def __init__(
         self,
@@ -61,8 +63,9 @@ class Autoregressive(NoUTurn):
         self._whitening = np.linalg.inv(self._root)
 
     def _transition(self, state: State, rng: np.random.Generator) -> tuple[State, int, float, bool]:
-        if rng.random() < _BY_NUTS:
-            return super()._transition(state, rng)
+        return (super()._transition if rng.random() < self._by_nuts else self._move)(state, rng)
+
+    def _move(self, state: State, rng: np.random.Generator) -> tuple[State, int, float, bool]:
         x = self._whitening @ (state.theta - self._centre)
         noise = rng.standard_normal(len(x))  # as a momentum, which turns with x
         moved = _RHO * x + math.sqrt(1 - _RHO**2) * noise

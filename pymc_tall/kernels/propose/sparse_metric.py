@@ -69,14 +69,14 @@ def _stretch(directions: np.ndarray, stretches: np.ndarray, x: np.ndarray) -> No
 
 @jit
 def _colour(m: SparseMetric, white: np.ndarray) -> np.ndarray:
-    step, shared = np.empty(len(white)), np.zeros(len(m.shared))
+    step, shared, own = np.empty(len(white)), np.empty(len(m.shared)), np.empty(len(m.shared))
     for i in range(len(step)):
         step[i] = m.scale[i] * white[i]
     _stretch(m.directions, m.stretches, step)
     for j in range(len(shared)):
-        for k in range(len(shared)):
-            shared[j] += m.dense[j, k] * white[m.shared[k]]
-        step[m.shared[j]] = shared[j]
+        own[j] = white[m.shared[j]]
+    for j in range(len(shared)):
+        step[m.shared[j]] = shared[j] = dot(m.dense[j], own)
     for r in range(len(m.leads)):
         add_scaled(step, dot(m.leads[r], shared), m.responses[r])
     return step
@@ -84,17 +84,18 @@ def _colour(m: SparseMetric, white: np.ndarray) -> np.ndarray:
 
 @jit
 def _whiten_gradient(m: SparseMetric, gradient: np.ndarray) -> np.ndarray:
-    white, shared = gradient.copy(), np.empty(len(m.shared))
+    white, shared, own = gradient.copy(), np.empty(len(m.shared)), np.zeros(len(m.shared))
     _stretch(m.directions, m.stretches, white)
     for i in range(len(white)):
         white[i] *= m.scale[i]
     for j in range(len(shared)):
-        shared[j], white[m.shared[j]] = gradient[m.shared[j]], 0.0
+        shared[j] = gradient[m.shared[j]]
     for r in range(len(m.leads)):
         add_scaled(shared, dot(m.responses[r], gradient), m.leads[r])
     for j in range(len(shared)):
-        for k in range(len(shared)):
-            white[m.shared[k]] += m.dense[j, k] * shared[j]
+        add_scaled(own, shared[j], m.dense[j])
+    for j in range(len(shared)):
+        white[m.shared[j]] = own[j]
     return white
 
 

@@ -6,12 +6,14 @@ Kicks add the rest of the force. A step has the three stages of Blanes, Casas & 
 
 import math
 from contextlib import AbstractContextManager
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from pymc_tall._jit import dot, jit
 from pymc_tall.kernels.density import Density
+from pymc_tall.kernels.propose.autoregressive import Autoregressive
 from pymc_tall.kernels.propose.nuts import DIVERGENCE
 from pymc_tall.kernels.propose.proposal import Effort, Hamiltonian, State
 from pymc_tall.kernels.propose.sparse_metric import SparseMetric, Window
@@ -128,3 +130,18 @@ class SplitHamiltonian(Hamiltonian):
             self._window = None
             self._last = None
             self._start = None
+
+
+class SplitOrNuts(Autoregressive):
+    """Where a density is only roughly normal, one step of split HMC replaces that move."""
+
+    name = "split HMC mixed with NUTS"
+    _by_nuts = 0.1  # so long a step can stick in a hyperparameter's tail
+
+    @cached_property
+    def _split(self) -> SplitHamiltonian:
+        metric = SparseMetric.plain(self._centre, np.arange(len(self._centre)), self._root)
+        return SplitHamiltonian(self.density, metric, _LONGEST, Effort())
+
+    def _move(self, state: State, rng: np.random.Generator) -> tuple[State, int, float, bool]:
+        return self._split._transition(state, rng)
