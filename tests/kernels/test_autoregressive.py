@@ -16,7 +16,6 @@ from pymc_tall.kernels.propose.autoregressive import (
 )
 from pymc_tall.kernels.propose.metric import DenseMetric
 from pymc_tall.kernels.propose.proposal import Effort, State
-from pymc_tall.kernels.propose.sparse_metric import SparseMetric
 from pymc_tall.kernels.propose.split_hmc import SplitOrNuts
 from pymc_tall.steps import base
 from tests import helpers
@@ -42,13 +41,14 @@ def in_a_box(x):
 
 @pytest.mark.parametrize("is_broken", [False, True])
 @pytest.mark.parametrize("sampler", [Autoregressive, SplitOrNuts])
-def test_exact_draws_of_a_skewed_density_stay_exact(sampler, is_broken, monkeypatch):
+def test_exact_draws_of_a_skewed_density_stay_exact(sampler, is_broken):
     truth, rng = stats.loggamma(SHAPES / 2, scale=1), np.random.default_rng(0)
     density, starts = density_of(log_gamma, 0.5), truth.rvs((6000, 2), random_state=rng) + np.log(2)
-    proposal = sampler(density, ONES, 0.5, Effort(), FittedNormal(np.zeros(2), ROOT))
+    proposal = sampler(
+        density, ONES, 0.5, Effort(), FittedNormal(np.zeros(2), ROOT, np.linalg.inv(ROOT))
+    )
     if is_broken:  # its weights are those of another normal
-        proposal._whitening, whiten = proposal._whitening * 0.7, SparseMetric.whiten
-        monkeypatch.setattr(SparseMetric, "whiten", lambda *args: 0.2 * whiten(*args))
+        proposal._whitening *= 0.7 if sampler is Autoregressive else 0.2
     ends = np.array([proposal.propose(State.at(density, x), rng).state.theta for x in starts])
     assert (ends != starts).mean() > 0.2
     least = min(stats.kstest(u, "uniform").pvalue for u in truth.cdf(ends - np.log(2)).T)
@@ -62,7 +62,7 @@ def is_normal(logp, draws):
 
 def test_a_normal_is_fitted_exactly_and_nothing_else_at_all():
     draws = np.random.default_rng(0).normal(size=(100, 2))
-    centre, root = fitted_normal(density_of(correlated), draws + 1, ONES)
+    centre, root, _ = fitted_normal(density_of(correlated), draws + 1, ONES)
     np.testing.assert_allclose(centre, 0, atol=1e-5)
     np.testing.assert_allclose(root @ root.T, ROOT @ ROOT.T, rtol=1e-5)
     assert is_normal(correlated, draws @ ROOT.T)

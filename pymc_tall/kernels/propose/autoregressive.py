@@ -26,6 +26,7 @@ class FittedNormal(NamedTuple):
 
     centre: np.ndarray
     root: np.ndarray
+    whitening: np.ndarray  # the inverse of root
 
 
 def fitted_normal(density: Density, draws: np.ndarray, last: DenseMetric) -> FittedNormal:
@@ -34,13 +35,14 @@ def fitted_normal(density: Density, draws: np.ndarray, last: DenseMetric) -> Fit
     metric = fit_metric(draws, gradients, last)
     root = np.column_stack([metric.colour(unit) for unit in np.eye(draws.shape[1])])
     # For a Gaussian, one Newton step from the draws' mean leads to the true one.
-    return FittedNormal(draws.mean(axis=0) + root @ (gradients.mean(axis=0) @ root), root)
+    centre = draws.mean(axis=0) + root @ (gradients.mean(axis=0) @ root)
+    return FittedNormal(centre, root, np.linalg.inv(root))
 
 
 def fits_the_tails(density: Density, draws: np.ndarray, normal: FittedNormal) -> bool:
     """The draws show where the normal has too little mass, and its own where it has too much."""
-    (centre, root), own = normal, np.random.default_rng(0).standard_normal(draws.shape)
-    far = _STRETCH * np.vstack([np.linalg.solve(root, (draws - centre).T).T, own])
+    (centre, root, whitening), own = normal, np.random.default_rng(0).standard_normal(draws.shape)
+    far = _STRETCH * np.vstack([(draws - centre) @ whitening.T, own])
     return bool(np.std([State.at(density, centre + root @ x).logp + x @ x / 2 for x in far]) < 1)
 
 
@@ -60,16 +62,20 @@ class Autoregressive(NoUTurn):
     ) -> None:
         super().__init__(density, metric, step_size, effort)
         self._centre, self._root = normal.centre, normal.root / math.sqrt(density.power)
-        self._whitening = np.linalg.inv(self._root)
+        self._whitening = normal.whitening * math.sqrt(density.power)
 
     def _transition(self, state: State, rng: np.random.Generator) -> tuple[State, int, float, bool]:
         return (super()._transition if rng.random() < self._by_nuts else self._move)(state, rng)
 
+    def _whitened(self, state: State) -> np.ndarray:
+        """BLAS's threads would fight those of other chains: PyMC does not limit them under fork."""
+        return np.einsum("ij,j", self._whitening, state.theta - self._centre)
+
     def _move(self, state: State, rng: np.random.Generator) -> tuple[State, int, float, bool]:
-        x = self._whitening @ (state.theta - self._centre)
+        x = self._whitened(state)
         noise = rng.standard_normal(len(x))  # as a momentum, which turns with x
         moved = _RHO * x + math.sqrt(1 - _RHO**2) * noise
-        new = State.at(self.density, self._centre + self._root @ moved)
+        new = State.at(self.density, self._centre + np.einsum("ij,j", self._root, moved))
         gain = new.logp - state.logp + (moved @ moved - x @ x) / 2
         energy = float(noise @ noise) / 2 - state.logp
         return new if -rng.standard_exponential() < gain else state, 1, energy, False

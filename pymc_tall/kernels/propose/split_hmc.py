@@ -79,7 +79,11 @@ class SplitHamiltonian(Hamiltonian):
         )
 
     def _transition(self, state: State, rng: np.random.Generator) -> tuple[State, int, float, bool]:
-        self._start = self._last = start = self._whitened(state)
+        return self.moved(self._whitened(state), rng)
+
+    def moved(self, start: Whitened, rng: np.random.Generator) -> tuple[State, int, float, bool]:
+        """Make a transition from a whitened state."""
+        self._start = self._last = start
         duration = rng.uniform(_SHORTEST, _LONGEST)
         # Rounding at random lets tuning choose any mean number of steps.
         steps = min(
@@ -87,7 +91,7 @@ class SplitHamiltonian(Hamiltonian):
         )
         size, before = min(duration / steps, 2 * self.step_size), self._threaded.evaluations
         p = rng.standard_normal(len(start.x))
-        energy = dot(p, p) / 2 - state.logp
+        energy = dot(p, p) / 2 - start.state.logp
         end = self._follow(start, p, size, steps)
         error = dot(p, p) / 2 - end.state.logp - energy
         self._acceptance = math.exp(-max(error, 0)) if math.isfinite(error) else 0.0
@@ -144,4 +148,8 @@ class SplitOrNuts(Autoregressive):
         return SplitHamiltonian(self.density, metric, _LONGEST, Effort())
 
     def _move(self, state: State, rng: np.random.Generator) -> tuple[State, int, float, bool]:
-        return self._split._transition(state, rng)
+        force = self._split.metric.whiten_gradient(state.gradient)
+        new, gradients, energy, _ = self._split.moved(
+            Whitened(state, self._whitened(state), force), rng
+        )
+        return new, gradients, energy, False  # only NUTS's divergences show a part that is missed
