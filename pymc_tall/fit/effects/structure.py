@@ -4,6 +4,7 @@ All is found by evaluating the compiled base. It only shapes proposals, so a str
 costs time, never correctness.
 """
 
+from functools import cached_property
 from itertools import combinations
 from typing import NamedTuple
 
@@ -47,7 +48,7 @@ class Structure:
     def __init__(self, job: Job) -> None:
         job.report("finding the random effects")
         parameters, self._rng, self._size = job.model.parameters, job.rng, len(job.is_dense)
-        self._prior, self.differences = job.model.base.prior, Differences()
+        self._job, self._prior, self.differences = job, job.model.base.prior, Differences()
         self._initial = parameters.initial
         self._theta = parameters.initial + job.rng.normal(0, NUDGE, job.d)
         self._sizes, self._at_theta = np.zeros(job.d, int), self.outputs(self._theta)
@@ -66,14 +67,14 @@ class Structure:
         real = [(x, shape) for x, shape, _ in parameters.blocks.values() if self._sizes[x].any()]
         real.sort(key=lambda block: -self._sizes[block[0]].max())
         for where, shape in real:
-            self._classify(where, shape, [other for other, _ in real], job)
+            self._classify(where, shape, [other for other, _ in real])
         self.is_small = (self._sizes > 0) & (self._sizes <= FEW_ENTRIES)
         self.is_inside = np.zeros(job.d, bool)  # whether the factor has it
         self._owners = np.zeros(job.d, int)  # for each such entry: where its variable starts
         for where in self.variables:
             self._add_probes(where)
         for where, _ in real if self.variables else []:
-            if not self.is_inside[where].any() and self._joins(where, job):
+            if not self.is_inside[where].any() and self._joins(where):
                 self._add_probes(where)
         self.shared = np.flatnonzero(~self.is_effect)
 
@@ -107,9 +108,9 @@ class Structure:
         both, *each = map(self._response, (a + b, a, b))
         return abs(both - sum(each)) > ROUNDING * (abs(both) + abs(self._at_theta) + abs(each[0]))
 
-    def _classify(self, where: slice, shape: tuple, others: list[slice], job: Job) -> None:
+    def _classify(self, where: slice, shape: tuple, others: list[slice]) -> None:
         """A hyperparameter changes the slopes of a larger variable's effects."""
-        size, move = where.stop - where.start, self._move(where)
+        job, size, move = self._job, where.stop - where.start, self._move(where)
         if size < 2 or self.is_hyper[where].any():
             return
         own = np.concatenate([~job.is_mixed, move != 0])
@@ -153,7 +154,7 @@ class Structure:
         is_scaled = (self._interact(move, self._move(x))[own].any() for x in hypers)
         return bool(self._response(move)[own].any()) and not any(is_scaled)
 
-    def _joins(self, where: slice, job: Job) -> bool:
+    def _joins(self, where: slice) -> bool:
         """The factor needs the effects' prior mean; and beside a field, the intercept.
 
         Across kinks too, since differences of the gradient cannot tell how effects follow it.
@@ -161,12 +162,18 @@ class Structure:
         if self.is_hyper[where].any() or not self.is_small[where].all():
             return False
         move = self._move(where)
-        if self._response(move)[np.concatenate([~job.is_dense, self.is_effect])].any():
+        if self._response(move)[np.r_[~self._job.is_dense, self.is_effect]].any():
             return True
         is_linear = not self._interact(move, move)[: self._size].any()
-        rows, phi = zip(job.model.terms, job.likelihood.batches), self._at_theta[: self._size]
-        kinks = (kink_widths(term, batch, phi) is not None for term, batch in rows)
-        return is_linear and not self.constrained and (self.is_tied or any(kinks))
+        return is_linear and not self.constrained and (self.is_tied or self._has_kinks)
+
+    @cached_property
+    def _has_kinks(self) -> bool:
+        rows, phi = (
+            zip(self._job.model.terms, self._job.likelihood.batches),
+            self._at_theta[: self._size],
+        )
+        return any(kink_widths(term, batch, phi) is not None for term, batch in rows)
 
     def _find_sums(self, places: np.ndarray) -> None:
         """Look along each axis for first or second differences that move few coefficients."""
