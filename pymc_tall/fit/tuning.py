@@ -11,7 +11,13 @@ from pymc_tall.fit.pilot import SHORT_RUN, WINDOW, Pilot, repeats_needed, rerun
 from pymc_tall.fit.probing import NOWHERE, spaced
 from pymc_tall.fit.result import Setup, Unsettled
 from pymc_tall.fit.search.mode import Mode
-from pymc_tall.kernels.propose.autoregressive import Autoregressive, fits_the_tails, fitted_normal
+from pymc_tall.kernels.density import Density
+from pymc_tall.kernels.propose.autoregressive import (
+    Autoregressive,
+    FittedNormal,
+    fits_the_tails,
+    fitted_normal,
+)
 from pymc_tall.kernels.propose.metric import LARGEST_BLOCK, DenseMetric
 from pymc_tall.kernels.propose.moves import Bimodal
 from pymc_tall.kernels.propose.nuts import MAX_DEPTH
@@ -33,8 +39,10 @@ def tuned(job: Job, mode: Mode, setup: Setup) -> Setup:
     job.report("tuning the proposal")
     is_quick = cost.is_quick(proxy.n_merged, proxy.n_rows)
     density, draws = setup.density(), FEWEST_DRAWS if is_quick else WINDOW
-    if quicker := _around_a_normal(job, setup, draws):
-        return setup._replace(pilot=quicker._replace(thetas=pilot.thetas, phis=pilot.phis))
+    normal = _normal(job, setup, density, some := spaced(pilot.thetas, max(SHORT_RUN, 2 * job.d)))
+    is_skewed = (1 - setup.power) * job.d**0.5 > _SLIGHT  # by the rows' residuals
+    if normal and not is_skewed and fits_the_tails(density, some, normal):
+        return setup._replace(pilot=pilot._replace(sampler=Autoregressive, normal=normal))
 
     def again(pilot: Pilot) -> Pilot:
         """Make enough draws to see 1% of them diverge; or 5%, if trajectories are dear."""
@@ -46,7 +54,9 @@ def tuned(job: Job, mode: Mode, setup: Setup) -> Setup:
         pilot = again(pilot._replace(bimodal=_bimodal(job, setup, setup.unsettled)))
     elif is_quick and len(pilot.traces) < draws:
         pilot = again(pilot)
-    if not pilot.effort.is_discontinuous and (is_quick or pilot.divergences > COMMON * draws):
+    if normal and (split := _with_split(job, density, pilot._replace(normal=normal), draws)):
+        pilot = split
+    elif not pilot.effort.is_discontinuous and (is_quick or pilot.divergences > COMMON * draws):
         # This only refines a proposal that works, so at the end of its budget that stands as it is.
         # It may spend half of what is left for all ways and modes.
         budget = cost.first_budget(job.model) - job.refining.spent / 2
@@ -62,28 +72,26 @@ def tuned(job: Job, mode: Mode, setup: Setup) -> Setup:
     return setup._replace(pilot=pilot._replace(thetas=setup.pilot.thetas, phis=setup.pilot.phis))
 
 
-def _around_a_normal(job: Job, setup: Setup, longest: int) -> Pilot | None:
-    """Return quicker moves than NUTS's, if the density is near a normal and chains begin in it."""
-    pilot, density, is_alone = (
-        setup.pilot,
-        setup.density(),
-        job.needs.recentre and not setup.unsettled,
-    )
+def _normal(job: Job, setup: Setup, density: Density, draws: np.ndarray) -> FittedNormal | None:
+    """Fit a normal for moves that are quicker than NUTS's, if chains begin in it and move all of θ."""
+    pilot, is_alone = setup.pilot, job.needs.recentre and not setup.unsettled
     if not is_alone or setup.origin or job.needs.nuts or pilot.divergences:
         return None
     if job.d > LARGEST_BLOCK or not isinstance(pilot.metric, DenseMetric):  # split HMC has its own
         return None
-    draws = spaced(pilot.thetas, max(SHORT_RUN, 2 * job.d))
-    pilot = pilot._replace(normal=(normal := fitted_normal(density, draws, pilot.metric)))
-    is_skewed = (1 - setup.power) * job.d**0.5 > _SLIGHT  # by the rows' residuals
-    if not is_skewed and fits_the_tails(density, draws, normal):
-        return pilot._replace(sampler=Autoregressive)
+    return fitted_normal(density, draws, pilot.metric)
+
+
+def _with_split(job: Job, density: Density, pilot: Pilot, draws: int) -> Pilot | None:
+    """Return a pilot of split HMC, if NUTS has met no trouble, and one step forgets its start."""
+    if pilot.divergences or pilot.effort.is_discontinuous:
+        return None
     # Python calls each gradient of split HMC, but such a draw is worth about two of NUTS's.
     of_nuts = STEP + repeats_needed(pilot) * pilot.n_steps * density.cost
-    if pilot.effort.is_discontinuous or of_nuts < cost.SPLIT_GRADIENTS * (STEP / 2 + density.cost):
+    if of_nuts < cost.SPLIT_GRADIENTS * (STEP / 2 + density.cost):
         return None
     pilot = pilot._replace(sampler=SplitOrNuts)
-    for count in sorted({WINDOW, longest}):  # most that fail do so soon
+    for count in sorted({WINDOW, draws}):  # most that fail do so soon
         pilot = rerun(density, pilot, count, job.rng, places=NOWHERE)
         if pilot.divergences or repeats_needed(pilot) > 1:
             return None

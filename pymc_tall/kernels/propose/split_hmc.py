@@ -148,8 +148,6 @@ class SplitOrNuts(Autoregressive):
         return SplitHamiltonian(self.density, metric, _LONGEST, Effort())
 
     def _move(self, state: State, rng: np.random.Generator) -> tuple[State, int, float, bool]:
-        force = self._split.metric.whiten_gradient(state.gradient)
-        new, gradients, energy, _ = self._split.moved(
-            Whitened(state, self._whitened(state), force), rng
-        )
+        x, force = self._whitened(state), self._split.metric.whiten_gradient(state.gradient)
+        new, gradients, energy, _ = self._split.moved(Whitened(state, x, force), rng)
         return new, gradients, energy, False  # only NUTS's divergences show a part that is missed
