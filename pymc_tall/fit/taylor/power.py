@@ -6,6 +6,7 @@ from pymc_tall.fit.cost import UNUSUAL
 from pymc_tall.fit.pilot import WINDOW
 from pymc_tall.fit.probing import ROUNDING, spaced
 from pymc_tall.fit.result import Setup
+from pymc_tall.kernels.propose.metric import LARGEST_BLOCK
 from pymc_tall.kernels.propose.proposal import State
 from pymc_tall.proxy.residuals import Point, Residuals
 
@@ -23,6 +24,8 @@ def choose_power(setup: Setup, rng: np.random.Generator) -> float:
     The widening is about the sd that it adds to the log Metropolis ratio. It is three sds of the
     residual sum, so a nearly perfect proxy keeps its acceptance rate of nearly 1.
     """
+    if setup.pilot.thetas.shape[1] > LARGEST_BLOCK:
+        return 1.0  # it would reject one move in twenty, to widen each sd by under 1%
     pilot, residuals = setup.pilot, Residuals(setup.proxy, setup.density())
     thetas = spaced(pilot.thetas, _POINTS)
     points = [residuals.point(State.at(residuals.density, theta)) for theta in thetas]
