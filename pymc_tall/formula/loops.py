@@ -41,7 +41,7 @@ def _compiled(function: Callable) -> Any:
     return function if is_compiled else numba.njit(error_model="numpy", **SCALAR)(function)
 
 
-def _loop(registers: tuple[str, ...], number: int) -> Any:
+def loop(registers: tuple[str, ...], number: int) -> Any:
     """Return (*registers, to, a, b, c, size) → None, which fills register ``to``."""
     op, on_intervals = Op(number), len(registers) == 2
     inputs = [f"{r}[{x}, i]" for x in "abc"[: op.n_inputs] for r in registers]
@@ -61,15 +61,15 @@ def _loop(registers: tuple[str, ...], number: int) -> Any:
     names = {"__name__": __name__, "hull": hull, "f": _compiled(function)}
     exec(source, names)
     # numba caches only a function whose source it can find, so the loop passes for this one.
-    here, loop = _loop.__code__, names[name]
-    loop.__code__ = loop.__code__.replace(co_filename=__file__, co_firstlineno=here.co_firstlineno)
-    return bare_jit(loop)
+    here, made = loop.__code__, names[name]
+    made.__code__ = made.__code__.replace(co_filename=__file__, co_firstlineno=here.co_firstlineno)
+    return bare_jit(made)
 
 
 def _loops(*registers: str) -> Any:
     signature = types.void(*[MATRIX] * len(registers), *[types.int64] * 5)
     return table(
-        f"loops_on_{'_'.join(registers)}", signature, max(Op) + 1, partial(_loop, registers)
+        f"loops_on_{'_'.join(registers)}", signature, max(Op) + 1, partial(loop, registers)
     )
 
 

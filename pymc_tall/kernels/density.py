@@ -21,7 +21,7 @@ from pymc_tall.kernels import local_scales
 from pymc_tall.kernels.direct_rows import NO_ROWS, DirectRows, add_rows
 from pymc_tall.kernels.local_scales import Functions
 from pymc_tall.kernels.scattered import dot_at
-from pymc_tall.kernels.transport import UNCHANGED, Pushed, Transport, pull_back, push_forward
+from pymc_tall.kernels.transport import UNCHANGED, Transport, pull_back, push_forward
 
 _IN, _OUT, _MATRIX = types.float64[::1], types.float64[:], types.float64[:, ::1]
 # (θ, constants) -> φ
@@ -78,17 +78,15 @@ _FIELDS = {
     "coefficients": types.FunctionType(COEFFICIENTS_SIGNATURE),
     "base": types.FunctionType(BASE_SIGNATURE),
     "constants": _IN,
-    "transport": _TRANSPORT,
-    "pushed": _PUSHED,
-    "is_transported": types.boolean,
+    "maps": types.intp,  # the address of a box with the transport and its workspace, or 0
     "kept": _MATRIX,  # by ``local_scales.place``; empty if there are no such scales
     "polynomial": _POLYNOMIAL,
     "anchor": _IN,
     "direct": types.intp[::1],  # the address of a box for each term that has direct rows
     "power": types.float64,
 }
-structref.define_proxy(Density, _DensityType, list(_FIELDS))
-_BOX = box_of(_ROWS)
+structref.define_boxing(_DensityType, Density)
+_BOX, _MAPS = box_of(_ROWS), box_of(types.Tuple((_TRANSPORT, _PUSHED)))
 DENSITY = _DensityType(list(_FIELDS.items()))
 
 # The large parts are called through pointers, so a model compiles only those that it has.
@@ -103,18 +101,40 @@ _pull_back = linked(pull_back, types.float64(_TRANSPORT, _PUSHED, _IN))
 def placed(density: Density, w: np.ndarray) -> np.ndarray:
     """Do ``local_scales.place``, and return the rows that it keeps."""
     functions = Functions(density.coefficients, density.base, density.constants)
-    local_scales.place(functions, density.transport.local, w, density.kept)
+    local_scales.place(functions, at_address(_MAPS, density.maps).value[0].local, w, density.kept)
     return density.kept
 
 
 @inner_jit
 def _unplaced(density: Density, gradient: np.ndarray) -> float:
     functions = Functions(density.coefficients, density.base, density.constants)
-    return local_scales.pull_back(functions, density.transport.local, density.kept, gradient)
+    local = at_address(_MAPS, density.maps).value[0].local
+    return local_scales.pull_back(functions, local, density.kept, gradient)
 
 
 _place = linked(placed, _MATRIX(DENSITY, _IN))
 _unplace = linked(_unplaced, types.float64(DENSITY, _IN))
+
+
+@inner_jit
+def _mapped(density: Density, w: np.ndarray) -> np.ndarray:
+    transport, pushed = at_address(_MAPS, density.maps).value
+    theta = _push_forward(0, (transport, w, pushed)) if len(transport.order) else w
+    return _place(0, (density, theta))[1] if len(density.kept) else theta
+
+
+@inner_jit
+def _unmapped(density: Density, gradient: np.ndarray) -> float:
+    """Take a gradient back through both maps, and return their log Jacobian."""
+    transport, pushed = at_address(_MAPS, density.maps).value
+    log_jacobian = _unplace(0, (density, gradient)) if len(density.kept) else 0.0
+    if len(transport.order):
+        log_jacobian += _pull_back(0, (transport, pushed, gradient))
+    return log_jacobian
+
+
+_map = linked(_mapped, _IN(DENSITY, _IN))
+_unmap = linked(_unmapped, types.float64(DENSITY, _IN))
 
 
 def new_density(
@@ -129,8 +149,10 @@ def new_density(
     """Return (base + direct rows + proxy) × power. ``functions`` give the coefficients and the base."""
     boxes = [_boxed(rows) for rows in direct if len(rows.counts)]
     addresses = np.array([address for _, address in boxes], np.intp)
-    room = transport.workspace(d), np.full((4 * bool(len(transport.local.places)), d), np.nan)
-    density = _new_density(*functions, constants, transport, *room, polynomial, addresses, power)
+    kept = np.full((4 * bool(len(transport.local.places)), d), np.nan)
+    has_maps = len(transport.order) or len(kept)
+    boxes.append(_boxed((transport, transport.workspace(d))) if has_maps else (None, 0))
+    density = _new_density(*functions, constants, boxes[-1][1], kept, polynomial, addresses, power)
     density.boxes, density.n_direct = boxes, sum(len(rows.counts) for rows in direct)
     density.power = power
     return density
@@ -141,33 +163,23 @@ def _new_density(
     coefficients: Any,
     base: Any,
     constants: np.ndarray,
-    transport: Transport,
-    pushed: Pushed,
+    maps: int,
     kept: np.ndarray,
     polynomial: Polynomial,
     direct: np.ndarray,
     power: float,
 ) -> Density:
-    # To reach these through their tuples would touch all the arrays in them.
-    anchor, is_transported = polynomial.anchor, len(transport.order) > 0
-    return Density(
-        coefficients,
-        base,
-        constants,
-        transport,
-        pushed,
-        is_transported,
-        kept,
-        polynomial,
-        anchor,
-        direct,
-        power,
-    )
+    density = structref.new(DENSITY)
+    density.coefficients, density.base, density.constants = coefficients, base, constants
+    density.maps, density.kept, density.direct, density.power = maps, kept, direct, power
+    # To reach the anchor through the polynomial would touch all the arrays in that.
+    density.polynomial, density.anchor = polynomial, polynomial.anchor
+    return density
 
 
 @jit
-def _boxed(rows: DirectRows) -> tuple[Box, int]:
-    box = Box(rows)
+def _boxed(value: Any) -> tuple[Box, int]:
+    box = Box(value)
     return box, address_of(box)
 
 
@@ -239,6 +251,9 @@ def proxy(p: Polynomial, phi: np.ndarray, gradient: np.ndarray) -> tuple[float, 
     return value, value + change
 
 
+_proxy = linked(proxy, types.UniTuple(types.float64, 2)(_POLYNOMIAL, _IN, _IN))
+
+
 @jit
 def add_direct_part(
     density: Density, phi: np.ndarray, gradient: np.ndarray, part: int, parts: int, with_value: bool
@@ -257,15 +272,12 @@ def add_direct_part(
 @jit
 def write_proxy(density: Density, phi: np.ndarray, gradient: np.ndarray) -> float:
     """Return the proxy as proposals see it, and write its gradient in φ."""
-    return proxy(density.polynomial, phi, gradient)[1]
+    return _proxy(0, (density.polynomial, phi, gradient))[1]
 
 
 @inline_jit
 def _in_model(density: Density, w: np.ndarray) -> np.ndarray:
-    theta = (
-        _push_forward(0, (density.transport, w, density.pushed)) if density.is_transported else w
-    )
-    return _place(0, (density, theta))[1] if len(density.kept) else theta
+    return _map(0, (density, w)) if density.maps else w
 
 
 @jit
@@ -295,11 +307,7 @@ def add_base(
     if len(value) == 0:  # the model's graph raised
         return -math.inf
     assign(gradient, in_theta)
-    log_jacobian, power = 0.0, density.power
-    if len(density.kept):
-        log_jacobian += _unplace(0, (density, gradient))
-    if density.is_transported:
-        log_jacobian += _pull_back(0, (density.transport, density.pushed, gradient))
+    log_jacobian, power = _unmap(0, (density, gradient)) if density.maps else 0.0, density.power
     for k in range(len(gradient)):
         gradient[k] *= power
     return value[0] + log_jacobian
@@ -308,7 +316,7 @@ def add_base(
 @inline_jit
 def add_proxy_and_direct_rows(density: Density, phi: np.ndarray, gradient: np.ndarray) -> float:
     """Return all that proposals see of the rows, and write its gradient in φ."""
-    value = proxy(density.polynomial, phi, gradient)[1]
+    value = _proxy(0, (density.polynomial, phi, gradient))[1]
     if len(density.direct):  # the casts keep numba from compiling a copy for these constants
         value += add_direct_part(density, phi, gradient, np.int64(0), np.int64(1), np.bool_(True))
     return value
@@ -331,7 +339,7 @@ log_density_at = linked(log_density, types.float64(DENSITY, _IN, _IN))
 def locate(density: Density, theta: np.ndarray) -> tuple[np.ndarray, float, float]:
     """Return φ(θ) and both versions of the proxy there. No row is read."""
     phi = coefficients_at(density, theta)
-    value, seen = proxy(density.polynomial, phi, np.empty(len(phi)))
+    value, seen = _proxy(0, (density.polynomial, phi, np.empty(len(phi))))
     return phi, value, seen
 
 

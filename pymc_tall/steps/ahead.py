@@ -14,7 +14,9 @@ import numpy as np
 from numba import typeof, types
 
 from pymc_tall._linking import box_of
-from pymc_tall.formula.loops import MATRIX
+from pymc_tall.formula.loops import MATRIX, loop
+from pymc_tall.formula.operations import Op
+from pymc_tall.formula.program import PROGRAM, run_intervals
 from pymc_tall.kernels import cholesky, density, predictors, transport
 from pymc_tall.kernels.direct_rows import NO_ROWS, add_rows
 from pymc_tall.kernels.propose.metric import DenseMetric
@@ -41,19 +43,25 @@ def compile_common(has_effects: bool) -> None:
     coordinates, pushed = typeof(unchanged), typeof(unchanged.workspace(0))
     one = np.ones(1)
     position = typeof(region.Position(one, one, one, True, one))
-    for_effects = [
+    for_effects = [  # their priors keep the first process busy for longer
+        (add_rows, rows, vector, vector, whole, whole, types.boolean),
         (cholesky.factorise, pattern, vector, pattern, pattern),
         (transport.push_forward, coordinates, vector, pushed),
         (transport.pull_back, coordinates, pushed, vector),
     ]
+    # The first process comes to these last. It meets this one among small kernels, and repeats few.
+    arithmetic = Op.DIV, Op.ABS, Op.ADD, Op.CHAIN, Op.MUL, Op.SUB, Op.SWITCH
     for kernel, *arguments in [
-        (add_rows, rows, vector, vector, whole, whole, types.boolean),
         (predictors.predict, design, batch, MATRIX),
+        (predictors.add_gradient, design, batch, MATRIX, vector),
         *for_effects * has_effects,
         (nuts, handle, metric, number, whole, vector, number, vector, rng),
+        (predictors.add_squares, design, batch, MATRIX, vector),
+        (run_intervals, PROGRAM, MATRIX, MATRIX, MATRIX),
         (density.locate, handle, vector),
         (region.located, vector, MATRIX, MATRIX, MATRIX, vector, vector, types.int64[::1]),
         (kinds.move_factors, whole, types.boolean, vector, vector, position, position),
+        *((loop(("lo", "hi"), op), MATRIX, MATRIX, *[whole] * 5) for op in arithmetic),
         (gather.search, vector, vector),
         (predictors.add_products, MATRIX, MATRIX, types.int64[::1], MATRIX),
         (density.in_model, handle, vector),

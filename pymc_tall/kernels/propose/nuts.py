@@ -11,7 +11,6 @@ import numpy as np
 
 from pymc_tall._jit import add_scaled, assign, dot, inner_jit, jit
 from pymc_tall._linking import Box
-from pymc_tall.formula.vector import logaddexp
 from pymc_tall.kernels.density import Density, log_density_at
 from pymc_tall.kernels.propose.metric import DenseMetric, colour, whiten_gradient
 
@@ -112,7 +111,7 @@ def nuts(
             if diverging:
                 break
             acceptance += math.exp(min(0.0, start_energy - energy))
-            half_log_weight = logaddexp(half_log_weight, start_energy - energy)
+            half_log_weight = np.logaddexp(half_log_weight, start_energy - energy)
             if math.log(rng.random()) <= start_energy - energy - half_log_weight:
                 assign(pick, x)
                 assign(pick_gradient, here)
@@ -132,7 +131,7 @@ def nuts(
             assign(chosen, pick)
             assign(chosen_gradient, pick_gradient)
             chosen_logp, chosen_energy = pick_logp, pick_energy
-        log_weight = logaddexp(log_weight, half_log_weight)
+        log_weight = np.logaddexp(log_weight, half_log_weight)
         for k in range(d):  # the whole trajectory, seen as a subtree that grew towards this end
             subtrees[depth + 1, _FIRST, k] = momenta[1 - end, k]
             subtrees[depth + 1, _SUM_BEFORE, k] = 0.0
