@@ -17,7 +17,7 @@ from pymc_tall.fit.probing import FEW_ENTRIES, FEW_PROBES, FEWEST_EFFECTS, ROUND
 from pymc_tall.fit.search.identification import check_conditioning, check_proper
 from pymc_tall.fit.search.landscape import NO_GAIN, End, Landscape
 from pymc_tall.fit.search.marginal import peaks_along, refined
-from pymc_tall.fit.search.mode import Climber, Mode
+from pymc_tall.fit.search.mode import Climber, Mode, Peak
 from pymc_tall.fit.search.nominate import LOST, STARTS, nominees
 from pymc_tall.fit.search.scan import bimodal_effects, shoulders
 from pymc_tall.fit.search.shares import Shares
@@ -60,6 +60,7 @@ class Search:
         self.is_unfinished = False  # whether its budget ended while climbs still found new ones
         self._ends: list[End] = []  # on all rows, one for each peak
         self._starts = 0
+        self._expanded: Peak | None = None  # the peak whose expansion stands in for the rows
         self._meter = Meter(cost.search_budget(job.model) if job.has_floor else math.inf)
         self.modes, self.log_masses = [Mode(self._climber)], np.zeros(1)
         with self._or_else_blind():
@@ -125,7 +126,7 @@ class Search:
         is_tall = n and not job.why_rows_are_few()
         if is_tall and (is_exact or has_many) and job.likelihood.is_concave():
             # Such rows have one peak, so only the base can make more. Their expansion shows those.
-            _, anchor, expansion = self.modes[0].peak
+            _, anchor, expansion = self._expanded = self.modes[0].peak
             self._sampling = 1.0  # how much the stand-in inflates a climb's errors
             return self._landscape(job.model.base.density(expansion.polynomial(anchor)))
         size = n * _MOST_BYTES // (1 + sum(term.bytes_in_memory for term in job.model.terms))
@@ -261,6 +262,10 @@ class Search:
         """Near a peak, the rows' expansion there stands for them, if that is the cheaper."""
         job, rows, height = self.job, self._all, 0.0
         mode = Mode(self._climber, x[: job.d], has_arrived, self._bimodal)
+        if known := self._expanded:
+            step = self._climber.phi(mode.near) - self._climber.phi(known.theta)
+            if abs(step @ (known.expansion.hessian @ step)) < NO_GAIN:  # no pass would add to it
+                mode.peak = known._replace(theta=mode.near)
         if not job.why_rows_are_few() or self._sampling:
             theta, anchor, expansion = mode.peak
             rows = self._landscape(job.model.base.density(expansion.polynomial(anchor)))
