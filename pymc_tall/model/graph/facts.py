@@ -217,7 +217,7 @@ class Graph:
             return inputs[0]
         if isinstance(op, pt.basic.AllocEmpty):  # its garbage would differ from run to run
             return np.broadcast_to(np.zeros((), var.dtype), self.shape(var))
-        if self._remote and isinstance(op, pt.basic.Alloc) and not self.varies(var):
+        if isinstance(op, pt.basic.Alloc) and not self.varies(var):
             return np.broadcast_to(inputs[0], self.shape(var))
         if self._has_lazy and (result := lazily(var, inputs)) is not None:
             return result
