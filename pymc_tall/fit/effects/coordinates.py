@@ -19,7 +19,9 @@ _SPACING, REACH, _MOST_KNOTS = 0.6, 1.5, 16
 _CLOSER = 4
 # A scale that is within 8 sds of 0 may go far down on the log scale, so its knots reach e^-8 of it.
 _DEEPEST = 8
-_RIDGE = 5  # times its variance given the other hyperparameters, as at a correlation of 0.9
+# On a ridge, a hyperparameter's variance is this many times that given the others, as at a
+# correlation of 0.95. A short pilot has few independent draws, which show 0.9 by chance.
+_RIDGE = 10
 _UNFELT = 1e-7  # a relative change in all precisions, for which a hyperparameter gets no spline
 _ONE_WAY = 0.9  # of the precisions' squared changes have one sign, if a hyperparameter is a scale
 _ITERATIONS = 100  # for the prior mean. What they leave is smooth, and the rows decide it

@@ -195,9 +195,9 @@ class Conditional:
             prior = self.slopes(u)[1]
             if not (gaussian := self._gaussian(0 * prior, prior)):
                 break
-            white = gaussian.whiten_gradient(self._of_prior(u)[self._factor.order])
-            u[self.order] += gaussian.colour(white)
-            if white @ white < _CLOSE**2:
+            last, gradient = u, self._of_prior(u)
+            u = self._stepped(gaussian, gradient, u, theta)
+            if gradient @ (u - last)[self.places] < _CLOSE**2:
                 return self._finished(gaussian, theta, u)
         return None
 
