@@ -156,6 +156,16 @@ class Climber:
             expansion = likelihood.expansion(phi)
         return Peak(theta, self.phi(theta), expansion)
 
+    def still_holds(self, peak: Peak, theta: np.ndarray) -> bool:
+        """Say whether θ is as near as a draw, and its expansion as right there as ``newton`` asks."""
+        expansion, step = peak.expansion, self.phi(theta) - peak.anchor
+        bend = step @ (expansion.hessian @ step)
+        if not abs(bend) < len(step):
+            return False
+        claimed = expansion.value + expansion.gradient @ step + bend / 2
+        error = self.job.likelihood.totals(self.phi(theta))[0] - claimed
+        return bool(abs(error) < _TRUSTED * np.sqrt(abs(bend)))
+
 
 @dataclass
 class Mode:

@@ -262,10 +262,8 @@ class Search:
         """Near a peak, the rows' expansion there stands for them, if that is the cheaper."""
         job, rows, height = self.job, self._all, 0.0
         mode = Mode(self._climber, x[: job.d], has_arrived, self._bimodal)
-        if known := self._expanded:
-            step = self._climber.phi(mode.near) - self._climber.phi(known.theta)
-            if abs(step @ (known.expansion.hessian @ step)) < NO_GAIN:  # no pass would add to it
-                mode.peak = known._replace(theta=mode.near)
+        if self._expanded and self._climber.still_holds(self._expanded, x[: job.d]):
+            mode.peak = self._expanded._replace(theta=x[: job.d])
         if not job.why_rows_are_few() or self._sampling:
             theta, anchor, expansion = mode.peak
             rows = self._landscape(job.model.base.density(expansion.polynomial(anchor)))
