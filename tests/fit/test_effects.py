@@ -163,3 +163,26 @@ def test_a_likelihood_in_the_base_is_straightened_at_every_scale():
         values = np.linalg.eigvalsh(hessian(density, w)[1:, 1:])
         assert 0.9 < values.min() <= values.max() < 1.1
         assert abs(State.at(density, w).gradient[1:]).max() < 0.2
+
+
+def autoregression(one, two):
+    rho = pt.stack([1.2 + one / 9, two / 9 - 0.4])
+    return pm.AR("u", rho, 0.3, init_dist=pm.Normal.dist(shape=2), shape=SIZE)
+
+
+def spectrum(one, two):
+    return pm.Normal("u", shape=SIZE) * pt.exp(one - two * np.linspace(0, 1, SIZE))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("build", "follows"), [(autoregression, True), (spectrum, False)])
+def test_splines_follow_a_ridge_unless_it_only_scales_the_effects(build, follows):
+    with pm.Model() as model:
+        pm.Normal("y", build(pm.Normal("one"), pm.Normal("two"))[PLACE], observed=Y - 5)
+    job = Job(ModelReader(model).split())
+    rows = gathered(job, [np.arange(term.rows.n) for term in job.model.terms])
+    target, structure = Target(job, rows, Polynomial.zero(len(job.is_dense))), Structure(job)
+    theta, sds = job.model.parameters.initial, np.full(job.d, 0.2)
+    root = 0.2 * np.linalg.cholesky([[1, -0.99], [-0.99, 1]])
+    mixes = fit_transport(Conditional(target, structure, theta, theta, sds), root).mixes
+    np.testing.assert_allclose(mixes, [[1, 0], [0.99 * follows, 1]], atol=1e-9)

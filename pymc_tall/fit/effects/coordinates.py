@@ -19,9 +19,7 @@ _SPACING, REACH, _MOST_KNOTS = 0.6, 1.5, 16
 _CLOSER = 4
 # A scale that is within 8 sds of 0 may go far down on the log scale, so its knots reach e^-8 of it.
 _DEEPEST = 8
-# On a ridge, a hyperparameter's variance is this many times that given the others, as at a
-# correlation of 0.95. A short pilot has few independent draws, which show 0.9 by chance.
-_RIDGE = 10
+_RIDGE = 5  # times its variance given the other hyperparameters, as at a correlation of 0.9
 _UNFELT = 1e-7  # a relative change in all precisions, for which a hyperparameter gets no spline
 _ONE_WAY = 0.9  # of the precisions' squared changes have one sign, if a hyperparameter is a scale
 _ITERATIONS = 100  # for the prior mean. What they leave is smooth, and the rows decide it
@@ -127,7 +125,8 @@ def _lines(conditional: Conditional, places: np.ndarray, root: np.ndarray | None
     """Return a line for each hyperparameter. On a ridge, the later ones follow it.
 
     Splines only add up the changes along their lines. Two coefficients of an AR(2) each change the
-    factor by far more than they do together, so the error of their sum would swamp it.
+    factor by far more than they do together, so the error of their sum would swamp it. Those that only
+    scale the effects, as an HSGP's do, add up well on the log scale, and keep their floors.
     """
     units = 1.0 * (places[:, None] == np.arange(len(conditional.centre)))
     lines = [_Axis(int(k), x, conditional.sds[k], False) for k, x in zip(places, units)]
@@ -136,10 +135,23 @@ def _lines(conditional: Conditional, places: np.ndarray, root: np.ndarray | None
     covariance = (part := root[shared.searchsorted(places)]) @ part.T
     inflations = covariance.diagonal() * np.linalg.pinv(covariance, hermitian=True).diagonal()
     ridge = np.flatnonzero(inflations > _RIDGE)
+    if not any(_changes_ties(conditional, lines[k]) for k in ridge):
+        return lines
     lower = np.linalg.qr(part[ridge].T, "r").T  # Cholesky's factor, but for its signs
     for k, column, own in zip(ridge, lower.T, lower.diagonal()):
         lines[k] = _Axis(lines[k].place, column / own @ units[ridge], abs(own), True)
     return lines
+
+
+def _changes_ties(conditional: Conditional, line: _Axis) -> bool:
+    """Say whether it changes the prior's partial correlations."""
+
+    def ties(distance: float) -> sparse.csr_array:
+        prior = conditional.slopes(conditional.centre + distance * line.direction)[1]
+        to_unit = sparse.diags_array(abs(prior.diagonal()).clip(TINY) ** -0.5)
+        return to_unit @ sparse.triu(prior, 1) @ to_unit
+
+    return bool((ties(line.sd) - ties(0)).power(2).sum() > ROUNDING)
 
 
 def _axis(conditional: Conditional, line: _Axis, here: np.ndarray) -> _Axis | None:
