@@ -56,6 +56,17 @@ def test_the_mode():
     assert abs(found.pilot.thetas[0, 0] - np.log(400 / 4000)) < 0.5 * posterior.std()
 
 
+@pytest.mark.parametrize(
+    ("events", "sds", "holds"), [(400, 0.5, True), (400, 3, False), (1, 0.95, False)]
+)
+def test_an_expansion_holds_only_near_its_peak_and_where_the_rows_agree(events, sds, holds):
+    """A log rate's sd is 1 / √events, and the expansion's error at h sds is h³ / (6 √events)."""
+    mode = Search(Job(counts(events)[0])).modes[0]
+    peak = mode.peak
+    theta = peak.anchor + sds / np.sqrt(-peak.expansion.hessian.diagonal())
+    assert mode.climber.still_holds(peak, theta) == holds
+
+
 def test_move_anchor_comes_back_from_far_off():
     job, found, posterior = begun(400)
     far = found.pilot.thetas[0] + 20 * posterior.std()

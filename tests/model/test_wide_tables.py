@@ -1,5 +1,7 @@
 """A table of people by items is read row by row, also where PyMC picks each cell's category."""
 
+import tracemalloc
+
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
@@ -83,3 +85,15 @@ def test_a_cell_beyond_the_table_is_named():
         pm.Normal("y", cells[i, j], observed=np.zeros(2000))
     with pytest.raises(ValueError, match="Row 1234 of 'y' has a group index beyond"):
         uncompiled.sum_of_rows(model)
+
+
+def test_a_tiled_column_is_not_copied():
+    x, width = np.random.default_rng(0).normal(size=(200_000, 1)), 50
+    with pm.Model() as model:
+        basis = pt.sin(pt.tile(x, width) * np.arange(1, width + 1))
+        pm.Normal("y", basis @ pm.Normal("w", shape=width), observed=x[:, 0])
+    tracemalloc.start()
+    uncompiled.split(model)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < x.nbytes * width / 2

@@ -157,7 +157,10 @@ class Climber:
         return Peak(theta, self.phi(theta), expansion)
 
     def still_holds(self, peak: Peak, theta: np.ndarray) -> bool:
-        """Say whether θ is as near as a draw, and its expansion as right there as ``newton`` asks."""
+        """Say whether a peak's expansion serves at θ too. That takes a pass, but no derivatives.
+
+        θ must be no farther than a typical draw, and the error there as small as ``newton`` asks.
+        """
         expansion, step = peak.expansion, self.phi(theta) - peak.anchor
         bend = step @ (expansion.hessian @ step)
         if not abs(bend) < len(step):
