@@ -1,12 +1,11 @@
 """A table of people by items is read row by row, also where PyMC picks each cell's category."""
 
-import tracemalloc
-
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 import pytest
 
+from pymc_tall.model.graph.facts import Graph
 from tests import uncompiled
 
 PEOPLE, LEVELS = 300, 3
@@ -87,13 +86,8 @@ def test_a_cell_beyond_the_table_is_named():
         uncompiled.sum_of_rows(model)
 
 
-def test_a_tiled_column_is_not_copied():
-    x, width = np.random.default_rng(0).normal(size=(200_000, 1)), 50
-    with pm.Model() as model:
-        basis = pt.sin(pt.tile(x, width) * np.arange(1, width + 1))
-        pm.Normal("y", basis @ pm.Normal("w", shape=width), observed=x[:, 0])
-    tracemalloc.start()
-    uncompiled.split(model)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < x.nbytes * width / 2
+def test_a_column_that_is_spread_over_a_table_is_not_copied():
+    x = np.random.default_rng(0).normal(size=(PEOPLE, 1))
+    table = Graph({}).value(pt.broadcast_to(x, (PEOPLE, 50)))
+    np.testing.assert_array_equal(table, np.tile(x, 50))
+    assert table.strides[1] == 0

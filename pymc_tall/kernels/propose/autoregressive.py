@@ -46,11 +46,11 @@ def fits_the_tails(density: Density, draws: np.ndarray, normal: FittedNormal) ->
     return bool(np.std([State.at(density, centre + root @ x).logp + x @ x / 2 for x in far]) < 1)
 
 
-class Autoregressive(NoUTurn):
-    """A mixture of that move and NUTS. Both are reversible, and so it is too."""
+class MixedWithNuts(NoUTurn):
+    """A mixture of NUTS and a move on a fitted normal. Both are reversible, and so it is too."""
 
-    name, settling_draws = "autoregressive moves", 30  # enough to see that a chain is frozen
-    _by_nuts = 0.02  # of the transitions, so that a chain comes back from anywhere, as NUTS would
+    settling_draws = 30  # enough to see that a chain is frozen
+    _by_nuts: float  # of the transitions, so that a chain comes back from anywhere, as NUTS would
 
     def __init__(
         self,
@@ -72,6 +72,18 @@ class Autoregressive(NoUTurn):
         return np.einsum("ij,j", self._whitening, state.theta - self._centre)
 
     def _move(self, state: State, rng: np.random.Generator) -> tuple[State, int, float, bool]:
+        raise NotImplementedError
+
+    def tune(self, state: State, accepted: bool) -> None:
+        """Keep set-up's settings."""
+
+
+class Autoregressive(MixedWithNuts):
+    """Most moves are the autoregressive one."""
+
+    name, _by_nuts = "autoregressive moves", 0.02
+
+    def _move(self, state: State, rng: np.random.Generator) -> tuple[State, int, float, bool]:
         x = self._whitened(state)
         noise = rng.standard_normal(len(x))  # as a momentum, which turns with x
         moved = _RHO * x + math.sqrt(1 - _RHO**2) * noise
@@ -79,6 +91,3 @@ class Autoregressive(NoUTurn):
         gain = new.logp - state.logp + (moved @ moved - x @ x) / 2
         energy = float(noise @ noise) / 2 - state.logp
         return new if -rng.standard_exponential() < gain else state, 1, energy, False
-
-    def tune(self, state: State, accepted: bool) -> None:
-        """Keep set-up's settings."""

@@ -13,7 +13,7 @@ import numpy as np
 
 from pymc_tall._jit import dot, jit
 from pymc_tall.kernels.density import Density
-from pymc_tall.kernels.propose.autoregressive import Autoregressive
+from pymc_tall.kernels.propose.autoregressive import MixedWithNuts
 from pymc_tall.kernels.propose.nuts import DIVERGENCE
 from pymc_tall.kernels.propose.proposal import Effort, Hamiltonian, State
 from pymc_tall.kernels.propose.sparse_metric import SparseMetric, Window
@@ -136,8 +136,8 @@ class SplitHamiltonian(Hamiltonian):
             self._start = None
 
 
-class SplitOrNuts(Autoregressive):
-    """Where a density is only roughly normal, one step of split HMC replaces that move."""
+class SplitOrNuts(MixedWithNuts):
+    """Where a density is only roughly normal, most moves are one step of split HMC."""
 
     name = "split HMC mixed with NUTS"
     _by_nuts = 0.1  # so long a step can stick in a hyperparameter's tail
