@@ -72,13 +72,17 @@ FIELDS = {
 GAUSSIAN = ["walk", "cumsum", "by hand", *slow("nested", "uneven steps", "twice summed", "table")]
 
 
+def on_all_rows(model):
+    job = Job(ModelReader(model).split())
+    rows = gathered(job, [np.arange(term.rows.n) for term in job.model.terms])
+    return job, Target(job, rows, Polynomial.zero(len(job.is_dense))), Structure(job)
+
+
 @cache
 def fitted(name):
     with pm.Model() as model:
         pm.Normal("y", FIELDS[name](pm.HalfNormal("tau", initval=0.3))[PLACE], observed=Y)
-    job = Job(ModelReader(model).split())
-    rows = gathered(job, [np.arange(term.rows.n) for term in job.model.terms])
-    target, structure = Target(job, rows, Polynomial.zero(len(job.is_dense))), Structure(job)
+    job, target, structure = on_all_rows(model)
     theta, sds = job.model.parameters.initial.copy(), np.full(job.d, 0.2)
     conditional = Conditional(target, structure, theta, theta, sds)
     return target, conditional, fit_transport(conditional), theta
@@ -179,9 +183,7 @@ def spectrum(one, two):
 def test_splines_follow_a_ridge_unless_it_only_scales_the_effects(build, follows):
     with pm.Model() as model:
         pm.Normal("y", build(pm.Normal("one"), pm.Normal("two"))[PLACE], observed=Y - 5)
-    job = Job(ModelReader(model).split())
-    rows = gathered(job, [np.arange(term.rows.n) for term in job.model.terms])
-    target, structure = Target(job, rows, Polynomial.zero(len(job.is_dense))), Structure(job)
+    job, target, structure = on_all_rows(model)
     theta, sds = job.model.parameters.initial, np.full(job.d, 0.2)
     root = 0.2 * np.linalg.cholesky([[1, -0.99], [-0.99, 1]])
     mixes = fit_transport(Conditional(target, structure, theta, theta, sds), root).mixes

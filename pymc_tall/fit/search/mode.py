@@ -161,12 +161,13 @@ class Climber:
 
         θ must be no farther than a typical draw, and the error there as small as ``newton`` asks.
         """
-        expansion, step = peak.expansion, self.phi(theta) - peak.anchor
+        expansion, phi = peak.expansion, self.phi(theta)
+        step = phi - peak.anchor
         bend = step @ (expansion.hessian @ step)
         if not abs(bend) < len(step):
             return False
         claimed = expansion.value + expansion.gradient @ step + bend / 2
-        error = self.job.likelihood.totals(self.phi(theta))[0] - claimed
+        error = self.job.likelihood.totals(phi)[0] - claimed
         return bool(abs(error) < _TRUSTED * np.sqrt(abs(bend)))
 
 
